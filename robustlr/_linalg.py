@@ -1,0 +1,66 @@
+"""QR and SVD steps on bases. None of them is meant to be differentiated."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def precise(fn: Callable[P, T]) -> Callable[P, T]:
+    """Runs `fn` at the highest matmul precision. Accelerators' default rounding erodes orthonormality."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    return wrapped
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in float32 or wider."""
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def fit_to(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Cuts or zero-pads the end of each axis."""
+    padding = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+
+@precise
+def orthonormalize(columns: jax.Array) -> jax.Array:
+    """The Q factor of `columns` `[n, c]`, signed so that leading orthonormal columns come back unchanged.
+
+    Householder QR stays orthonormal for zero or dependent columns; Gram-Schmidt and Cholesky QR do not.
+    """
+    q, r = jnp.linalg.qr(widen(columns))
+    return q * jnp.where(jnp.diagonal(r) < 0, -1, 1).astype(q.dtype)
+
+
+def resize_basis(basis: jax.Array, columns: int) -> jax.Array:
+    """Drops the last columns of an orthonormal basis, or completes it with new ones."""
+    resized = fit_to(basis, (basis.shape[0], columns))
+    return orthonormalize(resized) if columns > basis.shape[1] else resized
+
+
+@precise
+def mode_svd(tensor: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Singular vectors `[n, n]` and values `[n]` of `tensor` unfolded along an axis of length n."""
+    n = tensor.shape[axis]
+    tall = jnp.moveaxis(widen(tensor), axis, -1).reshape(-1, n)
+    # The triangular factor has the same values and right vectors, and spares forming the long left ones.
+    square = jnp.linalg.qr(tall, mode="r") if len(tall) > n else fit_to(tall, (n, n))
+    _, values, vectors_t = jnp.linalg.svd(square)
+    return vectors_t.T, values
+
+
+@precise
+def project(core: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """left^T core right, over the last two axes."""
+    return jnp.einsum("ip,...io,oq->...pq", left, core, right)

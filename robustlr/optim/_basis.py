@@ -1,0 +1,117 @@
+"""The two basis steps of dynamical low-rank training, at static shapes.
+
+Ranks are traced `[2]` arrays. All columns of a basis stay orthonormal, and a core stays exactly zero outside
+its active block.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project
+from robustlr.optim._state import Limits
+from robustlr.weights._lowrank import Factors, LowRank, count_parameters, layout_of
+
+_BISECTIONS = 40
+
+
+class Rotation(NamedTuple):
+    """A change of both bases, U <- U left and V <- V right, and the ranks kept after it."""
+
+    left: jax.Array
+    right: jax.Array
+    ranks: jax.Array
+
+
+def mask(core: jax.Array, ranks: jax.Array) -> jax.Array:
+    """`core` with zeros outside its active block."""
+    rows, columns = core.shape[-2:]
+    return jnp.where((jnp.arange(rows) < ranks[0])[:, None] & (jnp.arange(columns) < ranks[1]), core, 0)
+
+
+@jax.jit
+@precise
+def augment(weight: Factors, gradient: Factors, ranks: jax.Array) -> tuple[Factors, jax.Array]:
+    """Doubles each rank, as far as the capacity allows, by adding the basis gradient's span.
+
+    The kernel is unchanged. So are the first r columns of each basis, up to rounding, so that optimizer
+    moments need no transport. The cost is O(n c^2).
+    """
+
+    def extend(basis: jax.Array, directions: jax.Array, rank: jax.Array) -> jax.Array:
+        column = jnp.arange(basis.shape[1])
+        new = jnp.where(column < 2 * rank, jnp.roll(directions, rank, axis=1), 0)
+        return orthonormalize(jnp.where(column < rank, basis, new))
+
+    U, V = extend(weight.U, gradient.U, ranks[0]), extend(weight.V, gradient.V, ranks[1])
+    S = mask(project(weight.S, weight.U.T @ U, weight.V.T @ V), ranks)
+    capacity = jnp.array(S.shape[-2:], ranks.dtype)
+    return dataclasses.replace(weight, U=U, S=S, V=V), jnp.minimum(2 * ranks, capacity)
+
+
+def plan_truncation(
+    weights: dict[str, Factors],
+    ranks: dict[str, jax.Array],
+    limits: dict[str, Limits],
+    tolerance: jax.Array,
+    budget: jax.Array | None,
+) -> dict[str, Rotation]:
+    """Each core's singular directions, and how many to keep.
+
+    A side keeps the fewest directions whose discarded tail is below `tolerance` times the core's norm. Under
+    a `budget`, the tolerance that all weights share is raised just enough to meet it.
+    """
+    paths = sorted(weights)
+    lefts, rights, spectra = zip(*(decompose(weights[path]) for path in paths), strict=True)
+    longest = max(spectrum.shape[1] for spectrum in spectra)
+    tails = relative_tails(jnp.stack([fit_to(spectrum, (2, longest)) for spectrum in spectra]))
+    lowest = jnp.stack([limits[path].min_rank for path in paths])
+    highest = jnp.stack([jnp.minimum(ranks[path], limits[path].max_rank) for path in paths])
+
+    def ranks_at(tolerance: jax.Array) -> jax.Array:
+        return jnp.minimum(jnp.maximum(jnp.sum(tails >= tolerance, axis=-1, dtype=jnp.int32), lowest), highest)
+
+    if budget is not None:
+        layouts = [layout_of(weights[path]) for path in paths]
+
+        def fits(tolerance: jax.Array) -> jax.Array:
+            sizes = map(count_parameters, layouts, *ranks_at(tolerance).astype(jnp.float32).T)
+            return sum(sizes) <= budget
+
+        def halve(_: int, bounds: jax.Array) -> jax.Array:
+            middle = bounds.mean()
+            return jnp.where(fits(middle), bounds.at[1].set(middle), bounds.at[0].set(middle))
+
+        enough = jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.array([tolerance, 2], jnp.float32))[1]
+        tolerance = jnp.where(fits(tolerance), tolerance, enough)
+    return dict(zip(paths, map(Rotation, lefts, rights, ranks_at(tolerance)), strict=True))
+
+
+@jax.jit
+@precise
+def decompose(weight: Factors) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The core's singular vectors on each side, and both sides' singular values as `[2, c]`."""
+    if isinstance(weight, LowRank):
+        left, values, right_t = jnp.linalg.svd(weight.S)
+        return left, right_t.T, jnp.stack([values, values])
+    (left, values_in), (right, values_out) = mode_svd(weight.S, -2), mode_svd(weight.S, -1)
+    longer = (max(weight.S.shape[-2:]),)
+    return left, right, jnp.stack([fit_to(values_in, longer), fit_to(values_out, longer)])
+
+
+def relative_tails(values: jax.Array) -> jax.Array:
+    """Entry j is |values[j:]| / |values|, summed from the small end; -1 throughout if all are zero."""
+    largest = values[..., :1]
+    scaled = values / jnp.where(largest > 0, largest, 1)
+    tails = jnp.sqrt(jax.lax.cumsum(jnp.square(scaled), axis=values.ndim - 1, reverse=True))
+    return jnp.where(largest > 0, tails / jnp.maximum(tails[..., :1], 1), -1)
+
+
+@jax.jit
+@precise
+def rotate(weight: Factors, rotation: Rotation) -> Factors:
+    left, right, ranks = rotation
+    S = mask(project(weight.S, left, right), ranks)
+    return dataclasses.replace(weight, U=weight.U @ left, S=S, V=weight.V @ right)

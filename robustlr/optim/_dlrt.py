@@ -1,0 +1,301 @@
+"""RobustDLRT as an Optax transform."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import check_choice, check_integer, check_number, check_trainable, is_concrete
+from robustlr._linalg import widen
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.optim import _moments
+from robustlr.optim._basis import augment, mask, plan_truncation, rotate
+from robustlr.optim._state import DLRTState, Limits
+from robustlr.regularizers import _gram_deviation, spectral
+from robustlr.weights._lowrank import (
+    Factors,
+    LowRank,
+    active_ranks,
+    count_parameters,
+    default_min_rank,
+    factors_in,
+    layout_of,
+)
+from robustlr.weights._structured import is_structured
+
+Weights = dict[str, Factors]
+Scalar = float | jax.Array
+
+
+def dlrt(
+    inner: optax.GradientTransformation,
+    *,
+    beta: Scalar = 0.075,
+    tolerance: Scalar | None = None,
+    compression: Scalar | optax.Schedule | None = None,
+    coefficient_steps: int = 9,
+    min_rank: int | None = None,
+    max_rank: int | None = None,
+    moments: str = "transport",
+    idle_pass: bool = False,
+    also_regularize: Collection[str] = (),
+) -> optax.GradientTransformationExtraArgs:
+    """Rank-adaptive low-rank training with a spectral regulariser (Schotthöfer, Yang and Schnake, 2025).
+
+    Every call steps the cores and all dense parameters with `inner`, on loss + beta * sum of R(core). The
+    first call of a cycle also augments each basis with its gradient, which doubles the ranks. The last one
+    truncates the cores. Shapes never change, so this compiles once; see `resize` and `compact`.
+
+    Put `dlrt` last in a chain. Never average its parameters or updates (EMA, lookahead), because the bases
+    rotate: average `densify(params)`.
+
+    `update(grads, state, params, *, basis_gradients=True, **extra)` hands `extra` to `inner`. Only a cycle's
+    first call needs the gradients of the bases. To spare them, differentiate through `freeze_bases(params)`
+    and pass a static `basis_gradients=False`; an augmentation that is due then waits.
+
+    Args:
+        inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core.
+        beta: The regulariser's weight; 0 gives plain DLRT.
+        tolerance: The share of a core's norm that a truncation may discard. By default 0.1.
+        compression: In place of a tolerance, the share of the dense model's parameters to remove, or a
+            schedule of it. Ranks then fill that size, as far as `max_rank` lets them.
+        coefficient_steps: The calls after an augmentation, so that a cycle is one call longer.
+        min_rank: By default 2 for matrices and 3 for convolutions.
+        max_rank: By default each weight's rank at `init`. The capacity bounds it too.
+        moments: How `inner`'s statistics follow a truncation. `"transport"` suits Adam, momentum and their
+            relatives; `"transport-roots"` is the rule of the authors' code; `"reset"` suits any optimizer.
+        idle_pass: Whether the augmenting call trains nothing, as in the paper.
+        also_regularize: Paths of dense kernels, outputs last, to penalise too. The authors' code does so
+            for the first and the last layer.
+    """
+    if not isinstance(inner, optax.GradientTransformation):
+        raise TypeError(f"inner must be an Optax optimizer such as optax.adamw(1e-3), got {inner!r}.")
+    if tolerance is not None and compression is not None:
+        raise ValueError("Pass tolerance or compression, not both: each decides the ranks.")
+    if tolerance is None:
+        tolerance = 0.1 if compression is None else 0.0
+    check_number("beta", beta)
+    check_number("tolerance", tolerance, below=1)
+    if compression is not None and not callable(compression):
+        check_number("compression", compression, below=1)
+    check_integer("coefficient_steps", coefficient_steps)
+    _check_rank_bounds(min_rank, max_rank)
+    check_choice("moments", moments, _moments.RULES)
+    inner = optax.with_extra_args_support(inner)
+    regularized = not is_concrete(beta) or beta > 0
+
+    def budget(params: PyTree, step: jax.Array) -> jax.Array | None:
+        if compression is None:
+            return None
+        return _budget(params, compression(step) if callable(compression) else compression)
+
+    def init(params: PyTree) -> DLRTState:
+        weights = _check_params(params, also_regularize)
+        cores = _cores(params)
+        if moments != "reset":
+            _moments.check_transportable(inner, cores, list(weights))
+        ranks = {path: active_ranks(weight) for path, weight in weights.items()}
+        state = DLRTState(
+            step=jnp.zeros((), jnp.int32),
+            phase=jnp.zeros((), jnp.int32),
+            truncated=jnp.zeros((), bool),
+            ranks=ranks,
+            limits={path: _limits(weight, ranks[path], min_rank, max_rank) for path, weight in weights.items()},
+            tolerance=jnp.asarray(tolerance, jnp.float32),
+            budget=budget(params, jnp.zeros((), jnp.int32)),
+            moments=jnp.asarray(_moments.RULES.index(moments), jnp.int32),
+            inner_state=inner.init(cores),
+        )
+        _check_reachable(weights, state)
+        return state
+
+    def update(
+        grads: PyTree, state: DLRTState, params: PyTree = None, *, basis_gradients: bool = True, **extra: Any
+    ) -> tuple[PyTree, DLRTState]:
+        if params is None:
+            raise ValueError("dlrt needs the parameters: call update(grads, state, params).")
+        if not isinstance(basis_gradients, bool):
+            raise TypeError("basis_gradients must be a Python bool. Under jit, make it a static argument.")
+        weights, gradients = factors_in(params), factors_in(grads)
+        check_state_fits(weights, state)
+        augmenting = (state.phase == 0) & basis_gradients
+        truncating = state.phase >= coefficient_steps
+
+        cores = _cores(params)
+        core_grads = _core_gradients(cores, _cores(grads), state.ranks, beta if regularized else None, also_regularize)
+        updates, inner_state = inner.update(core_grads, state.inner_state, cores, **extra)
+        if idle_pass:
+            updates = jax.tree.map(lambda u: jnp.where(augmenting, 0, u), updates)
+            inner_state = optax.tree.where(augmenting, state.inner_state, inner_state)
+        steps = named_leaves(updates)
+        moved = {
+            path: dataclasses.replace(w, S=mask(w.S + steps[path].astype(w.S.dtype), state.ranks[path]))
+            for path, w in weights.items()
+        }
+        state = state._replace(
+            step=optax.safe_increment(state.step),
+            phase=state.phase + (state.phase > 0),
+            tolerance=jnp.asarray(tolerance, jnp.float32),
+            budget=budget(params, state.step),
+            inner_state=inner_state,
+        )
+
+        moved, state = _basis_step(moved, gradients if basis_gradients else None, state, augmenting, truncating)
+        if moments == "reset":
+            cores = replace_leaves(cores, {path: w.S for path, w in moved.items()})
+            state = state._replace(
+                inner_state=_moments.reset(inner, state.inner_state, cores, list(weights), truncating)
+            )
+        return replace_leaves(updates, jax.tree.map(jnp.subtract, moved, weights)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def truncate(weights: Weights, state: DLRTState) -> tuple[Weights, DLRTState]:
+    """Ends the cycle. Cores that are already truncated are only held to the budget."""
+    tolerance = jnp.where(state.truncated, 0, state.tolerance)
+    rotations = plan_truncation(weights, state.ranks, state.limits, tolerance, state.budget)
+    return {path: rotate(w, rotations[path]) for path, w in weights.items()}, state._replace(
+        phase=jnp.zeros_like(state.phase),
+        truncated=jnp.ones_like(state.truncated),
+        ranks={path: rotation.ranks for path, rotation in rotations.items()},
+        inner_state=_moments.transport(state.inner_state, rotations, state.moments),
+    )
+
+
+def _basis_step(
+    weights: Weights, gradients: Weights | None, state: DLRTState, augmenting: jax.Array, truncating: jax.Array
+) -> tuple[Weights, DLRTState]:
+    def begin(weights: Weights, state: DLRTState) -> tuple[Weights, DLRTState]:
+        assert gradients is not None
+        pairs = {path: augment(w, gradients[path], state.ranks[path]) for path, w in weights.items()}
+        return {path: w for path, (w, _) in pairs.items()}, state._replace(
+            phase=jnp.ones_like(state.phase),
+            truncated=jnp.zeros_like(state.truncated),
+            ranks={path: ranks for path, (_, ranks) in pairs.items()},
+        )
+
+    branches = [lambda *unchanged: unchanged, truncate] + ([] if gradients is None else [begin])
+    # The dense parameters' moments stay outside the conditional, which would copy them on every call.
+    of_cores = _moments.map_moments(lambda path, _, m: m if path in weights else None, state.inner_state)
+    weights, after = jax.lax.switch(
+        truncating + 2 * augmenting, branches, weights, state._replace(inner_state=of_cores)
+    )
+    inner_state = jax.tree.map(
+        lambda new, old: old if new is None else new,
+        after.inner_state,
+        state.inner_state,
+        is_leaf=lambda node: node is None,
+    )
+    return weights, after._replace(inner_state=inner_state)
+
+
+def _cores(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda w: w.S if isinstance(w, Factors) else w, tree, is_leaf=is_structured)
+
+
+def _core_gradients(
+    cores: PyTree, grads: PyTree, ranks: dict[str, jax.Array], beta: Scalar | None, dense: Collection[str]
+) -> PyTree:
+    """The gradients of the regularised loss, with zeros outside each active block."""
+    values, named = named_leaves(cores), named_leaves(grads)
+    if beta is not None:
+        for path in ranks:
+            named[path] += beta * _spectral_gradient(values[path], rank=ranks[path])
+        for path in dense:
+            matrix = widen(values[path]).reshape(-1, values[path].shape[-1])
+            penalty = beta * jax.grad(_gram_deviation)(matrix)
+            named[path] += penalty.reshape(values[path].shape).astype(named[path].dtype)
+    return replace_leaves(grads, named | {path: mask(named[path], ranks[path]) for path in ranks})
+
+
+_spectral_gradient = jax.jit(jax.grad(spectral))
+
+
+def _limits(weight: Factors, ranks: jax.Array, min_rank: int | None, max_rank: int | None) -> Limits:
+    lowest = jnp.full(2, default_min_rank(layout_of(weight)) if min_rank is None else min_rank, jnp.int32)
+    if max_rank is not None:
+        highest = jnp.full(2, max_rank, jnp.int32)
+    else:
+        highest = jnp.array(ranks) if min_rank is None else jnp.maximum(ranks, lowest)
+    return Limits(jnp.minimum(lowest, highest), highest, jnp.array(weight.S.shape[-2:], jnp.int32))
+
+
+def _sizes(params: PyTree) -> tuple[int, int]:
+    """The dense model's parameter count, and how many of those are not factorised."""
+    leaves = jax.tree.leaves(params, is_leaf=is_structured)
+    total = sum(math.prod(jnp.shape(leaf) if not is_structured(leaf) else leaf.shape) for leaf in leaves)
+    return total, sum(jnp.size(leaf) for leaf in leaves if not is_structured(leaf))
+
+
+def _budget(params: PyTree, compression: Any) -> jax.Array:
+    total, plain = map(float, _sizes(params))
+    # The margin keeps float32 rounding from ever leaving the model larger than asked.
+    return jnp.asarray((1 - compression - 2e-7) * total - plain, jnp.float32)
+
+
+def _check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
+    for name, value in (("min_rank", min_rank), ("max_rank", max_rank)):
+        if value is not None:
+            check_integer(name, value)
+    if min_rank is not None and max_rank is not None and is_concrete(min_rank, max_rank) and min_rank > max_rank:
+        raise ValueError(f"min_rank must be at most max_rank, got {min_rank} and {max_rank}.")
+
+
+def _check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
+    check_trainable(params)
+    weights = factors_in(params)
+    if not weights:
+        raise ValueError("params has no LowRank or Tucker weight. Call robustlr.factorize or initialize first.")
+    for path, weight in weights.items():
+        layout = layout_of(weight)
+        rows, columns = weight.S.shape[-2:]
+        if rows > layout.n_in or columns > layout.n_out or (isinstance(weight, LowRank) and rows != columns):
+            raise ValueError(
+                f"{path!r} needs bases no wider than tall, and a square core if it is a matrix; "
+                f"got U {weight.U.shape} and V {weight.V.shape}."
+            )
+        if any(jnp.finfo(factor.dtype).bits < 32 for factor in jax.tree.leaves(weight)):
+            raise TypeError(
+                f"The factors of {path!r} must be float32 or wider, got {weight.S.dtype}. "
+                "For mixed precision use factored(..., compute_dtype=...)."
+            )
+    kernels = [path for path, leaf in named_leaves(_cores(params)).items() if jnp.ndim(leaf) > 1]
+    if isinstance(also_regularize, str) or not set(also_regularize) <= set(kernels) - set(weights):
+        raise ValueError(
+            f"also_regularize must list paths of dense kernels, from {sorted(set(kernels) - set(weights))}; "
+            f"got {also_regularize!r}."
+        )
+    return weights
+
+
+def _check_reachable(weights: Weights, state: DLRTState) -> None:
+    if state.budget is None or not is_concrete(state.budget, state.limits):
+        return
+    least = sum(count_parameters(layout_of(w), *state.limits[path].min_rank.tolist()) for path, w in weights.items())
+    if least > float(state.budget):
+        raise ValueError(
+            f"compression is out of reach: even at min_rank the model is {least - int(state.budget):,} "
+            "parameters too large. Ask for less, or factorise more kernels."
+        )
+
+
+def check_state_fits(weights: Weights, state: DLRTState) -> None:
+    """Refuses a state that belongs to other parameters; from capacity 1 it would broadcast silently."""
+    if set(weights) != set(state.ranks):
+        raise ValueError(f"state was made for the weights {sorted(state.ranks)}, got {sorted(weights)}.")
+    if jnp.ndim(state.phase):
+        raise ValueError("state has a leading device axis. Take one replica: jax.tree.map(lambda x: x[0], ...).")
+
+    def check(path: str, order: int, moment: jax.Array) -> None:
+        if path in weights and moment.shape != weights[path].S.shape:
+            raise ValueError(
+                f"state was made for a core of shape {moment.shape} at {path!r}, got {weights[path].S.shape}. "
+                "The result of compact is for inference; to go on training, use both results of resize."
+            )
+
+    _moments.map_moments(check, state.inner_state)

@@ -1,0 +1,107 @@
+"""Carries an Optax optimizer's per-entry statistics of the cores through a change of basis."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._linalg import project
+from robustlr._tree import PyTree, named_leaves, path_name, replace_leaves
+from robustlr.optim._basis import Rotation, mask
+
+RULES = ("transport", "transport-roots", "reset")
+
+# For each state, its fields that have the shape of the parameters: 1 for averages, 2 for those of squares.
+_ORDERS: dict[type, dict[str, int]] = {
+    optax.EmaState: {"ema": 1},
+    optax.ScaleByAdaDeltaState: {"e_g": 2, "e_x": 2},
+    optax.ScaleByAdamState: {"mu": 1, "nu": 2},
+    optax.ScaleByAmsgradState: {"mu": 1, "nu": 2, "nu_max": 2},
+    optax.ScaleByBeliefState: {"mu": 1, "nu": 2},
+    optax.ScaleByLionState: {"mu": 1},
+    optax.ScaleByRmsState: {"nu": 2},
+    optax.ScaleByRssState: {"sum_of_squares": 2},
+    optax.TraceState: {"trace": 1},
+}
+
+
+def map_moments(fn: Callable[[str, int, jax.Array], Any], state: optax.OptState) -> optax.OptState:
+    """Applies `fn(path, order, moment)` to each moment of each parameter in the states that we know."""
+
+    def over_field(tree: PyTree, order: int) -> PyTree:
+        return jax.tree.map_with_path(lambda path, moment: fn(path_name(path), order, moment), tree)
+
+    def over_state(node: Any) -> Any:
+        orders = _ORDERS.get(type(node), {})
+        fields = {name: over_field(getattr(node, name), order) for name, order in orders.items()}
+        return node._replace(**fields) if fields else node
+
+    return jax.tree.map(over_state, state, is_leaf=lambda node: type(node) in _ORDERS)
+
+
+def transport(state: optax.OptState, rotations: dict[str, Rotation], rule: jax.Array) -> optax.OptState:
+    """Rotates first moments like the core, and second moments by the squared rotations.
+
+    The authors' code rotates the roots of second moments instead ("transport-roots"). Those can cancel to
+    zero under a first moment that does not, which makes Adam take huge steps.
+    """
+
+    def carry(path: str, order: int, moment: jax.Array) -> jax.Array:
+        if path not in rotations:
+            return moment
+        return _carry(moment, rotations[path], rule == RULES.index("transport-roots"), order)
+
+    return map_moments(carry, state)
+
+
+@jax.jit(static_argnums=3)
+def _carry(moment: jax.Array, rotation: Rotation, roots: jax.Array, order: int) -> jax.Array:
+    left, right, ranks = rotation
+    if order == 1:
+        moved = project(moment, left, right)
+    else:
+        moved = project(
+            jnp.where(roots, jnp.sqrt(moment), moment),
+            jnp.where(roots, left, left**2),
+            jnp.where(roots, right, right**2),
+        )
+        moved = jnp.where(roots, moved**2, moved)
+    return mask(moved, ranks).astype(moment.dtype)
+
+
+def reset(
+    inner: optax.GradientTransformation, state: optax.OptState, params: PyTree, cores: list[str], now: jax.Array
+) -> optax.OptState:
+    """Where `now` holds, starts afresh whatever `state` keeps about the cores. Step counts go on."""
+    leaves, treedef = jax.tree.flatten(state)
+    fresh = jax.tree.leaves(inner.init(params))
+    tied, _ = _probe(inner, params, cores)
+    return treedef.unflatten(
+        jnp.where(now, new, old) if is_tied else old for old, new, is_tied in zip(leaves, fresh, tied, strict=True)
+    )
+
+
+def check_transportable(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> None:
+    tied, probed = _probe(inner, params, cores)
+    known = jax.tree.leaves(map_moments(lambda path, _, moment: True if path in cores else moment, probed))
+    for (path, _), is_tied, leaf in zip(jax.tree.leaves_with_path(probed), tied, known, strict=True):
+        if is_tied and leaf is not True:
+            raise ValueError(
+                f"inner keeps statistics (state{jax.tree_util.keystr(path)}) that cannot follow a change of "
+                f"basis. Pass moments='reset', or use an optimizer built from: "
+                f"{', '.join(state.__name__ for state in _ORDERS)}."
+            )
+
+
+def _probe(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> tuple[list[bool], PyTree]:
+    """Which leaves of `inner`'s state describe a core: those whose shape changes when the cores' shapes do."""
+    leaves = named_leaves(params)
+    larger = {
+        path: jax.ShapeDtypeStruct(tuple(n + 1 for n in leaves[path].shape), leaves[path].dtype) for path in cores
+    }
+    actual, probed = (jax.eval_shape(inner.init, tree) for tree in (params, replace_leaves(params, larger)))
+    pairs = itertools.zip_longest(jax.tree.leaves(actual), jax.tree.leaves(probed))
+    return [a is None or b is None or a.shape != b.shape for a, b in pairs], probed

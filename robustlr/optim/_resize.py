@@ -1,0 +1,141 @@
+"""Changes the shapes of trained weights to suit their ranks. These functions do not run under `jit`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from robustlr._checks import check_number, is_concrete
+from robustlr._linalg import fit_to
+from robustlr._tree import PyTree, path_name, replace_leaves
+from robustlr.optim._dlrt import check_state_fits, truncate
+from robustlr.optim._moments import RULES, map_moments
+from robustlr.optim._state import DLRTState, find_states, is_dlrt_state
+from robustlr.weights._lowrank import Factors, Ranks, factors_in, with_capacity
+from robustlr.weights._structured import is_structured
+
+_truncate = jax.jit(truncate)
+
+
+def compact(params: PyTree, state: optax.OptState) -> PyTree:
+    """The parameters for inference: truncated, and stored at exactly their ranks.
+
+    It may be called at any step of a cycle, and leaves `params` and `state` fit for more training. It changes
+    shapes, so it does not run under `jit`.
+
+    Args:
+        params: The parameters that `dlrt` trains.
+        state: The state of `dlrt`, or of any transform that wraps it.
+    """
+    _check_concrete("compact", params, state)
+    params, state = end_cycle(params, state)
+    return _reshape(params, capacities(state, headroom=1))
+
+
+def resize(
+    params: PyTree,
+    state: optax.OptState,
+    *,
+    headroom: float = 2.0,
+    optimizer: optax.GradientTransformation | None = None,
+) -> tuple[PyTree, optax.OptState]:
+    """Ends the cycle and fits each capacity to its rank, so that further training costs less.
+
+    A step's cost follows the capacities, not the ranks. Call this now and then, between epochs say: it
+    changes shapes, so it does not run under `jit`, and the next step compiles again.
+
+    Args:
+        params, state: As in `compact`.
+        headroom: The new capacity as a multiple of the rank, up to the capacity at `init`. At 1 the bases
+            can no longer move.
+        optimizer: The transform that made `state`. Only `moments="reset"` needs it; all of the inner
+            optimizer's arrays then start afresh, and its step counts go on.
+
+    Returns:
+        Parameters and state to go on training with.
+    """
+    check_number("headroom", headroom, low=1)
+    _check_concrete("resize", params, state)
+    resets = [RULES[int(found.moments[...])] == "reset" for found in find_states(state)]
+    if any(resets) and optimizer is None:
+        raise ValueError("With moments='reset', resize needs optimizer= to build the state for the new shapes.")
+    params, state = end_cycle(params, state)
+    columns = capacities(state, headroom=headroom)
+    params = _reshape(params, columns)
+    fresh = iter(find_states(optimizer.init(params)) if optimizer and any(resets) else find_states(state))
+
+    def fit_moment(path: str, order: int, moment: jax.Array) -> jax.Array:
+        return _fit(moment, (*moment.shape[:-2], *columns[path])) if path in columns else moment
+
+    def fit(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        if isinstance(node, Factors):  # A wrapper's own copy, such as the gradients that MultiSteps sums.
+            owner = max((p for p in columns if f"/{path_name(path)}".endswith(f"/{p}") or not p), key=len)
+            return jax.tree.map(jnp.zeros_like, factors_in(params)[owner])
+        if not is_dlrt_state(node):
+            return node
+        restarted = next(fresh).inner_state
+        if RULES[int(node.moments[...])] != "reset":
+            return node._replace(inner_state=map_moments(fit_moment, node.inner_state))
+        inner = jax.tree.map(lambda old, new: new if jnp.ndim(new) else old, node.inner_state, restarted)
+        return node._replace(inner_state=inner)
+
+    return params, jax.tree.map_with_path(fit, state, is_leaf=lambda x: is_dlrt_state(x) or is_structured(x))
+
+
+def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+    """Truncates now, at unchanged shapes, so that the next call of the optimizer begins a cycle."""
+    find_states(state)
+    weights = factors_in(params)
+
+    def end(node: Any) -> Any:
+        if not is_dlrt_state(node):
+            return node
+        own = {path: w for path, w in weights.items() if path in node.ranks}
+        check_state_fits(own, bare := _unboxed(node))
+        truncated, bare = _truncate(own, bare)
+        weights.update(truncated)
+        return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(bare))
+
+    state = jax.tree.map(end, state, is_leaf=is_dlrt_state)
+    return replace_leaves(params, weights, is_structured), state
+
+
+def capacities(state: optax.OptState, *, headroom: float) -> dict[str, Ranks]:
+    columns = {}
+    for found in map(_unboxed, find_states(state)):
+        for path, ranks in jax.device_get(found.ranks).items():
+            most = np.asarray(found.limits[path].max_capacity).tolist()
+            rows, cols = (min(math.ceil(headroom * r), c) for r, c in zip(ranks.tolist(), most, strict=True))
+            columns[path] = rows, cols
+    return columns
+
+
+def _unboxed(state: DLRTState) -> DLRTState:
+    """`state` without the variables that `nnx.Optimizer` puts around its own fields."""
+
+    def unbox(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: unbox(value) for key, value in node.items()}
+        if isinstance(node, tuple):
+            return type(node)(*map(unbox, node))
+        return None if node is None else jax.tree.leaves(node)[0]
+
+    return unbox(state._replace(inner_state=None))._replace(inner_state=state.inner_state)
+
+
+def _fit(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x if x.shape == shape else fit_to(x, shape)
+
+
+def _reshape(params: PyTree, columns: dict[str, Ranks]) -> PyTree:
+    weights = factors_in(params)
+    resized = jax.jit(lambda weights: {path: with_capacity(weights[path], columns[path]) for path in columns})
+    return replace_leaves(params, resized(weights), is_structured)
+
+
+def _check_concrete(name: str, params: PyTree, state: optax.OptState) -> None:
+    if not is_concrete(params, state):
+        raise TypeError(f"{name} changes shapes, so it needs concrete arrays. Call it outside jit.")

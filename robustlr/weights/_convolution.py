@@ -1,0 +1,131 @@
+"""Channels-last convolution, written as a matrix product where XLA's CPU convolution is slow.
+
+On CPU, XLA's kernel gradients cost up to three times a matrix product of the same size, windows larger than
+the image up to a hundred times, and gradients inside a loop miss its fast path altogether. Accelerators
+always keep `lax.conv_general_dilated`.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from robustlr.weights._layout import Shape
+
+CHOICES = ("auto", "native", "patches")
+_MOST_SLICES = 32  # Each tap along each axis is one slice to compile.
+_MOST_PATCH_ENTRIES = 2**27  # 512 MB in float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    window: Shape
+    strides: Shape
+    padding: tuple[tuple[int, int], ...]
+    input_dilation: Shape
+    window_dilation: Shape
+    groups: int = 1
+
+    def output_length(self, axis: int, length: int) -> int:
+        padded = (length - 1) * self.input_dilation[axis] + 1 + sum(self.padding[axis])
+        reach = (self.window[axis] - 1) * self.window_dilation[axis] + 1
+        return max((padded - reach) // self.strides[axis] + 1, 0)
+
+
+def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, choice: str, **options: Any) -> jax.Array:
+    """Convolves `x` `[batch, *space, n_in]` with `kernel` `[*window, n_in, n_out]`.
+
+    `choice` is one of `CHOICES`; `options` are XLA's `precision` and `preferred_element_type`.
+    """
+    if choice == "native" or not _patches_pay(x, kernel, geometry, always=choice == "patches"):
+        return _native(x, kernel, geometry, **options)
+    return robustlr_convolution(x, kernel, geometry, **options)
+
+
+@functools.partial(jax.jit, static_argnames=("geometry", "precision", "preferred_element_type"))
+def robustlr_convolution(
+    x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: Any, preferred_element_type: Any
+) -> jax.Array:
+    """The choice by platform. An outer rewrite knows this function by name, and undoes it."""
+    options = {"geometry": geometry, "precision": precision, "preferred_element_type": preferred_element_type}
+    choose = functools.partial(
+        lax.platform_dependent,
+        cpu=functools.partial(_by_patches, **options),
+        default=functools.partial(_native, **options),
+    )
+    # Without rematerialisation, every platform would carry the CPU branch's patches as residuals.
+    return jax.checkpoint(choose, prevent_cse=False)(x, kernel)
+
+
+def patches(x: jax.Array, geometry: Geometry, first_axis: int = 0) -> jax.Array:
+    """Each output position's inputs, in the order of a flattened kernel: `[batch, *space, taps * n_in]`.
+
+    Axes are unfolded one by one, from the last to `first_axis`.
+    """
+    for axis in reversed(range(first_axis, len(geometry.window))):
+        length = geometry.output_length(axis, x.shape[axis + 1])
+        x = _pad_axis(x, axis, *geometry.padding[axis], geometry.input_dilation[axis] - 1)
+        stride, dilation = geometry.strides[axis], geometry.window_dilation[axis]
+        starts = range(0, geometry.window[axis] * dilation, dilation)
+        taps = [lax.slice_in_dim(x, s, s + (length - 1) * stride + 1, stride, axis + 1) for s in starts]
+        x = jnp.concatenate(taps, axis=-1)
+    return x
+
+
+def _patches_pay(x: jax.Array, kernel: jax.Array, geometry: Geometry, *, always: bool) -> bool:
+    if not all(isinstance(n, int) for n in x.shape):  # Symbolic shapes, under `jax.export`.
+        return False
+    positions = math.prod(geometry.output_length(axis, n) for axis, n in enumerate(x.shape[1:-1]))
+    if geometry.groups > 1 or not geometry.window or not positions * x.size:
+        return False
+    taps = math.prod(geometry.window[1:] if _sums_rows(kernel, geometry) else geometry.window)
+    entries = len(x) * positions * taps * x.shape[-1]
+    return always or (sum(geometry.window) <= _MOST_SLICES and entries <= _MOST_PATCH_ENTRIES)
+
+
+def _sums_rows(kernel: jax.Array, geometry: Geometry) -> bool:
+    """Whether to shift the outputs, not the inputs, along the first axis: it moves less memory."""
+    plain = geometry.strides[0] == geometry.input_dilation[0] == 1
+    return plain and geometry.window[0] > 1 and math.prod(kernel.shape[1:-1]) >= kernel.shape[-1]
+
+
+def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: Any) -> jax.Array:
+    n_out = kernel.shape[-1]
+    if not _sums_rows(kernel, geometry):
+        return jnp.matmul(patches(x, geometry), kernel.reshape(-1, n_out), **options)
+
+    # One product gives every window row's contribution, side by side; they are then shifted and added.
+    rows = geometry.window[0]
+    wide = jnp.moveaxis(kernel.reshape(rows, -1, n_out), 0, 1).reshape(-1, rows * n_out)
+    products = jnp.matmul(patches(x, geometry, first_axis=1), wide, **options)
+    growth = geometry.output_length(0, x.shape[1]) - x.shape[1]
+    shifted = []
+    for row, product in enumerate(jnp.split(products, rows, axis=-1)):
+        shift = geometry.padding[0][0] - row * geometry.window_dilation[0]
+        shifted.append(_pad_axis(product, 0, shift, growth - shift))
+    return functools.reduce(jnp.add, shifted)
+
+
+def _pad_axis(x: jax.Array, axis: int, low: int, high: int, interior: int = 0) -> jax.Array:
+    padding = [(low, high, interior) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
+    return lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+
+def _native(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: Any) -> jax.Array:
+    last = x.ndim - 1
+    activations = (0, last, *range(1, last))
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        geometry.strides,
+        geometry.padding,
+        geometry.input_dilation,
+        geometry.window_dilation,
+        lax.ConvDimensionNumbers(activations, (last, last - 1, *range(last - 1)), activations),
+        feature_group_count=geometry.groups,
+        **options,
+    )

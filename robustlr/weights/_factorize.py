@@ -1,0 +1,192 @@
+"""Turns dense kernels, or only their shapes, into factors."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._checks import check_number, check_trainable, is_concrete
+from robustlr._linalg import mode_svd, orthonormalize, precise, project, widen
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.weights._calibration import calibrate, calibration_inputs
+from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan
+from robustlr.weights._layout import Layout
+from robustlr.weights._lowrank import Factors, Ranks, assemble, factors_in, with_capacity
+from robustlr.weights._survey import Usage, survey
+
+
+class _Choice(NamedTuple):
+    usage: Usage
+    ranks: Ranks
+    capacity: Ranks
+
+
+def factorize(
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    *inputs: Any,
+    rank: Rank,
+    capacity: Rank | None = None,
+    where: Where = None,
+    calibration: Any = None,
+) -> PyTree:
+    """Approximates trained kernels by `LowRank` and `Tucker` weights. Run the result with `factored`.
+
+    To train from scratch use `initialize`: truncating a random kernel loses most of its scale.
+
+    Args:
+        apply_fn: The model, `apply_fn(params, *inputs)`.
+        params: Its trainable parameters, and nothing else.
+        *inputs: Arrays or shapes that the model accepts. Only their shapes are used.
+        rank: The starting rank. With a number, each side of a convolution gets at most half its channels,
+            and a kernel that would not get smaller stays dense. A function of a `Layer` gives a number or a
+            pair for each kernel, which is taken even where it saves nothing.
+        capacity: The columns to store, as a number or such a function. By default twice the rank, which is
+            the room that `optim.dlrt` needs to move the bases.
+        where: The kernels to factorise, as a regular expression to find in their paths or a function of a
+            `Layer`. By default all but the first and the last. `layers` tells why any stays dense.
+        calibration: A few hundred real inputs: an array in place of the one input of its kind, or a tuple
+            in place of all `inputs`. Each layer is then fitted to the dense model's outputs on them, which
+            keeps far more accuracy than the default, a truncated SVD. Put the model in inference mode.
+            Kernels that are used more than once per call take the SVD.
+
+    Returns:
+        `params` with the chosen kernels replaced. Factors are float32 or wider.
+
+    Raises:
+        ValueError: If no kernel is factorised; the message gives each one's reason.
+    """
+    _, chosen = _choose(apply_fn, params, inputs, rank, capacity, where)
+    leaves = named_leaves(params)
+    for path in chosen:
+        if isinstance(leaves[path], jax.ShapeDtypeStruct):
+            raise TypeError(f"params must hold arrays, got only the shape of {path!r}. Use initialize for shapes.")
+        if is_concrete(finite := jnp.isfinite(leaves[path]).all()) and not finite:
+            raise ValueError(f"params must be finite, got NaN or infinity in {path!r}.")
+
+    fitted = {
+        path: ranks
+        for path, (usage, ranks, _) in chosen.items()
+        if calibration is not None and sum(site.repeats for site in usage.sites) == 1
+    }
+    weights = {
+        path: _truncated_svd(leaves[path], usage.layout, ranks)
+        for path, (usage, ranks, _) in chosen.items()
+        if path not in fitted
+    }
+    if calibration is not None:
+        weights |= calibrate(apply_fn, params, calibration_inputs(calibration, inputs), fitted, weights)
+    return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
+
+
+def initialize(
+    key: jax.Array,
+    apply_fn: Callable[..., Any],
+    shapes: PyTree,
+    *inputs: Any,
+    rank: Rank,
+    capacity: Rank | None = None,
+    where: Where = None,
+    scale: float = 2.0,
+) -> PyTree:
+    """Fresh factors for training from scratch. No factorised kernel ever exists as a dense array.
+
+    Bases are random and cores perfectly conditioned, with the norm of a dense kernel whose entries have
+    variance `scale / fan_in`.
+
+    Args:
+        key: A random key.
+        apply_fn, inputs, rank, capacity, where: As in `factorize`.
+        shapes: The parameters, as `jax.eval_shape` gives them or as arrays. Of the leaves that stay dense,
+            arrays are kept. Shapes are filled: kernels at that same variance, embedding tables at 1 / width,
+            whatever the model multiplies by with ones, and the rest with zeros.
+        scale: 2 suits ReLU (He); 1 is LeCun's.
+    """
+    check_number("scale", scale, positive=True)
+    usages, chosen = _choose(apply_fn, shapes, inputs, rank, capacity, where)
+    leaves = named_leaves(shapes)
+    fresh: dict[str, Any] = {}
+    for usage, leaf_key in zip(usages, jax.random.split(key, len(usages)), strict=True):
+        if usage.path in chosen:
+            fresh[usage.path] = _random_factors(leaf_key, scale, usage.layout, usage.dtype, *chosen[usage.path][1:])
+        elif isinstance(leaves[usage.path], jax.ShapeDtypeStruct):
+            fresh[usage.path] = _plain_leaf(leaf_key, scale, usage)
+    return replace_leaves(shapes, fresh)
+
+
+def _choose(
+    apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any], rank: Rank, capacity: Rank | None, where: Where
+) -> tuple[list[Usage], dict[str, _Choice]]:
+    check_trainable(params)
+    if rank is None:
+        raise TypeError("rank must be a whole number or a function of a Layer, got None.")
+    if factors_in(params):
+        raise ValueError("params are already factorised. Pass robustlr.densify(params) to start again.")
+    usages = survey(apply_fn, params, inputs)
+    by_path = {usage.path: usage for usage in usages}
+    planned = plan(usages, rank, where)
+    chosen = {
+        layer.path: _Choice(usage, layer.rank, _capacity(capacity, describe(usage), layer.rank))
+        for layer in planned
+        if layer.rank is not None and (usage := by_path[layer.path])
+    }
+    if not chosen:
+        reasons = [f"{layer.path}: {layer.reason}" for layer in planned]
+        listed = "; ".join(reasons[:6] + ["..."] * (len(reasons) > 6)) or "params holds no kernel"
+        raise ValueError(
+            f"No kernel was factorised ({listed}). Lower the rank, or choose kernels with `where`; "
+            "robustlr.layers lists them all."
+        )
+    return usages, chosen
+
+
+def _capacity(capacity: Rank | None, layer: Layer, ranks: Ranks) -> Ranks:
+    if capacity is None:
+        return fit_ranks("capacity", (2 * ranks[0], 2 * ranks[1]), layer)
+    columns = fit_ranks("capacity", capacity(layer) if callable(capacity) else capacity, layer)
+    if columns[0] < ranks[0] or columns[1] < ranks[1]:
+        raise ValueError(f"capacity must be at least the rank, {ranks} for {layer.path!r}; got {columns}.")
+    return columns
+
+
+_pad = jax.jit(with_capacity, static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+@precise
+def _truncated_svd(parameter: jax.Array, layout: Layout, ranks: Ranks) -> Factors:
+    kernel = layout.to_standard(widen(parameter))
+    if layout.window:  # The higher-order SVD: each side's leading directions, and the core by projection.
+        U, V = mode_svd(kernel, -2)[0][:, : ranks[0]], mode_svd(kernel, -1)[0][:, : ranks[1]]
+        return assemble(U, project(kernel, U, V), V, layout, parameter.dtype)
+    left, values, right_t = jnp.linalg.svd(kernel, full_matrices=False)
+    rank = ranks[0]
+    return assemble(left[:, :rank], jnp.diag(values[:rank]), right_t[:rank].T, layout, parameter.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _random_factors(key: jax.Array, scale: float, layout: Layout, dtype: Any, ranks: Ranks, capacity: Ranks) -> Factors:
+    wide = jnp.promote_types(dtype, jnp.float32)
+    keys = jax.random.split(key, 3)
+    U = orthonormalize(jax.random.normal(keys[0], (layout.n_in, capacity[0]), wide))
+    V = orthonormalize(jax.random.normal(keys[1], (layout.n_out, capacity[1]), wide))
+    if layout.window:
+        core = jax.nn.initializers.orthogonal()(keys[2], (*layout.window, *ranks), wide)
+    else:
+        core = jnp.eye(ranks[0], dtype=wide)
+    core *= jnp.sqrt(scale * layout.n_out) / jnp.linalg.norm(core)
+    padding = [(0, 0)] * len(layout.window) + [(0, c - r) for c, r in zip(capacity, ranks, strict=True)]
+    return assemble(U, jnp.pad(core, padding), V, layout, dtype)
+
+
+def _plain_leaf(key: jax.Array, scale: float, usage: Usage) -> jax.Array:
+    if not (usage.is_kernel or usage.sites) or not jnp.issubdtype(usage.dtype, jnp.floating):
+        return jnp.full(usage.shape, "mul" in usage.other_uses, usage.dtype)
+    if "gather" in usage.other_uses:
+        variance = 1 / usage.shape[-1]
+    else:
+        variance = scale / (math.prod(usage.layout.window) * usage.layout.n_in)
+    return (variance**0.5 * jax.random.normal(key, usage.shape)).astype(usage.dtype)

@@ -1,0 +1,172 @@
+"""Lists a model's kernels with their costs, and decides which to factorise at what rank."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from robustlr._checks import check_integer, is_concrete
+from robustlr._tree import PyTree
+from robustlr.weights._layout import Shape
+from robustlr.weights._lowrank import Ranks, active_ranks, count_parameters, factors_in
+from robustlr.weights._survey import Usage, survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One kernel of a model.
+
+    Attributes:
+        path: Its place in the parameters, such as `layer1/0/conv1/kernel`.
+        shape: The shape of the dense kernel.
+        window: A convolution's window; empty for matrices and pointwise convolutions.
+        n_in, n_out: Its input and output channels.
+        rank: The ranks of its input and output sides, equal for a matrix. None if it is dense.
+        parameters, multiply_adds: Its size, and its cost on the given inputs, at that rank.
+        dense_parameters, dense_multiply_adds: The same for the dense kernel.
+        reason: Why it stays dense. None if it is factorised, or could be.
+    """
+
+    path: str
+    shape: Shape
+    window: Shape
+    n_in: int
+    n_out: int
+    rank: Ranks | None
+    parameters: int
+    dense_parameters: int
+    multiply_adds: int
+    dense_multiply_adds: int
+    reason: str | None
+
+
+Rank = int | Callable[[Layer], int | Ranks]
+Where = str | Callable[[Layer], bool] | None
+
+
+class _Table(list[Layer]):
+    """A list of layers that prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [("kernel", "shape", "rank", "parameters", "multiply-adds", "stays dense because")]
+        for layer in self:
+            shape, rank = "x".join(map(str, layer.shape)), "x".join(map(str, layer.rank or "-"))
+            counts = f"{layer.parameters:,}", f"{layer.multiply_adds:,}"
+            rows.append((layer.path, shape, rank, *counts, layer.reason or ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def layers(
+    apply_fn: Callable[..., Any], params: PyTree, *inputs: Any, rank: Rank | None = None, where: Where = None
+) -> list[Layer]:
+    """Each kernel in the order of use, with its size, its multiply-adds and why it stays dense.
+
+    Only shapes are traced. The result prints as a table.
+
+    Args:
+        apply_fn: The model, `apply_fn(params, *inputs)`, wrapped by `factored` or not.
+        params: Dense or factorised parameters, or their shapes. Factors count at their active rank.
+        *inputs: Arrays or shapes. Pass one example to count per example.
+        rank, where: If given, lists what `factorize` would make of dense parameters with these arguments.
+    """
+    usages = survey(apply_fn, params, inputs)
+    ranks = {
+        path: _pair(np.asarray(active_ranks(w)).tolist() if is_concrete(w) else w.S.shape[-2:])
+        for path, w in factors_in(params).items()
+    }
+    if not ranks:
+        return _Table(plan(usages, rank, where))
+
+    largest = max(map(max, ranks.values()))
+    by_path = {usage.path: usage for usage in usages}
+    return _Table(
+        describe(by_path[layer.path], ranks[layer.path])
+        if layer.path in ranks
+        else describe(by_path[layer.path], reason=layer.reason or "it was not selected")
+        for layer in plan(usages, largest if rank is None else rank, where)
+    )
+
+
+def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer]:
+    """The layers as `factorize` leaves them. With no rank, only the reasons that hold at any rank."""
+    if rank is not None and not callable(rank):
+        check_integer("rank", rank)
+    selects = _selector(where)
+    kernels = [usage for usage in usages if usage.is_kernel]
+    used = [usage.path for usage in kernels if usage.is_used]
+
+    def decide(usage: Usage) -> Layer:
+        layer, reason = describe(usage), usage.obstacle
+        if reason is None and selects is not None and not selects(layer):
+            reason = "`where` leaves it out"
+        if reason is None and selects is None and usage.path in (used[0], used[-1]):
+            reason = f"it is the {'first' if usage.path == used[0] else 'last'} layer"
+        if reason or rank is None:
+            return describe(usage, reason=reason)
+        if callable(rank):
+            return describe(usage, fit_ranks("rank", rank(layer), layer))
+        ranks = fit_ranks("rank", rank, layer)
+        if usage.sites[0].geometry is not None:  # The authors' rule, which leaves the bases room to move.
+            halves = min(ranks[0], max(layer.n_in // 2, 1)), min(ranks[1], max(layer.n_out // 2, 1))
+            ranks = halves if layer.window else (min(halves), min(halves))
+        if count_parameters(usage.layout, *ranks) >= layer.dense_parameters:
+            return describe(usage, reason=f"it would not get smaller at rank {rank}")
+        return describe(usage, ranks)
+
+    return [decide(usage) for usage in kernels]
+
+
+def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = None) -> Layer:
+    layout, size = usage.layout, math.prod(usage.shape)
+    pairs = list(zip(usage.sites, usage.positions, strict=True))
+    dense_cost = sum(after * math.prod(site.layout.shape) for site, (_, after) in pairs)
+    parameters, cost = size, dense_cost
+    if ranks is not None:
+        parameters = count_parameters(layout, *ranks)
+        # Tucker's input basis acts before the stride, so on every input position.
+        early = layout.n_in * ranks[0] if layout.window else 0
+        cost = sum(before * early + after * (parameters - early) for before, after in usage.positions)
+    return Layer(
+        path=usage.path,
+        shape=usage.shape,
+        window=layout.window,
+        n_in=layout.n_in,
+        n_out=layout.n_out,
+        rank=ranks,
+        parameters=parameters,
+        dense_parameters=size,
+        multiply_adds=cost,
+        dense_multiply_adds=dense_cost,
+        reason=reason,
+    )
+
+
+def fit_ranks(name: str, value: Any, layer: Layer) -> Ranks:
+    """One number or a pair, as the largest pair of ranks within it that `layer` can have."""
+    sides = list(value) if isinstance(value, tuple | list) else [value, value]
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be a number or a pair, got {value!r} for {layer.path!r}.")
+    for side in sides:
+        check_integer(name, side)
+    ranks = _pair([min(sides[0], layer.n_in), min(sides[1], layer.n_out)])
+    return ranks if layer.window else (min(ranks), min(ranks))
+
+
+def _pair(values: Sequence[int]) -> Ranks:
+    return int(values[0]), int(values[1])
+
+
+def _selector(where: Where) -> Callable[[Layer], bool] | None:
+    if where is None or callable(where):
+        return where
+    if not isinstance(where, str):
+        raise TypeError(f"where must be a regular expression or a function of a Layer, got {where!r}.")
+    try:
+        pattern = re.compile(where)
+    except re.error as error:
+        raise ValueError(f"where must be a valid regular expression, got {where!r}: {error}.") from None
+    return lambda layer: pattern.search(layer.path) is not None

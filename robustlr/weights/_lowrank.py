@@ -1,0 +1,144 @@
+"""Kernels stored as two orthonormal bases and a small core."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._linalg import fit_to, project, resize_basis
+from robustlr._tree import PyTree, named_leaves
+from robustlr.weights._layout import Layout, Shape
+from robustlr.weights._site import Site
+from robustlr.weights._structured import Structured, is_structured, misuse
+
+Ranks = tuple[int, int]  # Of the input side, and of the output side.
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors(Structured):
+    """What `LowRank` and `Tucker` share: a core `[*window, c_in, c_out]` between two bases."""
+
+    U: jax.Array
+    S: jax.Array
+    V: jax.Array
+    _: dataclasses.KW_ONLY
+    _layout: Layout | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    _dtype: str | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the dense kernel."""
+        return self._layout.shape if self._layout else (*self.S.shape[:-2], self.U.shape[0], self.V.shape[0])
+
+    def dense(self) -> jax.Array:
+        kernel = layout_of(self).from_standard(project(self.S, self.U.T, self.V.T))
+        return kernel.astype(self._dtype or self.S.dtype)
+
+    def _oriented(self, site: Site) -> Self:
+        """The weight as `site` reads it: itself, or the transpose of a tied matrix."""
+        if site.geometry is not None and site.geometry.groups > 1:
+            raise misuse(site.path, "is the kernel of a grouped convolution")
+        if site.layout == layout_of(self):
+            return self
+        if site.transposed == layout_of(self):
+            return type(self)(self.V, self.S.T, self.U)
+        raise misuse(site.path, "is multiplied along other axes than it was factorised for")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank(Factors):
+    """The kernel U S V^T of a dense layer or a pointwise convolution.
+
+    The capacity c may exceed the rank: all c columns are orthonormal, and `S` is exactly zero outside its
+    leading block.
+
+    Attributes:
+        U: The input basis, `[n_in, c]`.
+        S: The core, `[c, c]`.
+        V: The output basis, `[n_out, c]`.
+    """
+
+    def apply(self, site: Site, x: jax.Array) -> jax.Array:
+        weight = self._oriented(site)
+        return site.mix(site.mix(site.apply(x, weight.U), weight.S), weight.V.T)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tucker(Factors):
+    """The convolution kernel K[..., i, o] = sum over p, q of U[i, p] S[..., p, q] V[o, q].
+
+    The window is not compressed, and the two sides have ranks and capacities of their own.
+
+    Attributes:
+        U: The basis of the input channels, `[n_in, c_in]`.
+        S: The core, `[*window, c_in, c_out]`.
+        V: The basis of the output channels, `[n_out, c_out]`.
+    """
+
+    def apply(self, site: Site, x: jax.Array) -> jax.Array:
+        weight = self._oriented(site)
+        return site.mix(site.apply(site.mix(x, weight.U), weight.S), weight.V.T)
+
+
+def freeze_bases(params: PyTree) -> PyTree:
+    """Stops the gradient at every basis, which spares computing it. See `optim.dlrt`'s `basis_gradients`."""
+
+    def freeze(w: Any) -> Any:
+        if not isinstance(w, Factors):
+            return w
+        return dataclasses.replace(w, U=jax.lax.stop_gradient(w.U), V=jax.lax.stop_gradient(w.V))
+
+    return jax.tree.map(freeze, params, is_leaf=is_structured)
+
+
+def factors_in(params: PyTree) -> dict[str, Factors]:
+    return {path: w for path, w in named_leaves(params, is_structured).items() if isinstance(w, Factors)}
+
+
+def layout_of(weight: Factors) -> Layout:
+    """The weight's layout; factors that were put together by hand are in the standard one."""
+    U, S, V = weight.U.shape, weight.S.shape, weight.V.shape
+    if len(U) != 2 or len(V) != 2 or S[-2:] != (U[1], V[1]) or (isinstance(weight, LowRank) and len(S) != 2):
+        raise ValueError(
+            f"{type(weight).__name__} needs U [n_in, c_in], V [n_out, c_out] and a core that ends in "
+            f"[c_in, c_out]; got U {U}, S {S} and V {V}. Unreplicate weights that come from pmap."
+        )
+    return weight._layout or Layout.standard(weight.shape)
+
+
+def assemble(U: jax.Array, S: jax.Array, V: jax.Array, layout: Layout, dtype: Any) -> Factors:
+    """The weight for a parameter of this layout. A model with narrower parameters goes on seeing `dtype`."""
+    kind = Tucker if layout.window else LowRank
+    return kind(U, S, V, _layout=layout, _dtype=None if dtype == S.dtype else jnp.dtype(dtype).name)
+
+
+def with_capacity(weight: Factors, capacity: Ranks) -> Factors:
+    """Cuts off unused directions or adds some. The kernel is unchanged while its active block fits."""
+    return dataclasses.replace(
+        weight,
+        U=resize_basis(weight.U, capacity[0]),
+        S=fit_to(weight.S, (*weight.S.shape[:-2], *capacity)),
+        V=resize_basis(weight.V, capacity[1]),
+    )
+
+
+def active_ranks(weight: Factors) -> jax.Array:
+    """The size `[2]` of the core's non-zero leading block. A zero core counts as half its capacity."""
+    used = jnp.any(weight.S != 0, axis=range(weight.S.ndim - 2))
+    ranks = jnp.stack([jnp.max(side * jnp.arange(1, len(side) + 1)) for side in (used.any(1), used.any(0))])
+    ranks = jnp.where(ranks > 0, ranks, (jnp.array(used.shape) + 1) // 2).astype(jnp.int32)
+    return jnp.full(2, ranks.max()) if isinstance(weight, LowRank) else ranks
+
+
+def count_parameters(layout: Layout, rank_in: Any, rank_out: Any) -> Any:
+    """The entries of U, S and V at these ranks."""
+    return layout.n_in * rank_in + math.prod(layout.window) * rank_in * rank_out + layout.n_out * rank_out
+
+
+def default_min_rank(layout: Layout) -> int:
+    """The floors of the authors' code."""
+    return 3 if layout.window else 2

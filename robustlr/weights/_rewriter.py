@@ -1,0 +1,253 @@
+"""Traces a function of parameters, and replays it with a handler at each matrix product and convolution."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from robustlr._tree import PyTree, is_array, path_name
+from robustlr.weights._convolution import robustlr_convolution
+from robustlr.weights._layout import View
+from robustlr.weights._site import Site, Use, convolution_use, product_use
+from robustlr.weights._structured import is_structured, misuse
+
+Handler = Callable[[Site, jax.Array, Any], jax.Array | None]
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_REMAT = {"remat2", "remat", "checkpoint"}
+_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
+_IDENTITIES = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
+
+
+def intercept(
+    fn: Callable[..., Any],
+    handler: Handler,
+    *,
+    on_other_use: Callable[[str, str], None] = lambda path, primitive: None,
+    keep_remat: bool = True,
+) -> Callable[..., Any]:
+    """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
+
+    `fn` sees every structured weight as a dense array. Parameters are followed through casts, transposes,
+    reshapes, `stop_gradient`, `jit`, `remat` and the constants of a `scan`. Any other use of a structured
+    weight raises.
+
+    Args:
+        fn: A pure function.
+        handler: Gets the input as `[..., n_in]` and the weight as it is stored in `params`. It returns the
+            output as `[..., n_out]`, or None to leave the operation as it was.
+        on_other_use: Told the path and the primitive when a plain parameter is used in any other way.
+        keep_remat: False dissolves `remat` blocks, so that a handler may keep values from inside them.
+    """
+
+    @functools.wraps(fn, updated=())
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=is_structured)
+        leaves = [_follow(path_name(path), leaf) for path, leaf in pairs]
+        followed = [leaf for leaf in leaves if isinstance(leaf, _Followed)]
+
+        def call(*arrays: jax.Array) -> Any:
+            traced = iter(arrays)
+            dense = [next(traced) if isinstance(leaf, _Followed) else leaf for leaf in leaves]
+            return fn(treedef.unflatten(dense), *args, **kwargs)
+
+        closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(_stand_in(f.weight) for f in followed))
+        replay = _Replay(handler, on_other_use, keep_remat)
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(_as_result, replay.run(closed, followed)))
+
+    return wrapped
+
+
+@dataclasses.dataclass(frozen=True)
+class _Followed:
+    """A value that is still a parameter, rearranged. Only a plain parameter has a `value`."""
+
+    path: str
+    weight: Any
+    view: View
+    value: Any
+    stopped: bool = False
+
+    def operand(self) -> Any:
+        return lax.stop_gradient(self.weight) if self.stopped else self.weight
+
+
+def _stand_in(weight: Any) -> Any:
+    return jax.eval_shape(type(weight).dense, weight) if is_structured(weight) else weight
+
+
+def _follow(path: str, leaf: Any) -> Any:
+    if is_structured(leaf):
+        return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None)
+    if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
+        return _Followed(path, leaf, View.whole(leaf.shape), leaf)
+    return leaf
+
+
+def _value(x: Any) -> Any:
+    return x.value if isinstance(x, _Followed) else x
+
+
+def _as_result(x: Any) -> Any:
+    if not isinstance(x, _Followed) or x.value is not None:
+        return _value(x) if isinstance(_value(x), jax.Array) else jnp.asarray(_value(x))
+    if x.view != View.whole(x.view.source):
+        raise misuse(x.path, "is returned in another shape")
+    return x.operand()
+
+
+def _convolves(eqn: core.JaxprEqn) -> bool:
+    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+    return eqn.primitive.name == "conv_general_dilated" or any(map(_convolves, inner))
+
+
+def _bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return out if eqn.primitive.multiple_results else [out]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    handler: Handler
+    on_other_use: Callable[[str, str], None]
+    keep_remat: bool
+    repeats: int = 1
+    undoing: bool = False  # Inside an earlier rewrite's choice of convolution.
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        jaxpr, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, core.Literal) else env[var]
+
+        for eqn in jaxpr.eqns:
+            operands = [read(var) for var in eqn.invars]
+            results = None
+            if any(isinstance(x, _Followed) for x in operands) or _convolves(eqn):
+                results = self._rewrite(eqn, operands)
+            if results is None:
+                results = _bind(eqn, [self._release(x, eqn) for x in operands])
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _release(self, x: Any, eqn: core.JaxprEqn) -> Any:
+        """Stops following `x`, because `eqn` needs it as an array."""
+        if isinstance(x, _Followed):
+            if x.value is None:
+                raise misuse(x.path, f"is used by `{eqn.primitive.name}`")
+            self.on_other_use(x.path, eqn.primitive.name)
+        return _value(x)
+
+    def _rewrite(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        name = eqn.primitive.name
+        if name == "dot_general":
+            return self._product(eqn, operands)
+        if name == "conv_general_dilated":
+            return self._convolution(eqn, operands)
+        if name in _CALLS:
+            undoing = self.undoing or eqn.params.get("name") == robustlr_convolution.__name__
+            return dataclasses.replace(self, undoing=undoing).run(eqn.params[_CALLS[name]], operands)
+        if name == "cond" and self.undoing:
+            return self.run(eqn.params["branches"][-1], operands[1:])  # The default: XLA's own convolution.
+        if name in _REMAT:
+            return self._remat(eqn, operands)
+        if name == "scan":
+            return self._scan(eqn, operands)
+        if len(operands) == 1 and isinstance(operands[0], _Followed):
+            return _rearrange(eqn, operands[0])
+        return None
+
+    def _product(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        left, right = operands
+        left_is_kernel = isinstance(left, _Followed) and (left.value is None or not isinstance(right, _Followed))
+        side = 0 if left_is_kernel else 1
+        kernel, x = operands[side], jnp.asarray(self._release(operands[1 - side], eqn))
+        use = product_use(eqn, x, kernel.view, side=side, path=kernel.path, repeats=self.repeats)
+        return self._handle(eqn, use, kernel.operand(), operands)
+
+    def _convolution(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        x, kernel = self._release(operands[0], eqn), operands[1]
+        if isinstance(kernel, _Followed):
+            path, view, weight = kernel.path, kernel.view, kernel.operand()
+        else:
+            path, view, weight = None, View.whole(kernel.shape), jnp.asarray(kernel)
+        return self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight, operands)
+
+    def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any, operands: list[Any]) -> list[Any] | None:
+        if use is None:
+            return None
+        y = self.handler(use.site, use.x, weight)
+        if y is not None:
+            aval: Any = eqn.outvars[0].aval
+            return [use.restore(y).astype(aval.dtype)]
+        return None if is_structured(weight) else _bind(eqn, [_value(x) for x in operands])
+
+    def _remat(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        if self.undoing or not self.keep_remat:
+            return self.run(eqn.params["jaxpr"], operands)
+        results: list[Any] = []
+
+        def block() -> list[Any]:
+            results[:] = self.run(eqn.params["jaxpr"], operands)
+            return [_value(x) for x in results]
+
+        prevent_cse = eqn.params["prevent_cse"]
+        prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+        values = jax.checkpoint(block, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
+        return [
+            dataclasses.replace(x, value=value) if isinstance(x, _Followed) else value
+            for x, value in zip(results, values, strict=True)
+        ]
+
+    def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        p = eqn.params
+        n_consts, n_carry = _scan_counts(p)
+        consts, stacked = operands[:n_consts], operands[n_consts + n_carry :]
+        moving = [self._release(x, eqn) for x in operands[n_consts:]]
+        inner = dataclasses.replace(self, repeats=self.repeats * p["length"])
+
+        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            # Slices of a stacked plain kernel are followed under its name, so that its sites are seen.
+            slices = [
+                _follow(x.path, piece) if isinstance(x, _Followed) else piece
+                for x, piece in zip(stacked, slices, strict=True)
+            ]
+            results = [inner._release(x, eqn) for x in inner.run(p["jaxpr"], [*consts, *carry, *slices])]
+            return results[:n_carry], results[n_carry:]
+
+        options = {key: p[key] for key in ("length", "reverse", "unroll")}
+        carry, ys = lax.scan(body, moving[:n_carry], moving[n_carry:], **options)
+        return [*carry, *ys]
+
+
+def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # jax 0.10.
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def _rearrange(eqn: core.JaxprEqn, x: _Followed) -> list[Any] | None:
+    """Follows `x` through an operation that changes none of its entries."""
+    name = eqn.primitive.name
+    aval: Any = eqn.outvars[0].aval if eqn.outvars else None
+    view: View | None = None
+    if name == "transpose":
+        view = x.view.transpose(eqn.params["permutation"])
+    elif name in _RESHAPES and eqn.invars[0].aval.size == aval.size:  # type: ignore[attr-defined]
+        permutation = eqn.params["dimensions"] if name == "reshape" else None
+        view = (x.view.transpose(permutation) if permutation else x.view).reshape(aval.shape)
+    elif name == "stop_gradient" or (name in _IDENTITIES and jnp.issubdtype(aval.dtype, jnp.floating)):
+        view = x.view
+    if view is None:
+        return None
+    value = None if x.value is None else _bind(eqn, [x.value])[0]
+    return [dataclasses.replace(x, view=view, value=value, stopped=x.stopped or name == "stop_gradient")]
