@@ -1,0 +1,3 @@
+from robustlr.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,5 @@
+"""The `robustlr` command."""
+
+from robustlr.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,82 @@
+"""Labelled examples in memory."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Inputs and their class indices.
+
+    Attributes:
+        x: `[examples, ...]`, channels last: uint8 pixels, or float32. `inputs` gives what a model takes.
+        y: `[examples]`, int32.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, index: np.ndarray | slice) -> "Split":
+        return Split(self.x[index], self.y[index])
+
+    def inputs(self) -> np.ndarray:
+        """`x` as float32, with pixels in [0, 1]."""
+        return as_inputs(self.x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Three disjoint splits.
+
+    Attributes:
+        train, validation, test: Only `validation` may be empty.
+        classes: The name of each class index.
+        bounds: (0, 1) for pixels; None for inputs with no natural limits.
+    """
+
+    train: Split
+    validation: Split
+    test: Split
+    classes: tuple[str, ...]
+    bounds: tuple[float, float] | None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.x.shape[1:]
+
+
+def as_inputs(x: Any) -> Any:
+    """Scales uint8 pixels, of NumPy or JAX, to [0, 1]."""
+    return x.astype(np.float32) / 255 if x.dtype == np.uint8 else x
+
+
+def channel_statistics(split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation along the last axis, from up to 5,000 evenly spaced examples."""
+    x = split.take(slice(None, None, -(-len(split) // 5000))).inputs()
+    rows = x.reshape(-1, x.shape[-1])
+    mean, std = rows.mean(0, dtype=np.float64), rows.std(0, dtype=np.float64)
+    return mean.astype(np.float32), np.where(std > 0, std, 1).astype(np.float32)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """A digest of every example, label and split."""
+    digest = hashlib.sha256(repr((dataset.input_shape, dataset.classes)).encode())
+    for split in (dataset.train, dataset.validation, dataset.test):
+        digest.update(np.ascontiguousarray(split.x))
+        digest.update(np.ascontiguousarray(split.y))
+    return digest.hexdigest()
+
+
+def hold_out(split: Split, share: float, rng: np.random.Generator) -> tuple[Split, Split]:
+    """The rest, and a random `share` of each class. Every class keeps at least one example in the rest."""
+    held = np.zeros(len(split), bool)
+    for label in np.unique(split.y):
+        members = rng.permutation(np.flatnonzero(split.y == label))
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    return split.take(~held), split.take(held)

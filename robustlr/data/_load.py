@@ -1,0 +1,151 @@
+"""Turns a source of data into a checked `Dataset`."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from robustlr._checks import check_integer, check_number
+from robustlr.data._dataset import Dataset, Split, hold_out
+from robustlr.data._npz import Shard, read_shards
+
+_TEST_SHARE = 0.2
+_MOST_CHANNELS = 4
+
+
+def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int = 0) -> Dataset:
+    """Reads labelled data into memory.
+
+    Parts that the source names are used as they are. Otherwise a fifth of each class becomes the test
+    split, and `validation` of the rest the validation split.
+
+    Args:
+        source: `"digits"` for scikit-learn's 8 x 8 digits, an .npz file, or a folder of .npz shards.
+        validation: The share of the training examples to hold out.
+        seed: Decides the random splits.
+
+    Raises:
+        ValueError: If a file is missing or damaged, or its arrays are not labelled examples.
+    """
+    check_number("validation", validation, below=1)
+    check_integer("seed", seed, low=0)
+    shards = [_checked(shard) for shard in _read(source)]
+    for shard in shards:
+        if shard.x.shape[1:] != shards[0].x.shape[1:]:
+            raise ValueError(
+                f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
+                f"{shard.x.shape[1:]} in {shard.origin}."
+            )
+    parts = _parts(shards)
+    inputs, bounds = _common_inputs(shards)
+    labels, classes = _class_indices(shards)
+
+    def gather(part: str) -> Split | None:
+        members = [i for i, name in enumerate(parts) if name == part]
+        return Split(*(np.concatenate([a[i] for i in members]) for a in (inputs, labels))) if members else None
+
+    train, held, test = gather("train"), gather("validation"), gather("test")
+    if train is None:
+        raise ValueError(f"{str(source)!r} has no training examples. Expected x_train, or files train*.npz.")
+    _check_classes(source, train, labels, classes)
+    rng = np.random.default_rng(seed)
+    if test is None:
+        train, test = hold_out(train, _TEST_SHARE, rng)
+    if not len(test):
+        raise ValueError(f"{str(source)!r} has too few examples to split: no class has 3. Are the labels classes?")
+    if held is None:
+        train, held = hold_out(train, validation, rng)
+    return Dataset(train, held, test, classes, bounds)
+
+
+def _read(source: str | os.PathLike[str]) -> list[Shard]:
+    if source == "digits":
+        from sklearn.datasets import load_digits  # Slow to import.
+
+        digits = load_digits()
+        return [Shard(None, digits.images / 16, digits.target, "digits", None)]
+    path = Path(source).expanduser()
+    if not os.fspath(source) or not path.exists():
+        raise ValueError(f"data must be 'digits', an .npz file or a folder of them; {str(source)!r} does not exist.")
+    return read_shards(path)
+
+
+def _parts(shards: list[Shard]) -> list[str]:
+    """Each shard's split. A `dev` part is the test split, unless there is one."""
+    names = {shard.part for shard in shards}
+    if None in names and "train" in names:
+        stray = next(shard for shard in shards if shard.part is None)
+        raise ValueError(f"Cannot tell which split {stray.origin} belong to. Put train or test in the name.")
+    meaning = {None: "train", "dev": "validation" if "test" in names else "test"}
+    return [meaning.get(shard.part) or str(shard.part) for shard in shards]
+
+
+def _checked(shard: Shard) -> Shard:
+    """The shard with labels as a vector and images channels-last."""
+    x, y, origin = shard.x, shard.y, shard.origin
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if x.ndim < 2 or y.ndim != 1 or len(x) != len(y) or not x.size:
+        raise ValueError(
+            f"{origin} must have the shapes [examples, ...] and [examples], and not be empty; "
+            f"got {x.shape} and {shard.y.shape}."
+        )
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
+        raise ValueError(f"{origin} must be real numbers and class labels, got {x.dtype} and {y.dtype}.")
+    if x.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if (bad := np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))).size:
+            raise ValueError(
+                f"{origin}: {bad.size} of the inputs hold NaN or infinity, first example {bad[0]}. Remove or fill them."
+            )
+    if y.dtype.kind == "f" and (bad := np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))).size:
+        raise ValueError(f"{origin}: labels must be whole numbers or words, got {y[bad[0]]} for example {bad[0]}.")
+    if x.ndim == 3:
+        x = x[..., None]
+    elif x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > _MOST_CHANNELS:
+        x = np.moveaxis(x, 1, 3)
+    if y.dtype.kind == "S":
+        y = np.char.decode(y, "utf-8", "replace")
+    return shard._replace(x=x, y=y if y.dtype.kind == "U" else y.astype(np.int64))
+
+
+def _common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
+    """All inputs in one type, and their bounds: images in [0, 1] or with whole values to 255 are pixels."""
+    xs = [shard.x for shard in shards]
+    low, highs = min(x.min() for x in xs), [x.max() for x in xs]
+    if xs[0].ndim == 4 and low >= 0:
+        if max(highs) <= 1:
+            return [x.astype(np.float32, copy=False) for x in xs], (0.0, 1.0)
+        whole = [x.dtype.kind != "f" or bool((x == np.round(x)).all()) for x in xs]
+        if max(highs) <= 255 and all(whole):
+            return [x.astype(np.uint8, copy=False) for x in xs], (0.0, 1.0)
+        for shard, high, is_whole in zip(shards, highs, whole, strict=True):
+            if high <= 1 and not is_whole and max(highs) > 2:
+                raise ValueError(f"{shard.origin} have pixels in [0, 1], but others reach {max(highs)}. Use one scale.")
+    return [x.astype(np.float32, copy=False) for x in xs], None
+
+
+def _class_indices(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    if len({shard.y.dtype.kind for shard in shards}) > 1:
+        raise ValueError(f"Labels must be all numbers or all words; {shards[0].origin} differ from other parts.")
+    values = np.unique(np.concatenate([shard.y for shard in shards]))
+    names = next((shard.classes for shard in shards if shard.classes is not None), None)
+    if names is None or values.dtype.kind == "U":
+        return [np.searchsorted(values, shard.y).astype(np.int32) for shard in shards], tuple(map(str, values))
+    if names.ndim != 1 or values[0] < 0 or values[-1] >= len(names):
+        raise ValueError(
+            f"Labels must index the array classes, of shape {names.shape}; got labels from {values[0]} to {values[-1]}."
+        )
+    return [shard.y.astype(np.int32) for shard in shards], tuple(names.astype(str).tolist())
+
+
+def _check_classes(source: object, train: Split, labels: list[np.ndarray], classes: tuple[str, ...]) -> None:
+    learnt = np.unique(train.y)
+    if len(learnt) < 2:
+        raise ValueError(f"{str(source)!r} must have at least 2 classes to train on, got only {classes[learnt[0]]!r}.")
+    if (unknown := np.setdiff1d(np.concatenate(labels), learnt)).size:
+        raise ValueError(
+            f"{str(source)!r} has the label {classes[unknown[0]]!r} in held-out examples but in no training "
+            "example. Do the splits number their classes alike?"
+        )

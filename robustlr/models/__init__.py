@@ -1,0 +1,6 @@
+"""NNX models, pretrained weights, and the bridge between NNX modules and the functional core."""
+
+from robustlr.models._bridge import Factored
+from robustlr.models._zoo import create
+
+__all__ = ["Factored", "create"]

@@ -1,0 +1,43 @@
+"""Small models for training from scratch."""
+
+import itertools
+import math
+
+import jax
+from flax import nnx
+
+from robustlr.models._blocks import HE, Normalize, batch_norm, conv, max_pool
+
+
+class MLP(nnx.Module):
+    """Three hidden layers of 512 units on the flattened input."""
+
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs) -> None:
+        widths = (math.prod(input_shape), 512, 512, 512)
+        self.normalize = Normalize(input_shape[-1])
+        self.hidden = nnx.List([nnx.Linear(a, b, kernel_init=HE, rngs=rngs) for a, b in itertools.pairwise(widths)])
+        self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.normalize(x).reshape(len(x), -1)
+        for layer in self.hidden:
+            x = nnx.relu(layer(x))
+        return self.head(x)
+
+
+class CNN(nnx.Module):
+    """Seven 3 x 3 convolutions with BatchNorm, three poolings and a global average: 1.2 million parameters."""
+
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs) -> None:
+        widths = (input_shape[-1], 32, 64, 64, 128, 128, 256, 256)
+        self.normalize = Normalize(input_shape[-1])
+        self.convs = nnx.List([conv(a, b, 3, rngs=rngs) for a, b in itertools.pairwise(widths)])
+        self.norms = nnx.List([batch_norm(width, rngs=rngs) for width in widths[1:]])
+        self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.normalize(x)
+        for index, (layer, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            x = layer(x)
+            x = nnx.relu(norm(max_pool(x) if index in (0, 2, 4) else x))
+        return self.head(x.mean(axis=(1, 2)))

@@ -1,0 +1,40 @@
+"""VGG (Simonyan and Zisserman, 2015) without BatchNorm, as in the RobustDLRT paper."""
+
+import itertools
+
+import jax
+from flax import nnx
+
+from robustlr.models._blocks import HE, Normalize, adaptive_average_pool, conv, max_pool
+
+STAGES = {11: (1, 1, 2, 2, 2), 16: (2, 2, 3, 3, 3)}
+WIDTHS = (64, 128, 256, 512, 512)
+
+
+class VGG(nnx.Module):
+    """The small head maps 512 averaged channels to the classes; the large one is the paper's."""
+
+    def __init__(
+        self, input_shape: tuple[int, ...], num_classes: int, *, depth: int, large_head: bool, rngs: nnx.Rngs
+    ) -> None:
+        widths = [width for width, count in zip(WIDTHS, STAGES[depth], strict=True) for _ in range(count)]
+        self.stage_ends = tuple(itertools.accumulate(STAGES[depth]))
+        self.normalize = Normalize(input_shape[-1])
+        pairs = itertools.pairwise([input_shape[-1], *widths])
+        self.convs = nnx.List([conv(a, b, 3, bias=True, rngs=rngs) for a, b in pairs])
+        hidden = (512 * 7 * 7, 4096, 4096) if large_head else (512,)
+        self.hidden = nnx.List([nnx.Linear(a, b, kernel_init=HE, rngs=rngs) for a, b in itertools.pairwise(hidden)])
+        self.dropouts = nnx.List([nnx.Dropout(0.5, rngs=rngs) for _ in self.hidden])
+        self.head = nnx.Linear(hidden[-1], num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.normalize(x)
+        for count, layer in enumerate(self.convs, 1):
+            x = layer(x)
+            x = nnx.relu(max_pool(x) if count in self.stage_ends else x)  # They commute; this order is cheaper.
+        if not len(self.hidden):
+            return self.head(x.mean(axis=(1, 2)))
+        x = adaptive_average_pool(x, 7).transpose(0, 3, 1, 2).reshape(len(x), -1)
+        for layer, dropout in zip(self.hidden, self.dropouts, strict=True):
+            x = dropout(nnx.relu(layer(x)))
+        return self.head(x)

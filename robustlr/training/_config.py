@@ -1,0 +1,197 @@
+"""The options of a training run: their meaning, their limits, and the defaults that follow from the data."""
+
+import dataclasses
+import os
+from typing import Any
+
+from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.attacks._threat import NORMS
+from robustlr.data._dataset import Dataset, channel_statistics
+from robustlr.optim._moments import RULES
+
+# The settings of the authors' code, where they differ from ours. Explicit options override them.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {
+        "start": "svd",
+        "rank": 150,
+        "moments": "transport-roots",
+        "idle_pass": True,
+        "regularize_ends": True,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.0,
+        "warmup": 0.0,
+        "augment": "none",
+    }
+}
+_LOW_RANK_ONLY = (
+    "rank",
+    "compression",
+    "tolerance",
+    "beta",
+    "start",
+    "coefficient_steps",
+    "settle",
+    "moments",
+    "idle_pass",
+    "regularize_ends",
+)
+
+
+def _option(kind: type, text: str, default: Any = None, **limits: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer."""
+
+    data: str = _option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
+    model: str | None = _option(
+        str,
+        "mlp, cnn, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, a Hugging Face id, a folder, or "
+        "package.module:function (default: cnn for images of 16 pixels and up, else mlp)",
+    )
+    method: str = _option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
+    preset: str | None = _option(str, "a set of defaults: paper follows the authors' code", choices=tuple(PRESETS))
+    seed: int = _option(int, "decides the splits, the initial weights and the batches", 0, low=0)
+
+    rank: int | None = _option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
+    tolerance: float | None = _option(
+        float, "the share of a core's norm that truncation may drop (default: 0.1)", below=1
+    )
+    compression: float | None = _option(
+        float, "in place of a tolerance, the share of all parameters to remove", below=1
+    )
+    beta: float | None = _option(float, "the weight of the spectral regulariser (default: 0.075)")
+    start: str | None = _option(
+        str,
+        "the first factors (default: calibration for a pretrained model, else scratch)",
+        choices=("scratch", "svd", "calibration"),
+    )
+    coefficient_steps: int | None = _option(int, "the steps between augmentation and truncation (default: 9)")
+    settle: float | None = _option(float, "the last share of steps, at fixed bases and ranks (default: 0.1)", below=1)
+    moments: str | None = _option(
+        str, "how the optimizer's moments follow the bases (default: transport)", choices=RULES[:2]
+    )
+    idle_pass: bool | None = _option(bool, "train nothing on the batch that augments, as the paper does")
+    regularize_ends: bool | None = _option(bool, "regularise the dense first and last kernels too")
+
+    epochs: int = _option(int, "passes over the training data", 20)
+    batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
+    optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
+    learning_rate: float | None = _option(
+        float, "the peak rate (default: 0.002, 0.001 if pretrained; sgd: 0.05)", positive=True
+    )
+    schedule: str = _option(str, "the rate after the warm-up", "cosine", choices=("cosine", "constant"))
+    warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
+    weight_decay: float | None = _option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
+    clip: float = _option(float, "the largest global gradient norm; 0 for no clipping", 1.0)
+    augment: str | None = _option(
+        str,
+        "random shifts, mirror images, or both (default: shift-flip for colour images of 24 pixels and up, else none)",
+        choices=("none", "shift", "flip", "shift-flip"),
+    )
+    precision: str = _option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))
+    validation: float = _option(float, "the share of training examples held out", 0.1, below=1)
+
+    norm: str = _option(str, "the norm of the report's attacks", "linf", choices=NORMS)
+    eps: tuple[float, ...] | None = _option(
+        tuple, "their radii in the units of the data, such as 8/255 (default: four)"
+    )
+    attack_examples: int = _option(int, "how many test examples to attack; 0 for none", 256, low=0)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _checked(flag(field.name), value, **field.metadata))
+        if self.seed >= 2**32:
+            raise ValueError(f"--seed must be below 2^32, got {self.seed}.")
+        if self.tolerance is not None and self.compression is not None:
+            raise ValueError("Give --tolerance or --compression, not both: each decides the ranks.")
+        given = [name for name in _LOW_RANK_ONLY if getattr(self, name) is not None]
+        if self.method == "dense" and given:
+            raise ValueError(f"{flag(given[0])} has no meaning with --method dense. Leave one of them out.")
+        if self.method == "dlrt" and (self.beta or self.regularize_ends):
+            raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
+
+
+def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = None, **limits: Any) -> Any:
+    if choices:
+        check_choice(name, value, choices)
+    elif kind is int:
+        check_integer(name, value, **limits)
+    elif kind is float:
+        check_number(name, value, **limits)
+    elif kind is tuple:
+        radii = value if isinstance(value, tuple | list) else [value]
+        for radius in radii:
+            check_number(name, radius)
+        return tuple(sorted(set(map(float, radii))))
+    elif isinstance(value, os.PathLike) and kind is str:
+        return os.fspath(value)
+    elif not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {value!r}.")
+    return kind(value)
+
+
+def default_model(dataset: Dataset) -> str:
+    return "cnn" if _side(dataset) >= 16 else "mlp"
+
+
+def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Config:
+    """`config` with every choice made, but for a rank that `compression` decides."""
+    sgd = config.optimizer == "sgd"
+    colour = dataset.bounds is not None and dataset.input_shape[-1] == 3
+    defaults: dict[str, Any] = {
+        "batch_size": min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train)),
+        "learning_rate": 0.05 if sgd else 1e-3 if pretrained else 2e-3,
+        "warmup": 0.05,
+        "weight_decay": 5e-4 if sgd else 0.01,
+        "augment": "shift-flip" if colour and _side(dataset) >= 24 else "none",
+        "eps": _default_radii(dataset, config.norm, colour),
+        "rank": 32,
+        "tolerance": 0.1,
+        "beta": 0.075,
+        "start": "calibration",
+        "coefficient_steps": 9,
+        "settle": 0.1,
+        "moments": "transport",
+        "idle_pass": False,
+        "regularize_ends": False,
+        **PRESETS.get(config.preset or "", {}),
+    }
+    if not pretrained:
+        defaults["start"] = "scratch"
+    if config.method == "dlrt":
+        defaults |= {"beta": 0.0, "regularize_ends": False}
+    unused = _LOW_RANK_ONLY if config.method == "dense" else () if config.compression is None else ("rank", "tolerance")
+    config = dataclasses.replace(
+        config, **{name: v for name, v in defaults.items() if name not in unused and getattr(config, name) is None}
+    )
+    if config.augment != "none" and len(dataset.input_shape) != 3:
+        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
+    if config.batch_size and config.batch_size > len(dataset.train):
+        raise ValueError(
+            f"--batch-size must be at most the {len(dataset.train)} training examples, got {config.batch_size}."
+        )
+    return config
+
+
+def _side(dataset: Dataset) -> int:
+    return min(dataset.input_shape[:2]) if len(dataset.input_shape) == 3 else 0
+
+
+def _default_radii(dataset: Dataset, norm: str, colour: bool) -> tuple[float, ...]:
+    """Four radii, each twice the last, over which a model without adversarial training usually breaks."""
+    if dataset.bounds is None:
+        least = float(f"{0.025 * channel_statistics(dataset.train)[1].min():.1g}") * (1 if norm == "linf" else 4)
+    elif norm == "linf":
+        least = 0.5 / 255 if colour else 0.025
+    else:
+        least = 0.0625 if colour else 0.25
+    return tuple(least * 2**doubling for doubling in range(4))

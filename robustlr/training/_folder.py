@@ -1,0 +1,135 @@
+"""The run folder. Every file in it appears whole or not at all, so a run may be killed at any moment."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from robustlr._tree import PyTree
+from robustlr.training import _storage
+from robustlr.training._config import Config, flag
+
+FORMAT_VERSION = 1
+_KEPT_CHECKPOINTS = 2
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """One of the folder's versioned JSON files, or None if it has not been written."""
+        path = self.path / name
+        if not path.is_file():
+            return None
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            version = content["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(
+                f"{str(path)!r} is damaged, or was not written by robustlr. Choose another --out."
+            ) from None
+        _storage.check_version(version, FORMAT_VERSION, path)
+        return content
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        partial = self.path / f".{name}.partial"
+        with open(partial, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path / name)
+
+    def write_metrics(self, history: list[dict[str, Any]]) -> None:
+        rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
+        self.write("metrics.jsonl", "".join(rows))
+
+    def check_is_ours(self, config: Config, fingerprint: str | None = None) -> None:
+        """Refuses a folder that holds anything but this same run.
+
+        Without a `fingerprint` of the data, only the options that `config` has already decided are compared.
+        """
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
+        stored = self.read_json("run.json")
+        if stored is None:
+            if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise ValueError(f"{str(self.path)!r} holds files that are not a run. Choose an empty or new --out.")
+            return
+        for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
+            before = stored["config"].get(name)
+            if name != "data" and value != before and (fingerprint or value is not None):
+                raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
+        if fingerprint and fingerprint != stored["data"]["sha256"]:
+            raise self._foreign(f"its --data was {stored['config']['data']}, with other contents")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. The lock ends with the process, however it ends."""
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another process is training in {str(self.path)!r}. Wait, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise ValueError(f"--out {str(self.path)!r} cannot be written: {error.strerror}.") from None
+        try:
+            for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *self.checkpoints.glob("*-tmp*")):
+                shutil.rmtree(leftover)
+            yield
+        finally:
+            lock.release()
+
+    def save_checkpoint(self, step: int, state: PyTree, history: list[dict[str, Any]]) -> None:
+        _storage.save(self.checkpoints / str(step), state, notes={"history": history})
+        for old in self._steps()[_KEPT_CHECKPOINTS:]:
+            shutil.rmtree((self.checkpoints / str(old)).rename(self.checkpoints / f"{old}.delete-tmp"))
+
+    def load_checkpoint(
+        self, template: Callable[[], PyTree], say: Callable[[str], None]
+    ) -> tuple[int, PyTree, list[dict[str, Any]]] | None:
+        """The newest checkpoint that can be read. Damaged ones that are newer are set aside, never deleted."""
+        damaged: list[Path] = []
+        for step in self._steps():
+            path = self.checkpoints / str(step)
+            try:
+                arrays, notes = _storage.read(path)
+            except _storage.DamagedCheckpointError:
+                damaged.append(path)
+                continue
+            for bad in damaged:
+                aside = bad.rename(f"{bad}.damaged-{len(list(self.checkpoints.glob('*.damaged-*')))}")
+                say(f"The checkpoint {bad.name} is damaged. It is kept as {aside}.")
+            return step, _storage.fill(template(), arrays, path), notes["history"]
+        if damaged:
+            raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
+        return None
+
+    def _steps(self) -> list[int]:
+        """The steps that have a checkpoint, newest first."""
+        return sorted((int(p.name) for p in self.checkpoints.glob("*") if p.name.isdecimal()), reverse=True)
+
+    def _foreign(self, difference: str) -> ValueError:
+        return ValueError(
+            f"{str(self.path)!r} was made by another command: {difference}. "
+            "Repeat that command to resume it, or choose another --out."
+        )
+
+
+def _spoken(value: Any) -> str:
+    return "not set" if value is None else str(value)

@@ -1,0 +1,145 @@
+"""The training loop.
+
+What happens at a step depends only on the step's number and the checkpointed state, never on the clock, so
+that a resumed run repeats an unbroken one exactly.
+"""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr import optim
+from robustlr.optim._resize import capacities, end_cycle
+from robustlr.training._folder import RunFolder
+from robustlr.training._measure import Meter
+from robustlr.training._plan import Plan
+from robustlr.training._progress import Progress
+from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.weights._lowrank import factors_in
+
+History = list[dict[str, Any]]
+
+CHECKPOINT_SECONDS = 300.0  # Within an epoch; every epoch also ends with a checkpoint.
+_LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait for the devices.
+_MOST_SKIPS_IN_A_ROW = 20
+_WORTH_COMPILING = 0.85  # Capacities shrink when that leaves at most this share of the multiply-adds.
+_CRAMPED = 0.75  # They grow when a rank fills more than this share, which leaves its basis little room to move.
+
+
+def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, History]:
+    """Trains to the last step, from the folder's newest checkpoint if it has one."""
+    config, devices, per_epoch = plan.config, plan.devices, plan.steps_per_epoch
+    first, state, history = folder.load_checkpoint(plan.state_template, progress.say) or (0, plan.first_state(), [])
+    if first:
+        progress.say(f"Resuming at step {first} of {plan.steps}.")
+    folder.write_metrics(history)
+    state, key = devices.replicate((state, plan.key("steps")))
+    step = make_step(
+        plan.rewritten(plan.network.train), plan.optimizer(), augmentation=config.augment, sharding=devices.replicated
+    )
+    meter = Meter(plan)
+    began = saved = time.monotonic()
+
+    with progress.bar(first, plan.steps) as bar:
+        for index in range(first, plan.steps):
+            epoch, batch = divmod(index, per_epoch)
+            if batch == 0 or index == first:
+                order = np.random.default_rng([config.seed, epoch]).permutation(len(plan.dataset.train))
+            if batch == 0 and epoch and plan.low_rank:
+                state = devices.replicate(_refit_capacities(plan, state, settled=index >= plan.adaptive_steps))
+
+            examples = plan.dataset.train.take(order[batch * config.batch_size : (batch + 1) * config.batch_size])
+            state = step(state, key, index, *devices.divide(examples), _augments(plan, index))
+            done, ends_epoch = index + 1, batch + 1 == per_epoch
+            if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):
+                params, optimizer_state = end_cycle(state.params, state.optimizer_state)
+                state = dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
+
+            bar.update()
+            if not ends_epoch and (batch + 1) % _LOOK_EVERY:
+                continue
+            tally = jax.device_get(state.tally)
+            _check_finite(tally, done, ends_epoch, folder)
+            bar.set_postfix_str(progress.status(tally.loss / max(tally.taken, 1), _ranks(plan, state)), refresh=False)
+            if ends_epoch:
+                history.append(_summary(plan, meter, state, done) | {"seconds": round(time.monotonic() - began, 2)})
+                progress.epoch(history[-1], config.epochs)
+                state = dataclasses.replace(state, tally=devices.replicate(Tally.empty()))
+                began = time.monotonic()
+            if ends_epoch or (time.monotonic() - saved > CHECKPOINT_SECONDS and not tally.skipped_in_a_row):
+                _check_weights(state, done, folder)
+                folder.save_checkpoint(done, state, history)
+                folder.write_metrics(history)
+                saved = time.monotonic()
+    return state, history
+
+
+def _augments(plan: Plan, index: int) -> bool:
+    """Whether a step begins a cycle. Cycles restart with each epoch, and none begins on a last step."""
+    batch = index % plan.steps_per_epoch
+    if index + 1 >= plan.adaptive_steps or batch + 1 == plan.steps_per_epoch:
+        return False
+    return batch % (plan.config.coefficient_steps + 1) == 0
+
+
+def _refit_capacities(plan: Plan, state: TrainState, *, settled: bool) -> TrainState:
+    headroom = 1 if settled else 2
+    now, fitted = _capacities(state), capacities(state.optimizer_state, headroom=headroom)
+    cost_now, cost_fitted = (sum(layer.multiply_adds for layer in plan.layers(c)) for c in (now, fitted))
+    sides = (zip(ranks, now[path], fitted[path], strict=True) for path, ranks in _ranks(plan, state).items())
+    cramped = any(rank > _CRAMPED * old and new > old for side in sides for rank, old, new in side)
+    if not cramped and cost_fitted > _WORTH_COMPILING * cost_now:
+        return state
+    params, optimizer_state = optim.resize(state.params, state.optimizer_state, headroom=headroom)
+    return dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
+
+
+def _ranks(plan: Plan, state: TrainState) -> dict[str, list[int]]:
+    ranks = jax.device_get(optim.ranks(state.optimizer_state)) if plan.low_rank else {}
+    return {path: pair.tolist() for path, pair in ranks.items()}
+
+
+def _capacities(state: TrainState) -> dict[str, list[int]]:
+    return {path: list(weight.S.shape[-2:]) for path, weight in factors_in(state.params).items()}
+
+
+def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str, Any]:
+    tally, ranks = jax.device_get(state.tally), _ranks(plan, state)
+    loss = accuracy = None
+    if len(plan.dataset.validation):
+        losses, correct = meter.score(state.params, state.model_state, plan.dataset.validation)
+        loss, accuracy = float(losses.mean()), float(correct.mean())
+    return {
+        "epoch": done // plan.steps_per_epoch,
+        "step": done,
+        "loss": float(tally.loss / tally.taken),
+        "accuracy": float(tally.accuracy / tally.taken),
+        "validation_loss": loss if loss is not None and math.isfinite(loss) else None,
+        "validation_accuracy": accuracy,
+        "skipped_steps": int(tally.skipped),
+        "parameters": plan.parameters(plan.layers(ranks)),
+        "ranks": ranks,
+        "capacities": _capacities(state),
+    }
+
+
+def _check_finite(tally: Tally, done: int, ends_epoch: bool, folder: RunFolder) -> None:
+    stuck = tally.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW or (ends_epoch and tally.skipped_in_a_row > tally.taken)
+    if stuck or not np.isfinite(tally.loss):
+        raise _diverged("the loss or its gradient stayed non-finite", done, folder)
+
+
+def _check_weights(state: TrainState, done: int, folder: RunFolder) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.device_get(jax.tree.leaves(state.params))):
+        raise _diverged("the weights became non-finite", done, folder)
+
+
+def _diverged(what: str, done: int, folder: RunFolder) -> FloatingPointError:
+    return FloatingPointError(
+        f"Training stopped at step {done}: {what}. Earlier checkpoints in {str(folder.path)!r} are intact. "
+        "Try a lower --learning-rate, with a new --out."
+    )

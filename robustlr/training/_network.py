@@ -1,0 +1,103 @@
+"""Gives zoo models and users' NNX or Linen modules one functional form for the trainer."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from robustlr._tree import PyTree
+from robustlr.models._zoo import create
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A model as pure functions.
+
+    Attributes:
+        params: What is trained.
+        state: Everything else, such as BatchNorm statistics.
+        train: `train(params, state, x, key)` gives the logits and the new state.
+        infer: `infer(params, state, x)` gives the logits in inference mode.
+    """
+
+    params: PyTree
+    state: PyTree
+    train: Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
+    infer: Callable[[PyTree, PyTree, jax.Array], jax.Array]
+
+
+def is_import_path(name: str) -> bool:
+    return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name) is not None
+
+
+def build(key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, **statistics: Any) -> Network:
+    """The network that `--model name` stands for. `statistics` are a zoo model's `mean` and `std`."""
+    if is_import_path(name):
+        module = _import(name)(key, input_shape, num_classes)
+    else:
+        module = create(key, name, input_shape, num_classes, **statistics)
+    return from_module(key, module, input_shape, num_classes)
+
+
+def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_classes: int) -> Network:
+    x = jnp.zeros((2, *input_shape))
+    if isinstance(module, nnx.Module):
+        network = _from_nnx(module)
+    elif isinstance(module, linen.Module):
+        network = _from_linen(key, module, x)
+    else:
+        raise TypeError(f"The model's function must return an NNX or Linen module, got {type(module).__name__}.")
+    logits = jax.eval_shape(network.infer, network.params, network.state, x)
+    if getattr(logits, "shape", None) != (2, num_classes):
+        raise ValueError(f"The model must map inputs {x.shape} to logits {(2, num_classes)}, got {logits}.")
+    return network
+
+
+def _import(name: str) -> Callable[..., Any]:
+    module, function = name.split(":")
+    try:
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"model {name!r} cannot be imported: {error}. Is its folder on PYTHONPATH?") from None
+
+
+def _mode_arguments(module: Any, training: bool) -> dict[str, bool]:
+    """The usual flags for training mode, as far as the module's call takes them."""
+    flags = {"train": training, "training": training, "deterministic": not training}
+    return {name: value for name, value in flags.items() if name in inspect.signature(module.__call__).parameters}
+
+
+def _from_nnx(module: nnx.Module) -> Network:
+    graphdef, params, state = nnx.split(module, nnx.Param, ...)
+
+    def call(params: PyTree, state: PyTree, x: jax.Array, training: bool) -> tuple[jax.Array, PyTree]:
+        copy: Any = nnx.merge(graphdef, params, state, copy=True)
+        copy.train() if training else copy.eval()
+        return copy(x, **_mode_arguments(copy, training)), nnx.state(copy, nnx.Not(nnx.Param))
+
+    return Network(
+        params,
+        state,
+        train=lambda params, state, x, key: call(params, state, x, True),  # Its random streams are in `state`.
+        infer=lambda params, state, x: call(params, state, x, False)[0],
+    )
+
+
+def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
+    state = dict(module.init(key, x, **_mode_arguments(module, False)))
+
+    def train(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> Any:
+        arguments: dict[str, Any] = _mode_arguments(module, True)
+        return module.apply({"params": params, **state}, x, rngs={"dropout": key}, mutable=list(state), **arguments)
+
+    def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
+        arguments: dict[str, Any] = _mode_arguments(module, False)
+        return module.apply({"params": params, **state}, x, **arguments)
+
+    return Network(state.pop("params", {}), state, train, infer)

@@ -1,0 +1,103 @@
+"""The report's figures, as SVG."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from robustlr.training._wording import ATTACK_NAMES, NORM_NAMES, interval, radius
+
+Rows = list[dict[str, Any]]
+
+_MOST_NAMED_LAYERS = 8
+_STYLE: Any = {
+    "text.parse_math": False,  # Layer names are the user's text.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "font.size": 10,
+    "svg.hashsalt": "robustlr",
+}
+
+
+def svg(draw: Callable[..., None], *args: Any) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(5.2, 3.4), layout="constrained")
+        draw(figure.subplots(), *args)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def learning_curve(axes: Axes, history: Rows, measure: str) -> None:
+    for label, key in (("training", measure), ("validation", f"validation_{measure}")):
+        if rows := [row for row in history if row[key] is not None]:
+            axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], marker=".", label=label)
+    if measure == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _by_epoch(axes, measure)
+    axes.legend()
+
+
+def ranks(axes: Axes, history: Rows, layers: Rows) -> None:
+    epochs = [row["epoch"] for row in history]
+    lines = {layer["path"]: (epochs, [np.mean(row["ranks"][layer["path"]]) for row in history]) for layer in layers}
+    _per_layer(axes, lines)
+    _by_epoch(axes, "rank (mean of both sides)")
+    axes.set_ylim(bottom=0)
+
+
+def size(axes: Axes, history: Rows) -> None:
+    axes.plot([row["epoch"] for row in history], [row["parameters"] for row in history], marker=".")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    _by_epoch(axes, "parameters")
+    axes.set_ylim(0, 1.05 * max(row["parameters"] for row in history))
+
+
+def spectra(axes: Axes, layers: Rows) -> None:
+    spectra = {layer["path"]: np.array(layer["singular_values"]) for layer in layers}
+    _per_layer(axes, {path: (np.arange(1, len(s) + 1), s / (s[0] or 1)) for path, s in spectra.items()})
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="index", ylabel="singular value / largest", ylim=(0, 1.05))
+
+
+def robustness(axes: Axes, rows: Rows) -> None:
+    for attack in dict.fromkeys(row["attack"] for row in rows):
+        own = [row for row in rows if row["attack"] == attack]
+        radii = [row["eps"] for row in own]
+        axes.plot(radii, [row["accuracy"] for row in own], marker="o", label=ATTACK_NAMES[attack])
+        low, high = zip(*(interval(row["accuracy"], row["examples"]) for row in own), strict=True)
+        axes.fill_between(radii, low, high, alpha=0.15)
+    axes.set_xticks(radii, [radius(eps) for eps in radii], rotation=30)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel=f"{NORM_NAMES[rows[0]['norm']]} radius", ylabel="accuracy", ylim=(0, 1.02))
+    axes.legend()
+
+
+def _by_epoch(axes: Axes, label: str) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="epoch", ylabel=label)
+
+
+def _per_layer(axes: Axes, lines: dict[str, tuple[Any, Any]]) -> None:
+    """One line for each layer, from dark for the first to light for the last. Of many, a few are named."""
+    colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(lines)))
+    named = set(np.linspace(0, len(lines) - 1, _MOST_NAMED_LAYERS).round().astype(int))
+    drawn = [
+        axes.plot(x, y, color=c, marker=".", markersize=3)[0] for (x, y), c in zip(lines.values(), colours, strict=True)
+    ]
+    names = [path.removesuffix("/kernel")[-30:] for path in lines]
+    axes.legend(
+        [drawn[i] for i in sorted(named)],
+        [names[i] for i in sorted(named)],
+        fontsize=7,
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+    )

@@ -1,0 +1,33 @@
+"""What the trainer tells its user, on standard error."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    enabled: bool
+
+    def say(self, message: str) -> None:
+        if self.enabled:
+            tqdm.write(message, file=sys.stderr)
+
+    def bar(self, done: int, total: int) -> tqdm:
+        """A bar on a terminal; logs get only the line of each epoch."""
+        hidden = None if self.enabled else True
+        return tqdm(initial=done, total=total, unit="step", leave=False, dynamic_ncols=True, disable=hidden)
+
+    def status(self, loss: float, ranks: dict[str, list[int]]) -> str:
+        sides = [rank for pair in ranks.values() for rank in pair]
+        return f"loss {loss:.4f}" + (f", ranks {min(sides)} to {max(sides)}" if sides else "")
+
+    def epoch(self, row: dict[str, Any], epochs: int) -> None:
+        facts = [self.status(row["loss"], row["ranks"]), f"{row['parameters']:,} parameters"]
+        if row["validation_accuracy"] is not None:
+            facts.append(f"validation {row['validation_accuracy']:.1%}")
+        if row["skipped_steps"]:
+            facts.append(f"{row['skipped_steps']} non-finite steps skipped")
+        self.say(f"Epoch {row['epoch']}/{epochs}: {', '.join(facts)} ({row['seconds']:.1f} s)")

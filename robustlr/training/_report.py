@@ -1,0 +1,70 @@
+"""Measures a finished model: the contents of report.json."""
+
+import dataclasses
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr._tree import PyTree, named_leaves
+from robustlr.training._measure import Meter
+from robustlr.training._plan import Plan
+from robustlr.weights._lowrank import factors_in
+from robustlr.weights._structured import is_structured
+
+
+def make_report(plan: Plan, params: PyTree, model_state: PyTree, history: list[dict[str, Any]]) -> dict[str, Any]:
+    """The report on compact `params`. Nothing else reads the test split."""
+    config, dataset, meter = plan.config, plan.dataset, Meter(plan)
+    attacked = dataset.test.take(
+        np.random.default_rng(config.seed).permutation(len(dataset.test))[: config.attack_examples]
+    )
+    layers = plan.layers({path: weight.S.shape[-2:] for path, weight in factors_in(params).items()})
+    factorised = [layer for layer in layers if layer.rank]
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
+    spectra = _spectra(plan, params)
+    return {
+        "config": dataclasses.asdict(config),
+        "clean_accuracy": float(meter.score(params, model_state, dataset.test)[1].mean()),
+        "validation_accuracy": history[-1]["validation_accuracy"],
+        "robust_accuracy": meter.robustness(params, model_state, attacked) if len(attacked) else [],
+        "compression": {
+            "rate": 1 - parameters / plan.dense_parameters,
+            "parameters": parameters,
+            "dense_parameters": plan.dense_parameters,
+            "multiply_adds": sum(layer.multiply_adds for layer in layers),
+            "dense_multiply_adds": sum(layer.dense_multiply_adds for layer in layers),
+            "factorized_rate": (
+                1 - sum(layer.parameters for layer in factorised) / sum(layer.dense_parameters for layer in factorised)
+                if factorised
+                else None
+            ),
+        },
+        "privacy": None,
+        "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
+        "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
+        "skipped_steps": sum(row["skipped_steps"] for row in history),
+        "training_seconds": round(sum(row["seconds"] for row in history), 2),
+        "environment": {
+            "devices": f"{plan.devices.count} x {jax.local_devices()[0].device_kind}",
+            "versions": {name: metadata.version(name) for name in ("robustlr", "jax", "flax", "optax")},
+        },
+    }
+
+
+def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:
+    """The singular values of each core, or dense kernel, unfolded by output channel."""
+    leaves, spectra = named_leaves(params, is_structured), {}
+    for usage in plan.usages:
+        if usage.is_kernel:
+            leaf = leaves[usage.path]
+            kernel = leaf.S if is_structured(leaf) else leaf if usage.obstacle else usage.layout.to_standard(leaf)
+            matrix = np.asarray(kernel, np.float64).reshape(-1, kernel.shape[-1])
+            gram = matrix.T @ matrix if len(matrix) >= matrix.shape[1] else matrix @ matrix.T
+            values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0))
+            spectra[usage.path] = {
+                "condition_number": float(values[0] / values[-1]) if values[-1] > 0 else None,
+                "singular_values": [float(f"{value:.4g}") for value in values],
+            }
+    return spectra

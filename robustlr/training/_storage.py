@@ -1,0 +1,100 @@
+"""Saves pytrees with Orbax, and restores them although their shapes have changed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.weights._lowrank import factors_in
+
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpointError(ValueError):
+    """A checkpoint's files are missing or cannot be read."""
+
+
+def check_version(found: Any, known: int, path: Path) -> None:
+    if found != known:
+        raise ValueError(f"{str(path)!r} has format version {found}; this release reads {known}. Upgrade robustlr.")
+
+
+def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | None = None) -> None:
+    """Writes a pytree of arrays, such as factorised parameters or an NNX state, to a new folder.
+
+    The folder appears whole or not at all. It is an Orbax checkpoint with one array for each leaf's path.
+
+    Args:
+        path: The folder. It must not exist.
+        tree: The arrays. Their structure is not stored: `restore` takes it from a template.
+        notes: Plain JSON data to keep beside them.
+    """
+    folder = Path(path).resolve()
+    if folder.exists():
+        raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
+    arrays = {name: np.asarray(jax.random.key_data(x) if _is_key(x) else x) for name, x in named_leaves(tree).items()}
+    # Orbax reads dots and slashes in keys as nesting, so arrays are numbered and their names kept apart.
+    manifest = {"format_version": FORMAT_VERSION, "names": list(arrays), "notes": notes or {}}
+    numbered = {str(number): array for number, array in enumerate(arrays.values())}
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        checkpointer.save(
+            folder, ocp.args.Composite(arrays=ocp.args.StandardSave(numbered), manifest=ocp.args.JsonSave(manifest))
+        )
+
+
+def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
+    """Reads what `save` wrote.
+
+    Args:
+        path: The folder.
+        like: A tree with the same structure, of arrays or shapes. The shapes come from the checkpoint, so a
+            model that was factorised at any rank will do for one that was trained and compacted.
+    """
+    return fill(like, read(path)[0], Path(path))
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays by name, and the notes."""
+    folder = Path(path).resolve()
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            manifest = checkpointer.restore(folder, ocp.args.Composite(manifest=ocp.args.JsonRestore()))["manifest"]
+            if manifest["format_version"] == FORMAT_VERSION:
+                numbered = checkpointer.restore(folder, ocp.args.Composite(arrays=ocp.args.StandardRestore()))["arrays"]
+                return {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}, manifest["notes"]
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
+        raise DamagedCheckpointError(
+            f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__})."
+        ) from error
+    check_version(manifest["format_version"], FORMAT_VERSION, Path(path))
+    raise AssertionError("unreachable")
+
+
+def fill(like: PyTree, arrays: dict[str, np.ndarray], path: Path) -> PyTree:
+    """`like` with each leaf replaced by the array of its name."""
+    leaves = named_leaves(like)
+    if different := sorted(set(leaves) ^ set(arrays)):
+        side = "the template" if different[0] in leaves else "the checkpoint"
+        raise ValueError(
+            f"The checkpoint {str(path)!r} does not match the template: only {side} has {different[0]!r}. "
+            "Build the same model, with the same kernels factorised."
+        )
+    values = {
+        name: jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype) if _is_key(leaf) else jnp.asarray(arrays[name])
+        for name, leaf in leaves.items()
+    }
+    tree = replace_leaves(like, values)
+    for (name, old), new in zip(factors_in(like).items(), factors_in(tree).values(), strict=True):
+        if (old.U.shape[0], old.V.shape[0]) != (new.U.shape[0], new.V.shape[0]):
+            raise ValueError(f"The checkpoint {str(path)!r} holds {name!r} for a layer of another width.")
+    return tree
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

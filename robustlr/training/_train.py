@@ -1,0 +1,89 @@
+"""A run from its options to its report."""
+
+import dataclasses
+import os
+from typing import Any
+
+from robustlr import optim
+from robustlr.data._dataset import fingerprint
+from robustlr.training._config import Config
+from robustlr.training._folder import RunFolder
+from robustlr.training._loop import fit
+from robustlr.training._page import render
+from robustlr.training._plan import Plan, make_plan
+from robustlr.training._progress import Progress
+from robustlr.training._report import make_report
+from robustlr.training._trained import save_model
+
+
+def train(config: Config, out: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Any]:
+    """Trains a model on all local devices, measures it, and writes the run folder: `robustlr train` in Python.
+
+    The same call again resumes an interrupted run, and returns a finished one's report. `load` gives the model.
+
+    Args:
+        config: The options.
+        out: The run folder: new, empty, or made by the same options and data.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The contents of report.json.
+
+    Raises:
+        ValueError: For a mistake in the options, the data or the folder. Nothing has been written then.
+        FloatingPointError: If training stays non-finite.
+    """
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
+    folder = RunFolder(out)
+    folder.check_is_ours(config)
+    plan = make_plan(config)
+    digest = fingerprint(plan.dataset)
+    with folder.locked():
+        folder.check_is_ours(plan.config, digest)
+        if folder.read_json("run.json") is None:
+            folder.write_json("run.json", _description(plan, digest))
+        if not all((folder.path / name).exists() for name in ("model", "report.html", "report.json")):
+            _finish(plan, folder, Progress(progress))
+        report = folder.read_json("report.json")
+    assert report is not None
+    return report
+
+
+def _description(plan: Plan, digest: str) -> dict[str, Any]:
+    dataset = plan.dataset
+    return {
+        "config": dataclasses.asdict(plan.config),
+        "architecture": plan.architecture,
+        "data": {
+            "sha256": digest,
+            "input_shape": dataset.input_shape,
+            "classes": dataset.classes,
+            "bounds": dataset.bounds,
+        },
+    }
+
+
+def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
+    config, dataset, layers = plan.config, plan.dataset, plan.layers()
+    progress.say(
+        f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
+        f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, in {len(dataset.classes)} classes."
+    )
+    model = f"{config.model}: {plan.dense_parameters:,} parameters"
+    if plan.low_rank:
+        count = sum(layer.rank is not None for layer in layers)
+        model += f"; {plan.parameters(layers):,} with {count} of {len(layers)} kernels at rank {config.rank} or less"
+        model += f", from {config.start}"
+    progress.say(f"{model}.")
+    if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:
+        progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
+
+    state, history = fit(plan, folder, progress)
+    params = optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
+    if not folder.model.exists():
+        save_model(folder, params, state.model_state)
+    progress.say("Measuring the model on the test split.")
+    report = make_report(plan, plan.devices.replicate(params), state.model_state, history)
+    folder.write("report.html", render(report, history))
+    folder.write_json("report.json", report)

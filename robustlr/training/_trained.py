@@ -1,0 +1,80 @@
+"""The model that a finished run leaves behind."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+import jax
+
+from robustlr._tree import PyTree
+from robustlr.models._zoo import pretrained_input_shape
+from robustlr.training import _network, _storage
+from robustlr.training._folder import RunFolder
+from robustlr.weights._factored import factored
+from robustlr.weights._factorize import initialize
+from robustlr.weights._lowrank import factors_in
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A finished run's model. Calling it on a batch gives the logits.
+
+    Attributes:
+        apply_fn: `apply_fn(params, x)`, compiled and in inference mode, as the attacks take it. Pixels are
+            floats in [0, 1], channels last.
+        params: The compact parameters.
+        classes: The name of each logit.
+        input_shape: The shape of one example.
+    """
+
+    apply_fn: Callable[[PyTree, jax.Array], jax.Array]
+    params: PyTree
+    classes: tuple[str, ...]
+    input_shape: tuple[int, ...]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.apply_fn(self.params, x)
+
+
+def save_model(folder: RunFolder, params: PyTree, model_state: PyTree) -> None:
+    _storage.save(
+        folder.model, {"params": params, "state": model_state}, notes={"factorized": list(factors_in(params))}
+    )
+
+
+def load(run: str | os.PathLike[str]) -> Trained:
+    """The model of a finished run. It needs neither the data nor the pretrained weights.
+
+    A run of `--model package.module:function` imports and calls that function.
+    """
+    folder = RunFolder(run)
+    description = folder.read_json("run.json")
+    if description is None or not folder.model.exists():
+        raise ValueError(f"{str(run)!r} is not a finished run. Run its `robustlr train` command to the end.")
+    arrays, notes = _storage.read(folder.model)
+    name, classes = description["architecture"], tuple(description["data"]["classes"])
+    shape = built_for = tuple(description["data"]["input_shape"])
+    if name != description["config"]["model"]:
+        built_for = pretrained_input_shape(name, shape)
+    key = jax.random.key(0)
+    network = _network.build(key, name, built_for, len(classes))
+
+    def template() -> PyTree:
+        if not notes["factorized"]:
+            return network.params
+        model = network.infer, network.params, network.state, jax.ShapeDtypeStruct((1, *shape), "float32")
+        return initialize(key, *model, rank=lambda _: 1, where=lambda layer: layer.path in notes["factorized"])
+
+    stored = _storage.fill({"params": jax.eval_shape(template), "state": network.state}, arrays, folder.model)
+    infer = factored(network.infer)
+
+    @jax.jit
+    def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
+        if x.shape[1:] != shape or x.dtype.kind in "biu":
+            raise ValueError(
+                f"x must be floats of shape [batch, {', '.join(map(str, shape))}], with pixels in [0, 1]; "
+                f"got {x.dtype} of shape {x.shape}."
+            )
+        return infer(params, stored["state"], x)
+
+    return Trained(apply_fn, stored["params"], classes, shape)
