@@ -8,7 +8,6 @@ from robustlr._linalg import fit_to, precise, widen
 __all__ = ["spectral"]
 
 
-@precise
 def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | None = None) -> jax.Array:
     """RobustDLRT's regulariser, R(S) = |S^T S - (|S|^2 / r) I| in the Frobenius norm.
 
@@ -28,27 +27,43 @@ def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | 
     if core.ndim < 2:
         raise ValueError(f"core must be a matrix or a convolution core, got shape {core.shape}.")
     p, q = core.shape[-2:]
-    matrix = jnp.moveaxis(core, -2, 0).reshape(-1, q)  # Input-major, so that the active rows come first.
+    matrix = core.reshape(-1, q)
     if rank is None:
-        return _gram_deviation(matrix if len(matrix) >= q else matrix.T)
+        smaller = matrix if len(matrix) >= q else matrix.T
+        return _gram_deviation(smaller, smaller.shape[1])
 
     rank_in, columns = jnp.broadcast_to(jnp.asarray(rank), (2,))
+    matrix = jnp.where((jnp.arange(len(matrix)) % p < rank_in)[:, None] & (jnp.arange(q) < columns), matrix, 0)
     rows = rank_in * (len(matrix) // p)
-    matrix = fit_to(matrix, (max(len(matrix), q), q))
-    matrix = jnp.where((jnp.arange(len(matrix)) < rows)[:, None] & (jnp.arange(q) < columns), matrix, 0)
-    # A wide active block lies inside the leading square, so it can be transposed in place.
-    matrix = jnp.where(rows < columns, fit_to(matrix[:q].T, matrix.shape), matrix)
-    return _gram_deviation(matrix, jnp.minimum(rows, columns))
+
+    def wide(matrix: jax.Array) -> jax.Array:
+        # With the active rows first, a wide block lies inside the leading square.
+        rows_first = matrix.reshape(-1, p, q).swapaxes(0, 1).reshape(-1, q)
+        return _gram_deviation(fit_to(rows_first, (q, q)).T, rows)
+
+    return jax.lax.cond(rows < columns, wide, lambda matrix: _gram_deviation(matrix, columns), matrix)
+
+
+@jax.custom_jvp
+def _gram_deviation(matrix: jax.Array, columns: jax.Array | int) -> jax.Array:
+    """The distance of the Gram matrix of the first `columns` columns from a multiple of the identity."""
+    return _value_and_gradient(matrix, columns)[0]
+
+
+@_gram_deviation.defjvp
+def _gram_deviation_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    value, gradient = _value_and_gradient(*primals)
+    return value, jnp.sum(gradient * tangents[0])
 
 
 @precise
-def _gram_deviation(matrix: jax.Array, columns: jax.Array | None = None) -> jax.Array:
-    """The distance of the Gram matrix of the first `columns` columns from a multiple of the identity."""
-    size = matrix.shape[1]
-    count = size if columns is None else columns
+def _value_and_gradient(matrix: jax.Array, columns: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """R = |D| and its gradient 2 A D / R, where D is the Gram matrix of A less its mean eigenvalue."""
     gram = matrix.T @ matrix
     energy = jnp.trace(gram)
-    # The shorter form |gram|^2 - energy^2 / count cancels catastrophically near the optimum.
-    squared = jnp.sum(jnp.square(gram - jnp.diag(jnp.where(jnp.arange(size) < count, energy / count, 0))))
+    deviation = gram - jnp.diag(jnp.where(jnp.arange(len(gram)) < columns, energy / columns, 0))
+    # The shorter form |gram|^2 - energy^2 / columns cancels catastrophically near the optimum.
+    squared = jnp.sum(jnp.square(deviation))
     at_optimum = squared <= jnp.square(1e-6 * energy)
-    return jnp.where(at_optimum, 0, jnp.sqrt(jnp.where(at_optimum, 1, squared)))
+    norm = jnp.sqrt(jnp.where(at_optimum, 1, squared))
+    return jnp.where(at_optimum, 0, norm), matrix @ jnp.where(at_optimum, 0, 2 * deviation / norm)

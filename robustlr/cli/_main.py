@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from robustlr import training
+from robustlr.cli._allocator import retain_freed_memory
 from robustlr.training._config import flag
 from robustlr.training._wording import summary
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     del options["command"]
     out = options.pop("out")
+    retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own defaults.
     try:

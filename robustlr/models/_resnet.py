@@ -3,7 +3,8 @@
 import jax
 from flax import nnx
 
-from robustlr.models._blocks import Normalize, batch_norm, conv, overlapping_max_pool
+from robustlr.models._blocks import Normalize, batch_norm, conv
+from robustlr.models._pooling import overlapping_max_pool
 
 STAGES = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 

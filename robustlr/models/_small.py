@@ -6,7 +6,8 @@ import math
 import jax
 from flax import nnx
 
-from robustlr.models._blocks import HE, Normalize, batch_norm, conv, max_pool
+from robustlr.models._blocks import HE, Normalize, batch_norm, conv
+from robustlr.models._pooling import max_pool
 
 
 class MLP(nnx.Module):

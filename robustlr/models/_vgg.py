@@ -3,9 +3,11 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from robustlr.models._blocks import HE, Normalize, adaptive_average_pool, conv, max_pool
+from robustlr.models._blocks import HE, Normalize, conv
+from robustlr.models._pooling import adaptive_average_pool, max_pool
 
 STAGES = {11: (1, 1, 2, 2, 2), 16: (2, 2, 3, 3, 3)}
 WIDTHS = (64, 128, 256, 512, 512)
@@ -21,7 +23,8 @@ class VGG(nnx.Module):
         self.stage_ends = tuple(itertools.accumulate(STAGES[depth]))
         self.normalize = Normalize(input_shape[-1])
         pairs = itertools.pairwise([input_shape[-1], *widths])
-        self.convs = nnx.List([conv(a, b, 3, bias=True, rngs=rngs) for a, b in pairs])
+        self.convs = nnx.List([conv(a, b, 3, rngs=rngs) for a, b in pairs])
+        self.biases = nnx.List([nnx.Param(jnp.zeros(width)) for width in widths])
         hidden = (512 * 7 * 7, 4096, 4096) if large_head else (512,)
         self.hidden = nnx.List([nnx.Linear(a, b, kernel_init=HE, rngs=rngs) for a, b in itertools.pairwise(hidden)])
         self.dropouts = nnx.List([nnx.Dropout(0.5, rngs=rngs) for _ in self.hidden])
@@ -29,9 +32,9 @@ class VGG(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.normalize(x)
-        for count, layer in enumerate(self.convs, 1):
-            x = layer(x)
-            x = nnx.relu(max_pool(x) if count in self.stage_ends else x)  # They commute; this order is cheaper.
+        for count, (layer, bias) in enumerate(zip(self.convs, self.biases, strict=True), 1):
+            x = max_pool(layer(x)) if count in self.stage_ends else layer(x)
+            x = nnx.relu(x + bias[...])  # Both commute with the pooling, and cost a quarter as much after it.
         if not len(self.hidden):
             return self.head(x.mean(axis=(1, 2)))
         x = adaptive_average_pool(x, 7).transpose(0, 3, 1, 2).reshape(len(x), -1)

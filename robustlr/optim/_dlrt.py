@@ -208,7 +208,7 @@ def _core_gradients(
             named[path] += beta * _spectral_gradient(values[path], rank=ranks[path])
         for path in dense:
             matrix = widen(values[path]).reshape(-1, values[path].shape[-1])
-            penalty = beta * jax.grad(_gram_deviation)(matrix)
+            penalty = beta * jax.grad(_gram_deviation)(matrix, matrix.shape[1])
             named[path] += penalty.reshape(values[path].shape).astype(named[path].dtype)
     return replace_leaves(grads, named | {path: mask(named[path], ranks[path]) for path in ranks})
 

@@ -61,6 +61,14 @@ def robustlr_convolution(
     return jax.checkpoint(choose, prevent_cse=False)(x, kernel)
 
 
+def matmul(x: jax.Array, matrix: jax.Array, **options: Any) -> jax.Array:
+    """`x @ matrix` with the leading axes merged, which keeps XLA from transposing whole activations."""
+    if any(axis is not None for axis in tuple(jax.typeof(x).sharding.spec)[1:-1]):  # Those cannot be merged.
+        return jnp.matmul(x, matrix, **options)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return jnp.matmul(rows, matrix, **options).reshape(*x.shape[:-1], matrix.shape[-1])
+
+
 def patches(x: jax.Array, geometry: Geometry, first_axis: int = 0) -> jax.Array:
     """Each output position's inputs, in the order of a flattened kernel: `[batch, *space, taps * n_in]`.
 
@@ -96,12 +104,12 @@ def _sums_rows(kernel: jax.Array, geometry: Geometry) -> bool:
 def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: Any) -> jax.Array:
     n_out = kernel.shape[-1]
     if not _sums_rows(kernel, geometry):
-        return jnp.matmul(patches(x, geometry), kernel.reshape(-1, n_out), **options)
+        return matmul(patches(x, geometry), kernel.reshape(-1, n_out), **options)
 
     # One product gives every window row's contribution, side by side; they are then shifted and added.
     rows = geometry.window[0]
     wide = jnp.moveaxis(kernel.reshape(rows, -1, n_out), 0, 1).reshape(-1, rows * n_out)
-    products = jnp.matmul(patches(x, geometry, first_axis=1), wide, **options)
+    products = matmul(patches(x, geometry, first_axis=1), wide, **options)
     growth = geometry.output_length(0, x.shape[1]) - x.shape[1]
     shifted = []
     for row, product in enumerate(jnp.split(products, rows, axis=-1)):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from robustlr.weights._convolution import Geometry, convolve, patches
+from robustlr.weights._convolution import Geometry, convolve, matmul, patches
 from robustlr.weights._layout import Layout, View
 
 
@@ -48,7 +48,7 @@ class Site:
 
     def mix(self, x: jax.Array, matrix: jax.Array) -> jax.Array:
         """Multiplies the channels by a matrix, at the site's precision."""
-        return jnp.matmul(x.astype(self.dtype), matrix.astype(self.dtype), **self._options)
+        return matmul(x.astype(self.dtype), matrix.astype(self.dtype), **self._options)
 
     def patches(self, x: jax.Array) -> jax.Array:
         """The inputs that meet the flattened kernel, one row for each output position."""

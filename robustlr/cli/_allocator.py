@@ -1,0 +1,25 @@
+"""Keeps glibc from returning XLA's scratch memory to the system after every step."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+
+import jax
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+
+
+def retain_freed_memory() -> None:
+    """Spares a CPU the page faults of a fresh scratch buffer on each step. Call it before JAX starts its threads.
+
+    It does nothing with another C library, an accelerator plug-in, or `MALLOC_` variables of the user's own.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    if jax.config.jax_platforms != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_ARENA_MAX, 1)  # Only the main arena can hold blocks above 64 MB.
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_TRIM_THRESHOLD, -1)
