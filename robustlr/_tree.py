@@ -41,6 +41,6 @@ def over_arrays(transform: Callable[..., Any], fn: Callable[..., Any], *args: Py
 
     def call(*arrays: jax.Array) -> Any:
         traced = iter(arrays)
-        return fn(*treedef.unflatten([next(traced) if is_array(leaf) else leaf for leaf in leaves]))
+        return fn(*jax.tree.unflatten(treedef, [next(traced) if is_array(leaf) else leaf for leaf in leaves]))
 
     return transform(call)(*filter(is_array, leaves))

@@ -51,7 +51,9 @@ def _gram_deviation(matrix: jax.Array, columns: jax.Array | int) -> jax.Array:
 
 
 @_gram_deviation.defjvp
-def _gram_deviation_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _gram_deviation_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     value, gradient = _value_and_gradient(*primals)
     return value, jnp.sum(gradient * tangents[0])
 

@@ -5,8 +5,6 @@ import importlib.util
 import os
 import platform
 
-import jax
-
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
 
 
@@ -17,7 +15,7 @@ def retain_freed_memory() -> None:
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
-    if jax.config.jax_platforms != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+    if os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_ARENA_MAX, 1)  # Only the main arena can hold blocks above 64 MB.

@@ -68,8 +68,8 @@ def fingerprint(dataset: Dataset) -> str:
     """A digest of every example, label and split."""
     digest = hashlib.sha256(repr((dataset.input_shape, dataset.classes)).encode())
     for split in (dataset.train, dataset.validation, dataset.test):
-        digest.update(np.ascontiguousarray(split.x))
-        digest.update(np.ascontiguousarray(split.y))
+        digest.update(np.ascontiguousarray(split.x).data)
+        digest.update(np.ascontiguousarray(split.y).reshape(-1).data)
     return digest.hexdigest()
 
 

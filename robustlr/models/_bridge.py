@@ -15,6 +15,12 @@ from robustlr.weights._layers import Layer, Rank, Where, layers
 from robustlr.weights._structured import densify, is_structured
 
 
+def split(module: nnx.Module) -> tuple[Any, Any, Any]:
+    """The module's structure, its trainable parameters, and the rest of its state."""
+    graphdef, *states = nnx.split(module, nnx.Param, ...)
+    return graphdef, states[0], states[1]
+
+
 class Factored(nnx.Module):
     """A copy of an NNX module with factorised kernels. Call it, and its methods, as you would the module.
 
@@ -45,13 +51,13 @@ class Factored(nnx.Module):
             )
         if key is not None and calibration is not None:
             raise ValueError("Pass key (fresh factors) or calibration (fitted factors), not both.")
-        graphdef, params, rest = nnx.split(module, nnx.Param, ...)
+        graphdef, params, rest = split(module)
 
         def apply_fn(params: nnx.State, *inputs: Any) -> Any:
             copy = nnx.merge(graphdef, params, rest, copy=True)
             if calibration is not None:
                 copy.eval()
-            return copy(*inputs)  # type: ignore[operator]
+            return copy(*inputs)
 
         options: dict[str, Any] = {"rank": rank, "capacity": capacity, "where": where}
         if key is None:
@@ -73,7 +79,7 @@ class Factored(nnx.Module):
 
     def compact(self, optimizer: nnx.Optimizer) -> Self:
         """A copy for inference: truncated, and stored at exactly its ranks. See `optim.compact`."""
-        graphdef, params, rest = nnx.split(self, nnx.Param, ...)
+        graphdef, params, rest = split(self)
         return nnx.merge(graphdef, optim.compact(params, optimizer.opt_state), rest, copy=True)
 
     def resize(self, optimizer: nnx.Optimizer, *, headroom: float = 2.0) -> None:
@@ -90,16 +96,16 @@ class Factored(nnx.Module):
 
     def densify(self) -> nnx.Module:
         """A copy of the original module, with these weights as plain kernels."""
-        graphdef, params, rest = nnx.split(self.module, nnx.Param, ...)
+        graphdef, params, rest = split(self.module)
         return nnx.merge(graphdef, densify(params), rest, copy=True)
 
     def layers(self, *inputs: Any) -> list[Layer]:
         """Each kernel with its rank and cost on `inputs`. See `robustlr.layers`."""
-        graphdef, params, rest = nnx.split(self, nnx.Param, ...)
-        return layers(lambda p, *xs: nnx.merge(graphdef, p, rest, copy=True).module(*xs), params, *inputs)  # type: ignore[operator]
+        graphdef, params, rest = split(self.module)
+        return layers(lambda params, *xs: nnx.merge(graphdef, params, rest, copy=True)(*xs), params, *inputs)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        graphdef, params, rest = nnx.split(self.module, nnx.Param, ...)
+        graphdef, params, rest = split(self.module)
         before = named_leaves(rest, is_structured)
 
         def forward(params: nnx.State) -> tuple[Any, dict[str, jax.Array]]:

@@ -50,7 +50,9 @@ def _sliding_maximum(pairs: jax.Array, axis: int) -> jax.Array:
 
 
 @_sliding_maximum.defjvp
-def _sliding_maximum_jvp(axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _sliding_maximum_jvp(
+    axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     maximum = _sliding_maximum(*primals, axis)
     winner = jnp.expand_dims(_first_equal(_window(*primals, axis), maximum), axis + 1)
     place = np.arange(2, dtype=np.int8).reshape(2, *[1] * (3 - axis))

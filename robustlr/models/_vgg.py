@@ -38,6 +38,6 @@ class VGG(nnx.Module):
         if not len(self.hidden):
             return self.head(x.mean(axis=(1, 2)))
         x = adaptive_average_pool(x, 7).transpose(0, 3, 1, 2).reshape(len(x), -1)
-        for layer, dropout in zip(self.hidden, self.dropouts, strict=True):
-            x = dropout(nnx.relu(layer(x)))
+        for linear, dropout in zip(self.hidden, self.dropouts, strict=True):
+            x = dropout(nnx.relu(linear(x)))
         return self.head(x)

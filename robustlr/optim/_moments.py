@@ -79,7 +79,7 @@ def reset(
     leaves, treedef = jax.tree.flatten(state)
     fresh = jax.tree.leaves(inner.init(params))
     tied, _ = _probe(inner, params, cores)
-    return treedef.unflatten(
+    return jax.tree.unflatten(treedef, 
         jnp.where(now, new, old) if is_tied else old for old, new, is_tied in zip(leaves, fresh, tied, strict=True)
     )
 

@@ -12,22 +12,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from robustlr import optim
-from robustlr.optim._resize import capacities, end_cycle
+from robustlr.optim._resize import end_cycle
+from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
 from robustlr.training._folder import RunFolder
 from robustlr.training._measure import Meter
 from robustlr.training._plan import Plan
 from robustlr.training._progress import Progress
 from robustlr.training._step import Tally, TrainState, make_step
-from robustlr.weights._lowrank import factors_in
 
 History = list[dict[str, Any]]
 
 CHECKPOINT_SECONDS = 300.0  # Within an epoch; every epoch also ends with a checkpoint.
 _LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait for the devices.
 _MOST_SKIPS_IN_A_ROW = 20
-_WORTH_COMPILING = 0.85  # Capacities shrink when that leaves at most this share of the multiply-adds.
-_CRAMPED = 0.75  # They grow when a rank fills more than this share, which leaves its basis little room to move.
 
 
 def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, History]:
@@ -50,7 +47,7 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
             if batch == 0 or index == first:
                 order = np.random.default_rng([config.seed, epoch]).permutation(len(plan.dataset.train))
             if batch == 0 and epoch and plan.low_rank:
-                state = devices.replicate(_refit_capacities(plan, state, settled=index >= plan.adaptive_steps))
+                state = devices.replicate(refit_capacities(plan, state, index))
 
             examples = plan.dataset.train.take(order[batch * config.batch_size : (batch + 1) * config.batch_size])
             state = step(state, key, index, *devices.divide(examples), _augments(plan, index))
@@ -64,7 +61,7 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
                 continue
             tally = jax.device_get(state.tally)
             _check_finite(tally, done, ends_epoch, folder)
-            bar.set_postfix_str(progress.status(tally.loss / max(tally.taken, 1), _ranks(plan, state)), refresh=False)
+            bar.set_postfix_str(progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state)), refresh=False)
             if ends_epoch:
                 history.append(_summary(plan, meter, state, done) | {"seconds": round(time.monotonic() - began, 2)})
                 progress.epoch(history[-1], config.epochs)
@@ -86,29 +83,8 @@ def _augments(plan: Plan, index: int) -> bool:
     return batch % (plan.config.coefficient_steps + 1) == 0
 
 
-def _refit_capacities(plan: Plan, state: TrainState, *, settled: bool) -> TrainState:
-    headroom = 1 if settled else 2
-    now, fitted = _capacities(state), capacities(state.optimizer_state, headroom=headroom)
-    cost_now, cost_fitted = (sum(layer.multiply_adds for layer in plan.layers(c)) for c in (now, fitted))
-    sides = (zip(ranks, now[path], fitted[path], strict=True) for path, ranks in _ranks(plan, state).items())
-    cramped = any(rank > _CRAMPED * old and new > old for side in sides for rank, old, new in side)
-    if not cramped and cost_fitted > _WORTH_COMPILING * cost_now:
-        return state
-    params, optimizer_state = optim.resize(state.params, state.optimizer_state, headroom=headroom)
-    return dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
-
-
-def _ranks(plan: Plan, state: TrainState) -> dict[str, list[int]]:
-    ranks = jax.device_get(optim.ranks(state.optimizer_state)) if plan.low_rank else {}
-    return {path: pair.tolist() for path, pair in ranks.items()}
-
-
-def _capacities(state: TrainState) -> dict[str, list[int]]:
-    return {path: list(weight.S.shape[-2:]) for path, weight in factors_in(state.params).items()}
-
-
 def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str, Any]:
-    tally, ranks = jax.device_get(state.tally), _ranks(plan, state)
+    tally, ranks = jax.device_get(state.tally), ranks_of(plan, state)
     loss = accuracy = None
     if len(plan.dataset.validation):
         losses, correct = meter.score(state.params, state.model_state, plan.dataset.validation)
@@ -123,7 +99,7 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str
         "skipped_steps": int(tally.skipped),
         "parameters": plan.parameters(plan.layers(ranks)),
         "ranks": ranks,
-        "capacities": _capacities(state),
+        "capacities": capacities_of(state),
     }
 
 

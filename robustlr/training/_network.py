@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from robustlr._tree import PyTree
+from robustlr.models._bridge import split
 from robustlr.models._zoo import create
 
 
@@ -67,14 +68,14 @@ def _import(name: str) -> Callable[..., Any]:
         raise ValueError(f"model {name!r} cannot be imported: {error}. Is its folder on PYTHONPATH?") from None
 
 
-def _mode_arguments(module: Any, training: bool) -> dict[str, bool]:
+def _mode_arguments(module: Any, training: bool) -> dict[str, Any]:
     """The usual flags for training mode, as far as the module's call takes them."""
     flags = {"train": training, "training": training, "deterministic": not training}
     return {name: value for name, value in flags.items() if name in inspect.signature(module.__call__).parameters}
 
 
 def _from_nnx(module: nnx.Module) -> Network:
-    graphdef, params, state = nnx.split(module, nnx.Param, ...)
+    graphdef, params, state = split(module)
 
     def call(params: PyTree, state: PyTree, x: jax.Array, training: bool) -> tuple[jax.Array, PyTree]:
         copy: Any = nnx.merge(graphdef, params, state, copy=True)
@@ -93,11 +94,10 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
     state = dict(module.init(key, x, **_mode_arguments(module, False)))
 
     def train(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> Any:
-        arguments: dict[str, Any] = _mode_arguments(module, True)
+        arguments = _mode_arguments(module, True)
         return module.apply({"params": params, **state}, x, rngs={"dropout": key}, mutable=list(state), **arguments)
 
     def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
-        arguments: dict[str, Any] = _mode_arguments(module, False)
-        return module.apply({"params": params, **state}, x, **arguments)
+        return module.apply({"params": params, **state}, x, **_mode_arguments(module, False))
 
     return Network(state.pop("params", {}), state, train, infer)

@@ -86,7 +86,9 @@ def fill(like: PyTree, arrays: dict[str, np.ndarray], path: Path) -> PyTree:
             "Build the same model, with the same kernels factorised."
         )
     values = {
-        name: jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype) if _is_key(leaf) else jnp.asarray(arrays[name])
+        name: jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
+        if _is_key(leaf)
+        else jnp.asarray(arrays[name])
         for name, leaf in leaves.items()
     }
     tree = replace_leaves(like, values)

@@ -17,6 +17,7 @@ from jax import lax
 from robustlr.weights._layout import Shape
 
 CHOICES = ("auto", "native", "patches")
+CHOICE_NAME = "robustlr_convolution"
 _MOST_SLICES = 32  # Each tap along each axis is one slice to compile.
 _MOST_PATCH_ENTRIES = 2**27  # 512 MB in float32.
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from robustlr._tree import PyTree, is_array, path_name
-from robustlr.weights._convolution import robustlr_convolution
+from robustlr.weights._convolution import CHOICE_NAME
 from robustlr.weights._layout import View
 from robustlr.weights._site import Site, Use, convolution_use, product_use
 from robustlr.weights._structured import is_structured, misuse
@@ -54,7 +54,7 @@ def intercept(
         def call(*arrays: jax.Array) -> Any:
             traced = iter(arrays)
             dense = [next(traced) if isinstance(leaf, _Followed) else leaf for leaf in leaves]
-            return fn(treedef.unflatten(dense), *args, **kwargs)
+            return fn(jax.tree.unflatten(treedef, dense), *args, **kwargs)
 
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(_stand_in(f.weight) for f in followed))
         replay = _Replay(handler, on_other_use, keep_remat)
@@ -152,7 +152,7 @@ class _Replay:
         if name == "conv_general_dilated":
             return self._convolution(eqn, operands)
         if name in _CALLS:
-            undoing = self.undoing or eqn.params.get("name") == robustlr_convolution.__name__
+            undoing = self.undoing or eqn.params.get("name") == CHOICE_NAME
             return dataclasses.replace(self, undoing=undoing).run(eqn.params[_CALLS[name]], operands)
         if name == "cond" and self.undoing:
             return self.run(eqn.params["branches"][-1], operands[1:])  # The default: XLA's own convolution.

@@ -43,8 +43,9 @@ class Usage:
         """False for vectors, and for biases and position tables of any shape."""
         if self.sites:
             return len(self.shape) > 1
-        only_added = self.is_used and set(self.other_uses) <= {"add", "broadcast_in_dim"}
-        return sum(n > 1 for n in self.shape) > 1 and not only_added
+        uses = set(self.other_uses) - {"scan"}
+        shape = self.shape[1:] if uses and "scan" in self.other_uses else self.shape  # One layer of a stack.
+        return sum(n > 1 for n in shape) > 1 and not (uses and uses <= {"add", "broadcast_in_dim"})
 
     @property
     def layout(self) -> Layout:
