@@ -1,0 +1,15 @@
+import os
+
+# Before JAX starts: no search for accelerators or cloud hosts, and four devices for the parallel tests.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+# The tests spend their time compiling, not running. Subprocesses keep the usual optimiser.
+jax.config.update("jax_disable_most_optimizations", True)
+
+hypothesis.settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")

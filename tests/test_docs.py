@@ -1,0 +1,46 @@
+"""The manual's examples run, and its references are whole."""
+
+import dataclasses
+import re
+import shlex
+
+import pytest
+
+import robustlr
+from robustlr import data, models, training
+from robustlr.cli._main import _parser
+from robustlr.training._config import flag
+from tests.helpers import ROOT
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
+def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": __name__}
+    for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.S):
+        exec(compile(block, page, "exec"), namespace)
+    assert "robustlr" in namespace or "training" in namespace
+
+
+def test_every_command_has_valid_options():
+    commands = re.findall(r"^(?:\S*/)?robustlr (train.*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
+    assert commands
+    for line in commands:
+        options = vars(_parser().parse_args(shlex.split(line, comments=True)))
+        training.Config(**{name: value for name, value in options.items() if name not in ("command", "out")})
+
+
+def test_every_flag_and_public_name_is_documented():
+    assert [f.name for f in dataclasses.fields(training.Config) if f"`{flag(f.name)}" not in PAGES["train.md"]] == []
+    modules = robustlr, robustlr.optim, robustlr.attacks, robustlr.regularizers, models, data, training
+    assert [
+        name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", PAGES["api.md"])
+    ] == []
+
+
+def test_links_resolve():
+    for name, text in PAGES.items():
+        folder = ROOT if name == "README.md" else ROOT / "docs"
+        assert [t for t in re.findall(r"\]\((?!https?:|#)([^)#]+)", text) if not (folder / t).exists()] == []

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import robustlr
+from robustlr import training
+from tests.helpers import KEY, assert_close, mlp, mlp_params, normal
+
+
+def state_at(rank):
+    params = robustlr.factorize(mlp, mlp_params(), normal(1, 6), rank=rank)
+    return params, robustlr.optim.dlrt(optax.adam(0.1)).init(params)
+
+
+def test_parameters_and_optimizer_state_restore_into_a_template_of_other_shapes(tmp_path):
+    training.save(tmp_path / "saved", state_at(5))
+    assert_close(training.restore(tmp_path / "saved", state_at(2)), state_at(5), 0)
+
+
+def test_keys_narrow_types_and_odd_names_survive(tmp_path):
+    tree = {"a.b": KEY, "c d": jnp.ones(2, jnp.bfloat16), "e": [np.int8(3)]}
+    training.save(tmp_path / "saved", tree)
+    restored = training.restore(tmp_path / "saved", jax.eval_shape(lambda: tree))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and bool(jnp.all(a == b)), restored, tree))
+
+
+def test_mistakes_are_refused_and_nothing_is_overwritten(tmp_path):
+    training.save(tmp_path / "saved", mlp_params())
+    with pytest.raises(ValueError, match="must be a new folder"):
+        training.save(tmp_path / "saved", state_at(2))
+    with pytest.raises(ValueError, match="only the checkpoint has 'late'"):
+        training.restore(tmp_path / "saved", state_at(2)[0])
+    with pytest.raises(ValueError, match="missing or damaged"):
+        training.restore(tmp_path / "absent", mlp_params())
+    assert_close(training.restore(tmp_path / "saved", mlp_params()), mlp_params(), 0)

@@ -1,0 +1,52 @@
+"""Models as a user would pass them to `--model`."""
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx
+
+
+class Small(nnx.Module):
+    def __init__(self, channels, classes, rngs):
+        self.first = nnx.Conv(channels, 16, (3, 3), strides=2, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(16, momentum=0.9, rngs=rngs)
+        self.conv = nnx.Conv(16, 32, (3, 3), strides=2, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.head = nnx.Linear(128, classes, rngs=rngs)
+
+    def __call__(self, x):
+        x = nnx.relu(self.conv(nnx.relu(self.norm(self.first(x)))))
+        return self.head(self.dropout(x.reshape(len(x), -1)))
+
+
+class Stack(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.relu(nn.BatchNorm(not train, momentum=0.9)(nn.Dense(48)(x.reshape(len(x), -1))))
+        x = nn.Dropout(0.1, deterministic=not train)(nn.relu(nn.Dense(48, name="<b>$x_$")(x)))
+        return nn.Dense(self.classes)(x)
+
+
+class Fragile(nn.Module):
+    """Its gradient is NaN for a batch that holds a negative first feature."""
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(2)(x * jnp.sqrt(x[:, :1]))
+
+
+def small(key, input_shape, num_classes):
+    return Small(input_shape[-1], num_classes, nnx.Rngs(key))
+
+
+def stack(key, input_shape, num_classes):
+    return Stack(num_classes)
+
+
+def fragile(key, input_shape, num_classes):
+    return Fragile()
+
+
+def misshapen(key, input_shape, num_classes):
+    return Stack(num_classes + 1)
