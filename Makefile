@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+JOBS ?= 2
+
+.PHONY: demo test test-core test-slow lint speed
+
+demo: $(VENV)/.installed
+	$(BIN)/robustlr train --out runs/demo
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n $(JOBS) --dist loadfile
+
+test-core: $(VENV)/.installed-test
+	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/attacks tests/test_regularizers.py
+
+# Peers, pretrained weights, installation and killed processes. Real data too, if ROBUSTLR_DATA names its folder.
+test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers
+	$(BIN)/pytest -n $(JOBS) -m slow -rs
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+speed: $(VENV)/.installed-peers
+	$(BIN)/python -m experiments.speed.steps
+	$(BIN)/python -m experiments.speed.wide_layer
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

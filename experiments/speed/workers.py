@@ -1,0 +1,76 @@
+"""Times cases in turns. Each has a process of its own, so that its memory and threads are its own too."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+from experiments.speed.workloads import CYCLE, Workload, make_batch
+
+# glibc hands large blocks back to the system when they are freed, so every step pays for fresh pages.
+ALLOCATORS = {
+    "default": {},
+    "retaining": {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)},
+}
+
+
+def measure(
+    cases: Sequence[str], workload: Workload, *, allocator: str, rounds: int, source: str | None
+) -> dict[str, dict[str, Any]]:
+    """For each case, the milliseconds per step in every round, the start-up time and the peak memory."""
+    environment = {**ALLOCATORS[allocator], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    results: dict[str, dict[str, Any]] = {}
+    with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as stack:
+        workers = {}
+        for case in cases:  # One by one, so that none compiles while another is timed.
+            workers[case] = stack.enter_context(_worker(case, workload, source))
+            results[case] = {"first_cycle_seconds": workers[case].recv(), "milliseconds": []}
+        for _ in range(rounds):
+            for case, worker in workers.items():
+                worker.send("time")
+                results[case]["milliseconds"].append(round(1000 * worker.recv() / CYCLE, 2))
+        for case, worker in workers.items():
+            worker.send("finish")
+            results[case] |= worker.recv()
+    return results
+
+
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextlib.contextmanager
+def _worker(case: str, workload: Workload, source: str | None) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, case, workload, source))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _serve(connection: Connection, case: str, workload: Workload, source: str | None) -> None:
+    peer = case.startswith(("torch", "tensorly"))
+    side = importlib.import_module(f"experiments.speed.{'peers' if peer else 'ours'}")
+    cycle = side.prepare(case, workload, *make_batch(workload, source))
+
+    def timed() -> float:
+        start = time.perf_counter()
+        cycle()
+        return time.perf_counter() - start
+
+    connection.send(round(timed(), 2))
+    while connection.recv() == "time":
+        connection.send(timed())
+    connection.send({"peak_bytes": side.peak_device_bytes() or peak_host_bytes(), "device": side.device()})

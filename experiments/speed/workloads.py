@@ -1,0 +1,53 @@
+"""What is timed: networks, batch sizes and capacities at each scale."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+CLASSES = 10
+CYCLE = 10  # Batches in one cycle of RobustDLRT, and so in one timing.
+
+Timed = Callable[[], object]  # Runs `CYCLE` steps and waits for them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A network whose convolutions, but the first, store min(capacity, channels / divisor) columns a side."""
+
+    model: str
+    pixels: int
+    batch: int
+    capacity: int
+    divisor: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}, {self.pixels} px, batch {self.batch}"
+
+    def capacities(self, n_in: int, n_out: int, *, pointwise: bool) -> tuple[int, int]:
+        c_in, c_out = (min(self.capacity, n // self.divisor) for n in (n_in, n_out))
+        return (min(c_in, c_out),) * 2 if pointwise else (c_in, c_out)
+
+
+SCALES = {
+    "smoke": [Workload("resnet18", 8, 2, 4, 2)],
+    "cpu": [Workload("vgg11", 32, 64, 48, 1), Workload("resnet18", 64, 32, 64, 2)],
+    # The RobustDLRT paper's image sizes, batches and largest rank, on the same two networks.
+    "paper": [Workload("vgg11", 32, 128, 200, 2), Workload("resnet18", 224, 256, 200, 2)],
+}
+
+
+def make_batch(workload: Workload, source: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Channels-last images and labels: random, or the first of `source` resampled to the workload's size."""
+    shape = (workload.batch, workload.pixels, workload.pixels, 3)
+    if source is None:
+        rng = np.random.default_rng(0)
+        return rng.random(shape, np.float32), rng.integers(CLASSES, size=workload.batch, dtype=np.int32)
+
+    from robustlr import data
+
+    train = data.load(source).train
+    batch = train.take(np.arange(workload.batch) % len(train))
+    rows, columns = (np.arange(workload.pixels) * n // workload.pixels for n in batch.x.shape[1:3])
+    return np.broadcast_to(batch.inputs()[:, rows][:, :, columns], shape).copy(), batch.y % CLASSES

@@ -1,0 +1,73 @@
+"""Sets finished runs side by side, with the mean and standard deviation over those that differ only in seed.
+
+python -m experiments.summarize runs/* --out runs/summary
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments.tables import write_table
+from robustlr.training._wording import NORM_NAMES, radius
+
+HEADER = [
+    "Data",
+    "Model",
+    "Method",
+    "Epochs",
+    "Seeds",
+    "Test accuracy %",
+    "Parameters",
+    "Removed %",
+    "PGD accuracy %",
+    "Minutes",
+]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders")
+    parser.add_argument("--out", type=Path, required=True, help="the table's path, without an extension")
+    arguments = parser.parse_args(argv)
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for run in arguments.runs:
+        if not (run / "report.json").is_file():
+            parser.error(f"{run} is not a finished run: it has no report.json")
+        report = json.loads((run / "report.json").read_text(encoding="utf-8"))
+        groups.setdefault(json.dumps(report["config"] | {"seed": None}), []).append(report)
+    print(write_table(arguments.out, HEADER, [_row(reports) for reports in groups.values()]))
+
+
+def _row(reports: list[dict[str, Any]]) -> list[str]:
+    config = reports[0]["config"]
+    attacked = zip(
+        *([r for r in report["robust_accuracy"] if r["attack"] == "pgd" and r["eps"]] for report in reports),
+        strict=True,
+    )
+    robust = [
+        f"{_spread([100 * row['accuracy'] for row in rows])} at {NORM_NAMES[config['norm']]} {radius(rows[0]['eps'])}"
+        for rows in attacked
+    ]
+    return [
+        Path(config["data"]).stem,
+        config["model"],
+        config["method"],
+        str(config["epochs"]),
+        ", ".join(str(report["config"]["seed"]) for report in reports),
+        _spread([100 * report["clean_accuracy"] for report in reports]),
+        f"{statistics.mean(report['compression']['parameters'] for report in reports):,.0f}",
+        _spread([100 * report["compression"]["rate"] for report in reports]),
+        "; ".join(robust),
+        f"{statistics.mean(report['training_seconds'] for report in reports) / 60:.1f}",
+    ]
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+
+if __name__ == "__main__":
+    main()
