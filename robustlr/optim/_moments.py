@@ -79,9 +79,8 @@ def reset(
     leaves, treedef = jax.tree.flatten(state)
     fresh = jax.tree.leaves(inner.init(params))
     tied, _ = _probe(inner, params, cores)
-    return jax.tree.unflatten(treedef, 
-        jnp.where(now, new, old) if is_tied else old for old, new, is_tied in zip(leaves, fresh, tied, strict=True)
-    )
+    triples = zip(leaves, fresh, tied, strict=True)
+    return jax.tree.unflatten(treedef, [jnp.where(now, new, old) if is_tied else old for old, new, is_tied in triples])
 
 
 def check_transportable(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> None:

@@ -129,7 +129,8 @@ def _row(items: Iterable[str]) -> str:
 
 
 def _image(description: str, draw: Any, *args: Any) -> str:
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(_plots.svg(draw, *args)).decode()}">'
+    encoded = base64.b64encode(_plots.svg(draw, *args)).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
