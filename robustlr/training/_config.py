@@ -84,7 +84,7 @@ class Config:
     batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
     optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
     learning_rate: float | None = _option(
-        float, "the peak rate (default: 0.002, 0.001 if pretrained; sgd: 0.05)", positive=True
+        float, "the peak rate (default: 0.003; sgd: 0.05)", positive=True
     )
     schedule: str = _option(str, "the rate after the warm-up", "cosine", choices=("cosine", "constant"))
     warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
@@ -149,7 +149,7 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
     colour = dataset.bounds is not None and dataset.input_shape[-1] == 3
     defaults: dict[str, Any] = {
         "batch_size": min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train)),
-        "learning_rate": 0.05 if sgd else 1e-3 if pretrained else 2e-3,
+        "learning_rate": 0.05 if sgd else 3e-3,
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
         "augment": "shift-flip" if colour and _side(dataset) >= 24 else "none",
