@@ -11,6 +11,7 @@ from robustlr.data._npz import Shard, read_shards
 
 _TEST_SHARE = 0.2
 _MOST_CHANNELS = 4
+_MOST_SCALE_RATIO = 10
 
 
 def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int = 0) -> Dataset:
@@ -36,6 +37,7 @@ def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int =
                 f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
                 f"{shard.x.shape[1:]} in {shard.origin}."
             )
+    _check_scales(shards)
     parts = _parts(shards)
     inputs, bounds = _common_inputs(shards)
     labels, classes = _class_indices(shards)
@@ -105,24 +107,38 @@ def _checked(shard: Shard) -> Shard:
         x = x[..., None]
     elif x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > _MOST_CHANNELS:
         x = np.moveaxis(x, 1, 3)
-    if y.dtype.kind == "S":
-        y = np.char.decode(y, "utf-8", "replace")
-    return shard._replace(x=x, y=y if y.dtype.kind == "U" else y.astype(np.int64))
+    classes = None if shard.classes is None else _as_text(shard.classes)
+    return shard._replace(x=x, y=_as_text(y) if y.dtype.kind in "SU" else y.astype(np.int64), classes=classes)
+
+
+def _as_text(array: np.ndarray) -> np.ndarray:
+    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array.astype(str)
+
+
+def _check_scales(shards: list[Shard]) -> None:
+    """Refuses shards that were preprocessed differently, judged by the median size of their non-zero values."""
+    sizes = {}
+    for shard in shards:
+        sample = np.abs(shard.x[:: max(shard.x.size // 10**5, 1)].astype(np.float32))
+        if np.count_nonzero(sample) >= 100:
+            sizes[shard.origin] = np.median(sample[sample > 0])
+    order = sorted(sizes, key=sizes.__getitem__)
+    if order and sizes[order[-1]] > _MOST_SCALE_RATIO * sizes[order[0]]:
+        raise ValueError(
+            f"Inputs are typically of size {sizes[order[0]]:.2g} in {order[0]}, but {sizes[order[-1]]:.3g} in "
+            f"{order[-1]}. Use one scale."
+        )
 
 
 def _common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
     """All inputs in one type, and their bounds: images in [0, 1] or with whole values to 255 are pixels."""
     xs = [shard.x for shard in shards]
-    low, highs = min(x.min() for x in xs), [x.max() for x in xs]
+    low, high = min(x.min() for x in xs), max(x.max() for x in xs)
     if xs[0].ndim == 4 and low >= 0:
-        if max(highs) <= 1:
+        if high <= 1:
             return [x.astype(np.float32, copy=False) for x in xs], (0.0, 1.0)
-        whole = [x.dtype.kind != "f" or bool((x == np.round(x)).all()) for x in xs]
-        if max(highs) <= 255 and all(whole):
+        if high <= 255 and all(x.dtype.kind != "f" or (x == np.round(x)).all() for x in xs):
             return [x.astype(np.uint8, copy=False) for x in xs], (0.0, 1.0)
-        for shard, high, is_whole in zip(shards, highs, whole, strict=True):
-            if high <= 1 and not is_whole and max(highs) > 2:
-                raise ValueError(f"{shard.origin} have pixels in [0, 1], but others reach {max(highs)}. Use one scale.")
     return [x.astype(np.float32, copy=False) for x in xs], None
 
 
@@ -131,13 +147,16 @@ def _class_indices(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[str, ..
         raise ValueError(f"Labels must be all numbers or all words; {shards[0].origin} differ from other parts.")
     values = np.unique(np.concatenate([shard.y for shard in shards]))
     names = next((shard.classes for shard in shards if shard.classes is not None), None)
+    for shard in shards:
+        if shard.classes is not None and names is not None and not np.array_equal(shard.classes, names):
+            raise ValueError(f"All files must list the same classes in one order; those with {shard.origin} differ.")
     if names is None or values.dtype.kind == "U":
         return [np.searchsorted(values, shard.y).astype(np.int32) for shard in shards], tuple(map(str, values))
     if names.ndim != 1 or values[0] < 0 or values[-1] >= len(names):
         raise ValueError(
             f"Labels must index the array classes, of shape {names.shape}; got labels from {values[0]} to {values[-1]}."
         )
-    return [shard.y.astype(np.int32) for shard in shards], tuple(names.astype(str).tolist())
+    return [shard.y.astype(np.int32) for shard in shards], tuple(names.tolist())
 
 
 def _check_classes(source: object, train: Split, labels: list[np.ndarray], classes: tuple[str, ...]) -> None:

@@ -44,24 +44,26 @@ class Shard(NamedTuple):
 def read_shards(path: Path) -> list[Shard]:
     """All shards of a file, or of a folder and its `train`, `test` and like subfolders."""
     if not path.is_dir():
-        return _read_file(path, None)
+        return _read_file(path, set())
     folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in _PARTS)]
     files = [f for folder in folders for f in folder.iterdir() if f.suffix.lower() == ".npz" and f.name[0] != "."]
     if not files:
         raise ValueError(f"The data folder {str(path)!r} holds no .npz file. Expected train*.npz and test*.npz.")
     files.sort(key=lambda f: re.sub(r"\d+", lambda number: number[0].zfill(12), f.relative_to(path).as_posix()))
-    return [shard for file in files for shard in _read_file(file, _part_named(file.relative_to(path)))]
+    return [shard for file in files for shard in _read_file(file, _parts_named(file.relative_to(path)))]
 
 
-def _part_named(relative: Path) -> str | None:
+def _parts_named(relative: Path) -> set[str]:
     words = re.findall(r"[a-z]+", relative.as_posix().lower())
-    return next((_PARTS[word] for word in words if word in _PARTS), None)
+    return {_PARTS[word] for word in words if word in _PARTS}
 
 
-def _read_file(path: Path, part: str | None) -> list[Shard]:
+def _read_file(path: Path, parts: set[str]) -> list[Shard]:
     arrays, names = _read_arrays(path)
+    if len(parts) > 1 and "x" in arrays:
+        raise ValueError(f"The name {str(path)!r} must tell one split, got {' and '.join(sorted(parts))}. Rename it.")
     shards = []
-    for suffix, named in [("", part), *((f"_{word}", named) for word, named in _PARTS.items())]:
+    for suffix, named in [("", min(parts, default=None)), *((f"_{word}", named) for word, named in _PARTS.items())]:
         x, y = arrays.get(f"x{suffix}"), arrays.get(f"y{suffix}")
         if x is not None and y is not None:
             shards.append(Shard(named, x, y, f"x{suffix} and y{suffix} of {str(path)!r}", arrays.get("classes")))

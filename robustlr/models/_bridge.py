@@ -2,20 +2,21 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 from flax import nnx
 
 from robustlr import optim
-from robustlr._tree import named_leaves, replace_leaves
+from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, Rank, Where, layers
 from robustlr.weights._structured import densify, is_structured
 
 
-def split(module: nnx.Module) -> tuple[Any, Any, Any]:
+def split(module: Any) -> tuple[Any, Any, Any]:
     """The module's structure, its trainable parameters, and the rest of its state."""
     graphdef, *states = nnx.split(module, nnx.Param, ...)
     return graphdef, states[0], states[1]
@@ -25,13 +26,14 @@ class Factored(nnx.Module):
     """A copy of an NNX module with factorised kernels. Call it, and its methods, as you would the module.
 
     It works under `nnx.jit` and `nnx.grad`, and with an `nnx.Optimizer` around `optim.dlrt`. Statistics and
-    random streams advance as usual, and `train()` and `eval()` reach the module.
+    random streams advance as usual. Attributes, `train()` and `eval()` reach the copy, which is `.module`.
 
     Args:
         module: The model. It is left as it is.
         *inputs: Example arguments of the module.
         rank, capacity, where, calibration: As in `robustlr.factorize`. Calibration runs in `eval()` mode.
-        key: If given, the factors are fresh, for training from scratch, and do not approximate the kernels.
+        scratch_key: A random key, to train from scratch: the factors are fresh, and the kernels discarded.
+        kwargs: Example keyword arguments of the module.
     """
 
     def __init__(
@@ -42,28 +44,29 @@ class Factored(nnx.Module):
         capacity: Rank | None = None,
         where: Where = None,
         calibration: Any = None,
-        key: jax.Array | None = None,
+        scratch_key: jax.Array | None = None,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(module, nnx.Module):
             raise TypeError(
                 f"module must be an nnx.Module, got {type(module).__name__}. "
                 "For Linen and plain JAX use robustlr.factorize and robustlr.factored."
             )
-        if key is not None and calibration is not None:
-            raise ValueError("Pass key (fresh factors) or calibration (fitted factors), not both.")
+        if scratch_key is not None and calibration is not None:
+            raise ValueError("Pass scratch_key (fresh factors) or calibration (fitted factors), not both.")
         graphdef, params, rest = split(module)
 
         def apply_fn(params: nnx.State, *inputs: Any) -> Any:
             copy = nnx.merge(graphdef, params, rest, copy=True)
             if calibration is not None:
                 copy.eval()
-            return copy(*inputs)
+            return copy(*_copied(inputs), **_copied(kwargs or {}))
 
         options: dict[str, Any] = {"rank": rank, "capacity": capacity, "where": where}
-        if key is None:
+        if scratch_key is None:
             params = factorize(apply_fn, params, *inputs, calibration=calibration, **options)
         else:
-            params = initialize(key, apply_fn, params, *inputs, **options)
+            params = initialize(scratch_key, apply_fn, params, *inputs, **options)
         self.module = nnx.merge(graphdef, params, rest, copy=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +80,12 @@ class Factored(nnx.Module):
         member = getattr(module, name)
         return functools.partial(self._run, name) if inspect.ismethod(member) else member
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module" or name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
     def compact(self, optimizer: nnx.Optimizer) -> Self:
         """A copy for inference: truncated, and stored at exactly its ranks. See `optim.compact`."""
         graphdef, params, rest = split(self)
@@ -88,7 +97,7 @@ class Factored(nnx.Module):
             nnx.as_pure(nnx.state(self, nnx.Param)),
             nnx.as_pure(optimizer.opt_state),
             headroom=headroom,
-            optimizer=optimizer.tx,
+            transform=optimizer.tx,
         )
         nnx.update(self, params)
         structure = jax.tree.structure(optimizer.opt_state)
@@ -99,22 +108,48 @@ class Factored(nnx.Module):
         graphdef, params, rest = split(self.module)
         return nnx.merge(graphdef, densify(params), rest, copy=True)
 
-    def layers(self, *inputs: Any) -> list[Layer]:
-        """Each kernel with its rank and cost on `inputs`. See `robustlr.layers`."""
+    def layers(self, *inputs: Any, **kwargs: Any) -> list[Layer]:
+        """Each kernel with its rank and cost on these arguments. See `robustlr.layers`."""
         graphdef, params, rest = split(self.module)
-        return layers(lambda params, *xs: nnx.merge(graphdef, params, rest, copy=True)(*xs), params, *inputs)
+
+        def apply_fn(params: nnx.State, *inputs: Any) -> Any:
+            return nnx.merge(graphdef, params, rest, copy=True)(*_copied(inputs), **_copied(kwargs))
+
+        return layers(apply_fn, params, *inputs)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        graphdef, params, rest = split(self.module)
-        before = named_leaves(rest, is_structured)
+        """Calls a method on copies of the module and of its NNX arguments, and writes back what it changed."""
+        leaves, arguments = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        nodes = {"module": self.module} | {f"argument{i}": x for i, x in enumerate(leaves) if _is_stateful(x)}
+        graphdef, params, rest = split(nodes)
+        after: dict[str, Any] = {}
 
         def forward(params: nnx.State) -> tuple[Any, dict[str, jax.Array]]:
-            copy = nnx.merge(graphdef, params, rest, copy=True)
-            out = getattr(copy, method)(*args, **kwargs)
-            after = named_leaves(nnx.state(copy, nnx.Not(nnx.Param)))
-            return out, {path: leaf for path, leaf in after.items() if leaf is not before.get(path)}
+            copies = nnx.merge(graphdef, params, rest, copy=True)
+            args, kwargs = jax.tree.unflatten(arguments, [copies.get(f"argument{i}", x) for i, x in enumerate(leaves)])
+            out = getattr(copies["module"], method)(*args, **kwargs)
+            after["graphdef"], after["state"] = nnx.split(copies)
+            before = named_leaves(params) | named_leaves(rest, is_structured)
+            now = named_leaves(after["state"], is_structured)
+            return out, {path: leaf for path, leaf in now.items() if leaf is not before.get(path)}
 
         out, changed = factored(forward)(params)
-        if changed:  # In inference nothing is written, so the model may be closed over by any transform.
-            nnx.update(self.module, replace_leaves(rest, changed))
+        # In inference nothing is written, so the model may be closed over by any transform.
+        if changed or after["graphdef"] != graphdef:
+            values = named_leaves(params, is_structured) | named_leaves(rest, is_structured) | changed
+            state = replace_leaves(after["state"], values, is_structured)
+            if after["graphdef"] == graphdef:
+                nnx.update(nodes, state)
+            else:  # Attributes were set, added or removed, as by `sow` or `init_cache`.
+                self.module = nnx.merge(after["graphdef"], state, copy=True)["module"]
+                nnx.update(nodes, {name: part for name, part in state.items() if name != "module"})
         return out
+
+
+def _is_stateful(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _copied(arguments: PyTree) -> PyTree:
+    """Example arguments whose random streams may advance inside a trace."""
+    return jax.tree.map(lambda x: nnx.clone(x) if _is_stateful(x) else x, arguments, is_leaf=_is_stateful)

@@ -9,25 +9,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_number, check_trainable, is_concrete
+from robustlr._checks import check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _moments
 from robustlr.optim._basis import augment, mask, plan_truncation, rotate
-from robustlr.optim._state import DLRTState, Limits
+from robustlr.optim._preconditions import check_params, check_rank_bounds, check_reachable, check_state_fits
+from robustlr.optim._state import DLRTState, Limits, Weights
 from robustlr.regularizers import _gram_deviation, spectral
 from robustlr.weights._lowrank import (
     Factors,
-    LowRank,
     active_ranks,
-    count_parameters,
     default_min_rank,
     factors_in,
     layout_of,
 )
 from robustlr.weights._structured import is_structured
 
-Weights = dict[str, Factors]
 Scalar = float | jax.Array
 
 
@@ -65,7 +63,7 @@ def dlrt(
             schedule of it. Ranks then fill that size, as far as `max_rank` lets them.
         coefficient_steps: The calls after an augmentation, so that a cycle is one call longer.
         min_rank: By default 2 for matrices and 3 for convolutions.
-        max_rank: By default each weight's rank at `init`. The capacity bounds it too.
+        max_rank: By default each weight's rank at `init`. A weight's capacity bounds both of these.
         moments: How `inner`'s statistics follow a truncation. `"transport"` suits Adam, momentum and their
             relatives; `"transport-roots"` is the rule of the authors' code; `"reset"` suits any optimizer.
         idle_pass: Whether the augmenting call trains nothing, as in the paper.
@@ -83,7 +81,7 @@ def dlrt(
     if compression is not None and not callable(compression):
         check_number("compression", compression, below=1)
     check_integer("coefficient_steps", coefficient_steps)
-    _check_rank_bounds(min_rank, max_rank)
+    check_rank_bounds(min_rank, max_rank)
     check_choice("moments", moments, _moments.RULES)
     inner = optax.with_extra_args_support(inner)
     regularized = not is_concrete(beta) or beta > 0
@@ -94,7 +92,7 @@ def dlrt(
         return _budget(params, compression(step) if callable(compression) else compression)
 
     def init(params: PyTree) -> DLRTState:
-        weights = _check_params(params, also_regularize)
+        weights = check_params(params, also_regularize)
         cores = _cores(params)
         if moments != "reset":
             _moments.check_transportable(inner, cores, list(weights))
@@ -110,7 +108,9 @@ def dlrt(
             moments=jnp.asarray(_moments.RULES.index(moments), jnp.int32),
             inner_state=inner.init(cores),
         )
-        _check_reachable(weights, state)
+        check_reachable(weights, state.limits, state.budget)
+        if callable(compression) and is_concrete(last := compression(jnp.int32(2**30))) and last < 1:
+            check_reachable(weights, state.limits, _budget(params, last))
         return state
 
     def update(
@@ -236,66 +236,3 @@ def _budget(params: PyTree, compression: Any) -> jax.Array:
     total, plain = map(float, _sizes(params))
     # The margin keeps float32 rounding from ever leaving the model larger than asked.
     return jnp.asarray((1 - compression - 2e-7) * total - plain, jnp.float32)
-
-
-def _check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
-    for name, value in (("min_rank", min_rank), ("max_rank", max_rank)):
-        if value is not None:
-            check_integer(name, value)
-    if min_rank is not None and max_rank is not None and is_concrete(min_rank, max_rank) and min_rank > max_rank:
-        raise ValueError(f"min_rank must be at most max_rank, got {min_rank} and {max_rank}.")
-
-
-def _check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
-    check_trainable(params)
-    weights = factors_in(params)
-    if not weights:
-        raise ValueError("params has no LowRank or Tucker weight. Call robustlr.factorize or initialize first.")
-    for path, weight in weights.items():
-        layout = layout_of(weight)
-        rows, columns = weight.S.shape[-2:]
-        if rows > layout.n_in or columns > layout.n_out or (isinstance(weight, LowRank) and rows != columns):
-            raise ValueError(
-                f"{path!r} needs bases no wider than tall, and a square core if it is a matrix; "
-                f"got U {weight.U.shape} and V {weight.V.shape}."
-            )
-        if any(jnp.finfo(factor.dtype).bits < 32 for factor in jax.tree.leaves(weight)):
-            raise TypeError(
-                f"The factors of {path!r} must be float32 or wider, got {weight.S.dtype}. "
-                "For mixed precision use factored(..., compute_dtype=...)."
-            )
-    kernels = [path for path, leaf in named_leaves(_cores(params)).items() if jnp.ndim(leaf) > 1]
-    if isinstance(also_regularize, str) or not set(also_regularize) <= set(kernels) - set(weights):
-        raise ValueError(
-            f"also_regularize must list paths of dense kernels, from {sorted(set(kernels) - set(weights))}; "
-            f"got {also_regularize!r}."
-        )
-    return weights
-
-
-def _check_reachable(weights: Weights, state: DLRTState) -> None:
-    if state.budget is None or not is_concrete(state.budget, state.limits):
-        return
-    least = sum(count_parameters(layout_of(w), *state.limits[path].min_rank.tolist()) for path, w in weights.items())
-    if least > float(state.budget):
-        raise ValueError(
-            f"compression is out of reach: even at min_rank the model is {least - int(state.budget):,} "
-            "parameters too large. Ask for less, or factorise more kernels."
-        )
-
-
-def check_state_fits(weights: Weights, state: DLRTState) -> None:
-    """Refuses a state that belongs to other parameters; from capacity 1 it would broadcast silently."""
-    if set(weights) != set(state.ranks):
-        raise ValueError(f"state was made for the weights {sorted(state.ranks)}, got {sorted(weights)}.")
-    if jnp.ndim(state.phase):
-        raise ValueError("state has a leading device axis. Take one replica: jax.tree.map(lambda x: x[0], ...).")
-
-    def check(path: str, order: int, moment: jax.Array) -> None:
-        if path in weights and moment.shape != weights[path].S.shape:
-            raise ValueError(
-                f"state was made for a core of shape {moment.shape} at {path!r}, got {weights[path].S.shape}. "
-                "The result of compact is for inference; to go on training, use both results of resize."
-            )
-
-    _moments.map_moments(check, state.inner_state)

@@ -11,8 +11,9 @@ import optax
 from robustlr._checks import check_number, is_concrete
 from robustlr._linalg import fit_to
 from robustlr._tree import PyTree, path_name, replace_leaves
-from robustlr.optim._dlrt import check_state_fits, truncate
+from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
+from robustlr.optim._preconditions import check_state_fits
 from robustlr.optim._state import DLRTState, find_states, is_dlrt_state
 from robustlr.weights._lowrank import Factors, Ranks, factors_in, with_capacity
 from robustlr.weights._structured import is_structured
@@ -40,7 +41,7 @@ def resize(
     state: optax.OptState,
     *,
     headroom: float = 2.0,
-    optimizer: optax.GradientTransformation | None = None,
+    transform: optax.GradientTransformation | None = None,
 ) -> tuple[PyTree, optax.OptState]:
     """Ends the cycle and fits each capacity to its rank, so that further training costs less.
 
@@ -51,7 +52,7 @@ def resize(
         params, state: As in `compact`.
         headroom: The new capacity as a multiple of the rank, up to the capacity at `init`. At 1 the bases
             can no longer move.
-        optimizer: The transform that made `state`. Only `moments="reset"` needs it; all of the inner
+        transform: The optimizer that made `state`. Only `moments="reset"` needs it; all of the inner
             optimizer's arrays then start afresh, and its step counts go on.
 
     Returns:
@@ -60,12 +61,12 @@ def resize(
     check_number("headroom", headroom, low=1)
     _check_concrete("resize", params, state)
     resets = [RULES[int(found.moments[...])] == "reset" for found in find_states(state)]
-    if any(resets) and optimizer is None:
-        raise ValueError("With moments='reset', resize needs optimizer= to build the state for the new shapes.")
+    if any(resets) and transform is None:
+        raise ValueError("With moments='reset', resize needs the optimizer, as transform=, to build the new state.")
     params, state = end_cycle(params, state)
     columns = capacities(state, headroom=headroom)
     params = _reshape(params, columns)
-    fresh = iter(find_states(optimizer.init(params)) if optimizer and any(resets) else find_states(state))
+    fresh = iter(find_states(transform.init(params)) if transform and any(resets) else find_states(state))
 
     def fit_moment(path: str, order: int, moment: jax.Array) -> jax.Array:
         return _fit(moment, (*moment.shape[:-2], *columns[path])) if path in columns else moment

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from robustlr.weights._lowrank import Factors
+
+Weights = dict[str, Factors]
+
 
 class Limits(NamedTuple):
     """One weight's bounds, each `[2]`: for the input side and the output side."""

@@ -83,9 +83,7 @@ class Config:
     epochs: int = _option(int, "passes over the training data", 20)
     batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
     optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
-    learning_rate: float | None = _option(
-        float, "the peak rate (default: 0.003; sgd: 0.05)", positive=True
-    )
+    learning_rate: float | None = _option(float, "the peak rate (default: 0.003; sgd: 0.05)", positive=True)
     schedule: str = _option(str, "the rate after the warm-up", "cosine", choices=("cosine", "constant"))
     warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
     weight_decay: float | None = _option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")

@@ -108,14 +108,14 @@ class RunFolder:
         for step in self._steps():
             path = self.checkpoints / str(step)
             try:
-                arrays, notes = _storage.read(path)
+                checkpoint = _storage.read(path)
             except _storage.DamagedCheckpointError:
                 damaged.append(path)
                 continue
             for bad in damaged:
                 aside = bad.rename(f"{bad}.damaged-{len(list(self.checkpoints.glob('*.damaged-*')))}")
                 say(f"The checkpoint {bad.name} is damaged. It is kept as {aside}.")
-            return step, _storage.fill(template(), arrays, path), notes["history"]
+            return step, _storage.fill(template(), checkpoint), checkpoint.notes["history"]
         if damaged:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
         return None

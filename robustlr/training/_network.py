@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from robustlr._tree import PyTree
+from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
 from robustlr.models._zoo import create
+
+# Names that a module's call may have for its mode, and their values in training.
+_MODE_FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | dict.fromkeys(
+    ("deterministic", "inference", "use_running_average"), False
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +63,7 @@ def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_c
     logits = jax.eval_shape(network.infer, network.params, network.state, x)
     if getattr(logits, "shape", None) != (2, num_classes):
         raise ValueError(f"The model must map inputs {x.shape} to logits {(2, num_classes)}, got {logits}.")
+    _check_training_mode(network, module, key, x)
     return network
 
 
@@ -70,8 +77,34 @@ def _import(name: str) -> Callable[..., Any]:
 
 def _mode_arguments(module: Any, training: bool) -> dict[str, Any]:
     """The usual flags for training mode, as far as the module's call takes them."""
-    flags = {"train": training, "training": training, "deterministic": not training}
-    return {name: value for name, value in flags.items() if name in inspect.signature(module.__call__).parameters}
+    names = inspect.signature(module.__call__).parameters
+    return {name: value == training for name, value in _MODE_FLAGS.items() if name in names}
+
+
+def _check_training_mode(network: Network, module: Any, key: jax.Array, x: jax.Array) -> None:
+    """Traces a training call, and refuses statistics that a flag of an unknown name may be holding still."""
+    parameters = inspect.signature(module.__call__).parameters
+    unknown = [name for name, p in parameters.items() if isinstance(p.default, bool) and name not in _MODE_FLAGS]
+
+    def trace(state: PyTree) -> None:
+        before, after = (_statistics(s) for s in (state, network.train(network.params, state, x, key)[1]))
+        if unknown and before and all(map(operator.is_, before, after)):
+            raise ValueError(
+                f"The model's BatchNorm statistics do not move in training, and its argument {unknown[0]!r} is never "
+                f"set. Name the flag for its mode one of {', '.join(_MODE_FLAGS)}."
+            )
+
+    jax.eval_shape(trace, network.state)
+
+
+def _statistics(state: PyTree) -> list[jax.Array]:
+    nnx_state = isinstance(state, nnx.State)
+    return jax.tree.leaves(nnx.filter_state(state, nnx.BatchStat) if nnx_state else state.get("batch_stats"))
+
+
+def _advanced(state: PyTree, after: PyTree) -> PyTree:
+    """`state` with the values of `after`, and without what the call added to it, as `sow` does."""
+    return replace_leaves(state, named_leaves(after))
 
 
 def _from_nnx(module: nnx.Module) -> Network:
@@ -80,7 +113,7 @@ def _from_nnx(module: nnx.Module) -> Network:
     def call(params: PyTree, state: PyTree, x: jax.Array, training: bool) -> tuple[jax.Array, PyTree]:
         copy: Any = nnx.merge(graphdef, params, state, copy=True)
         copy.train() if training else copy.eval()
-        return copy(x, **_mode_arguments(copy, training)), nnx.state(copy, nnx.Not(nnx.Param))
+        return copy(x, **_mode_arguments(copy, training)), _advanced(state, nnx.state(copy, nnx.Not(nnx.Param)))
 
     return Network(
         params,
@@ -95,7 +128,9 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
 
     def train(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> Any:
         arguments = _mode_arguments(module, True)
-        return module.apply({"params": params, **state}, x, rngs={"dropout": key}, mutable=list(state), **arguments)
+        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}  # Streams of other names draw on "params".
+        logits, after = module.apply({"params": params, **state}, x, rngs=rngs, mutable=list(state), **arguments)
+        return logits, _advanced(state, after)
 
     def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
         return module.apply({"params": params, **state}, x, **_mode_arguments(module, False))

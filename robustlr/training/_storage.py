@@ -1,8 +1,10 @@
 """Saves pytrees with Orbax, and restores them although their shapes have changed."""
 
+import dataclasses
+import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +12,20 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.weights._lowrank import factors_in
+from robustlr.weights._lowrank import factors_in, layout_of
 
 FORMAT_VERSION = 1
 
 
 class DamagedCheckpointError(ValueError):
     """A checkpoint's files are missing or cannot be read."""
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    arrays: dict[str, np.ndarray]
+    layouts: dict[str, dict[str, Any]]
+    notes: dict[str, Any]
 
 
 def check_version(found: Any, known: int, path: Path) -> None:
@@ -39,7 +48,12 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
     arrays = {name: np.asarray(jax.random.key_data(x) if _is_key(x) else x) for name, x in named_leaves(tree).items()}
     # Orbax reads dots and slashes in keys as nesting, so arrays are numbered and their names kept apart.
-    manifest = {"format_version": FORMAT_VERSION, "names": list(arrays), "notes": notes or {}}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "names": list(arrays),
+        "layouts": _layouts(tree),
+        "notes": notes or {},
+    }
     numbered = {str(number): array for number, array in enumerate(arrays.values())}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
@@ -53,21 +67,21 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
 
     Args:
         path: The folder.
-        like: A tree with the same structure, of arrays or shapes. The shapes come from the checkpoint, so a
+        like: A tree with the same structure, of arrays or shapes. Ranks come from the checkpoint, so a
             model that was factorised at any rank will do for one that was trained and compacted.
     """
-    return fill(like, read(path)[0], Path(path))
+    return fill(like, read(path))
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays by name, and the notes."""
+def read(path: str | os.PathLike[str]) -> Checkpoint:
     folder = Path(path).resolve()
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             manifest = checkpointer.restore(folder, ocp.args.Composite(manifest=ocp.args.JsonRestore()))["manifest"]
             if manifest["format_version"] == FORMAT_VERSION:
                 numbered = checkpointer.restore(folder, ocp.args.Composite(arrays=ocp.args.StandardRestore()))["arrays"]
-                return {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}, manifest["notes"]
+                arrays = {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}
+                return Checkpoint(Path(path), arrays, manifest["layouts"], manifest["notes"])
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
         raise DamagedCheckpointError(
             f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__})."
@@ -76,26 +90,38 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str,
     raise AssertionError("unreachable")
 
 
-def fill(like: PyTree, arrays: dict[str, np.ndarray], path: Path) -> PyTree:
+def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
     """`like` with each leaf replaced by the array of its name."""
-    leaves = named_leaves(like)
-    if different := sorted(set(leaves) ^ set(arrays)):
-        side = "the template" if different[0] in leaves else "the checkpoint"
-        raise ValueError(
-            f"The checkpoint {str(path)!r} does not match the template: only {side} has {different[0]!r}. "
+    leaves, arrays, layouts = named_leaves(like), checkpoint.arrays, _layouts(like)
+
+    def mismatch(what: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {str(checkpoint.path)!r} does not match the template: {what}. "
             "Build the same model, with the same kernels factorised."
         )
+
+    if different := sorted(set(leaves) ^ set(arrays)):
+        raise mismatch(f"only the {'template' if different[0] in leaves else 'checkpoint'} has {different[0]!r}")
+    for name, layout in layouts.items():
+        if checkpoint.layouts.get(name, layout) != layout:
+            raise mismatch(f"its kernel {name!r} has another shape or order of axes")
     values = {
         name: jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
         if _is_key(leaf)
         else jnp.asarray(arrays[name])
         for name, leaf in leaves.items()
     }
-    tree = replace_leaves(like, values)
-    for (name, old), new in zip(factors_in(like).items(), factors_in(tree).values(), strict=True):
-        if (old.U.shape[0], old.V.shape[0]) != (new.U.shape[0], new.V.shape[0]):
-            raise ValueError(f"The checkpoint {str(path)!r} holds {name!r} for a layer of another width.")
-    return tree
+    for name, value in values.items():
+        # Ranks decide the shapes of factors, and of their moments inside `dlrt`'s state.
+        ranked = name.rpartition("/")[0] in layouts or "inner_state" in name.split("/")
+        if not ranked and value.shape != (shape := getattr(leaves[name], "shape", ())):
+            raise mismatch(f"its {name!r} has the shape {value.shape}, not {shape}")
+    return replace_leaves(like, values)
+
+
+def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:
+    """How each factorised kernel's axes are arranged, as JSON reads it back."""
+    return json.loads(json.dumps({name: dataclasses.asdict(layout_of(w)) for name, w in factors_in(tree).items()}))
 
 
 def _is_key(x: Any) -> bool:

@@ -12,7 +12,6 @@ from robustlr.training import _network, _storage
 from robustlr.training._folder import RunFolder
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import initialize
-from robustlr.weights._lowrank import factors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +36,7 @@ class Trained:
 
 
 def save_model(folder: RunFolder, params: PyTree, model_state: PyTree) -> None:
-    _storage.save(
-        folder.model, {"params": params, "state": model_state}, notes={"factorized": list(factors_in(params))}
-    )
+    _storage.save(folder.model, {"params": params, "state": model_state})
 
 
 def load(run: str | os.PathLike[str]) -> Trained:
@@ -51,7 +48,7 @@ def load(run: str | os.PathLike[str]) -> Trained:
     description = folder.read_json("run.json")
     if description is None or not folder.model.exists():
         raise ValueError(f"{str(run)!r} is not a finished run. Run its `robustlr train` command to the end.")
-    arrays, notes = _storage.read(folder.model)
+    checkpoint = _storage.read(folder.model)
     name, classes = description["architecture"], tuple(description["data"]["classes"])
     shape = built_for = tuple(description["data"]["input_shape"])
     if name != description["config"]["model"]:
@@ -60,12 +57,14 @@ def load(run: str | os.PathLike[str]) -> Trained:
     network = _network.build(key, name, built_for, len(classes))
 
     def template() -> PyTree:
-        if not notes["factorized"]:
+        if not checkpoint.layouts:
             return network.params
         model = network.infer, network.params, network.state, jax.ShapeDtypeStruct((1, *shape), "float32")
-        return initialize(key, *model, rank=lambda _: 1, where=lambda layer: layer.path in notes["factorized"])
+        return initialize(
+            key, *model, rank=lambda _: 1, where=lambda layer: f"params/{layer.path}" in checkpoint.layouts
+        )
 
-    stored = _storage.fill({"params": jax.eval_shape(template), "state": network.state}, arrays, folder.model)
+    stored = _storage.fill({"params": jax.eval_shape(template), "state": network.state}, checkpoint)
     infer = factored(network.infer)
 
     @jax.jit

@@ -74,7 +74,7 @@ def calibrate(
             site = dataclasses.replace(site, convolutions="auto")
             if site.path is not None and site.path in ranks:
                 weight = fitted[site.path] = _fit(site, x, weight, ranks[site.path][0], *outputs[site.path])
-            return weight.apply(site, x) if is_structured(weight) else site.apply(x, site.layout.to_standard(weight))
+            return weight._apply(site, x) if is_structured(weight) else site.apply(x, site.layout.to_standard(weight))
 
         intercept(apply_fn, record, keep_remat=False)(params, *inputs)
         intercept(apply_fn, fit, keep_remat=False)(replace_leaves(params, settled), *inputs)

@@ -17,6 +17,8 @@ from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, factors_in, with_capacity
 from robustlr.weights._survey import Usage, survey
 
+_NEEDS_ONES = {"mul", "div", "log", "sqrt", "rsqrt"}
+
 
 class _Choice(NamedTuple):
     usage: Usage
@@ -102,7 +104,8 @@ def initialize(
         apply_fn, inputs, rank, capacity, where: As in `factorize`.
         shapes: The parameters, as `jax.eval_shape` gives them or as arrays. Of the leaves that stay dense,
             arrays are kept. Shapes are filled: kernels at that same variance, embedding tables at 1 / width,
-            whatever the model multiplies by with ones, and the rest with zeros.
+            scales and divisors with ones, and the rest with zeros. The model's own initialisers are not
+            known here, so give arrays for leaves that need other values, such as a PReLU's slope.
         scale: 2 suits ReLU (He); 1 is LeCun's.
     """
     check_number("scale", scale, positive=True)
@@ -184,7 +187,7 @@ def _random_factors(key: jax.Array, scale: float, layout: Layout, dtype: Any, ra
 
 def _plain_leaf(key: jax.Array, scale: float, usage: Usage) -> jax.Array:
     if not (usage.is_kernel or usage.sites) or not jnp.issubdtype(usage.dtype, jnp.floating):
-        return jnp.full(usage.shape, "mul" in usage.other_uses, usage.dtype)
+        return jnp.full(usage.shape, not _NEEDS_ONES.isdisjoint(usage.other_uses), usage.dtype)
     if "gather" in usage.other_uses:
         variance = 1 / usage.shape[-1]
     else:

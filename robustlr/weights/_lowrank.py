@@ -61,7 +61,7 @@ class LowRank(Factors):
         V: The output basis, `[n_out, c]`.
     """
 
-    def apply(self, site: Site, x: jax.Array) -> jax.Array:
+    def _apply(self, site: Site, x: jax.Array) -> jax.Array:
         weight = self._oriented(site)
         return site.mix(site.mix(site.apply(x, weight.U), weight.S), weight.V.T)
 
@@ -79,7 +79,7 @@ class Tucker(Factors):
         V: The basis of the output channels, `[n_out, c_out]`.
     """
 
-    def apply(self, site: Site, x: jax.Array) -> jax.Array:
+    def _apply(self, site: Site, x: jax.Array) -> jax.Array:
         weight = self._oriented(site)
         return site.mix(site.apply(site.mix(x, weight.U), weight.S), weight.V.T)
 

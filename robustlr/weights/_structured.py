@@ -1,7 +1,7 @@
 """What the rewriter needs from a structured weight."""
 
 import abc
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -17,8 +17,17 @@ class Structured(abc.ABC):
         """The kernel as a plain array, in the shape that the model declared."""
 
     @abc.abstractmethod
-    def apply(self, site: Site, x: jax.Array) -> jax.Array:
+    def _apply(self, site: Site, x: jax.Array) -> jax.Array:
         """What `site` would compute from `x` and the dense kernel, without forming that kernel."""
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} weight is not an array. Run the model through robustlr.factored (in NNX, call "
+            "the Factored module or its methods, not a submodule), or on robustlr.densify(params)."
+        )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        self.__jax_array__()
 
 
 def is_structured(node: Any) -> bool:

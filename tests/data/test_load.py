@@ -82,6 +82,7 @@ def test_a_given_validation_part_is_used_and_features_have_no_bounds(tmp_path):
         ({"x_test": X[45:, :4]}, r"one shape, got \(6, 5, 3\).*\(4, 5, 3\)"),
         ({"x_test": np.where(np.arange(15)[:, None, None, None] == 7, np.nan, X[45:])}, "NaN.*first example 7"),
         ({"x_test": X[45:] / 255}, "Use one scale"),
+        ({"x_test": X[45:] / 127.5 - 1}, "Use one scale"),
         ({"y_train": Y[:45] + 0.5}, "whole numbers or words, got 0.5"),
         ({"y_train": 0 * Y[:45]}, "at least 2 classes"),
         ({"y_test": Y[45:] + 1}, "label '3' in held-out examples"),
@@ -94,6 +95,17 @@ def test_bad_arrays_are_refused(tmp_path, change, message):
     path = write(tmp_path / "set.npz", **{name: a for name, a in (PARTS | change).items() if a is not None})
     with pytest.raises(ValueError, match=message):
         data.load(path)
+
+
+def test_shards_that_contradict_one_another_are_refused(tmp_path):
+    write(tmp_path / "train.npz", x=X[:45], y=Y[:45], classes=np.char.encode(["é", "b", "c"], "utf-8"))
+    assert data.load(tmp_path).classes == ("é", "b", "c")
+    test = write(tmp_path / "test.npz", x=X[45:], y=Y[45:], classes=["b", "é", "c"])
+    with pytest.raises(ValueError, match="same classes in one order"):
+        data.load(tmp_path)
+    test.rename(tmp_path / "train_test_split_test.npz")
+    with pytest.raises(ValueError, match="must tell one split, got test and train"):
+        data.load(tmp_path)
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):

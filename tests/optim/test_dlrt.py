@@ -112,12 +112,14 @@ def test_spare_capacity_changes_nothing():
 
 
 def test_the_regulariser_lowers_the_condition_number():
+    start = factors() | {"middle": low_rank(np.diag([4, 3, 2, 1, 0.5, 0.25]), 24, 30, capacity=12)}
+
     def condition(beta):
-        optimizer = optim.dlrt(optax.adam(0.01), beta=beta, tolerance=0.0)
-        params, state = train(optimizer, regression, factors(), 100)
+        optimizer = optim.dlrt(optax.adam(0.03), beta=beta, tolerance=0.0)
+        params, state = train(optimizer, regression, start, 100)
         return np.linalg.cond(optim.compact(params, state)["middle"].S)
 
-    assert condition(0.075) < 0.75 * condition(0.0)
+    assert condition(0.075) < 0.5 * condition(0.0)
 
 
 def test_inner_sees_cores_with_the_penalty_added_and_gets_the_extra_arguments():
@@ -231,10 +233,19 @@ def test_other_optimizers_are_refused_unless_their_statistics_are_reset():
     params, state = train(optimizer, regression, factors(), 20)
     rows = optax.tree.get(state, "v_row")
     assert not rows["late"].any() and rows["first"].all() and optax.tree.get(state, "count") == 20
-    with pytest.raises(ValueError, match="resize needs optimizer="):
+    with pytest.raises(ValueError, match="resize needs the optimizer"):
         optim.resize(params, state)
-    params, state = optim.resize(params, state, optimizer=optimizer)
+    params, state = optim.resize(params, state, transform=optimizer)
     assert regression(train(optimizer, regression, params, 5, state)[0]) < regression(factors())
+
+
+def test_the_fast_path_augments_under_multi_steps_when_it_counts_updates():
+    optimizer = optax.MultiSteps(optim.dlrt(optax.adam(0.01)), 2)
+    params, state = factors(3), optimizer.init(factors(3))
+    steps = [stepper(optimizer, regression, basis_gradients=flag) for flag in (False, True)]
+    for batch in range(4):
+        params, state = steps[batch // 2 % 10 == 0](params, state)
+    assert optim.ranks(state)["middle"].tolist() == [6, 6]
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -259,6 +270,7 @@ def test_the_update_lowers_for_accelerators_at_the_highest_precision(platform):
         ({"tolerance": 1}, "tolerance must be at least 0 and below 1, got 1"),
         ({"compression": 90}, "compression must be at least 0 and below 1"),
         ({"compression": 0.99}, "compression is out of reach"),
+        ({"compression": optax.linear_schedule(0.1, 0.99, 100)}, "compression is out of reach"),
         ({"compression": 0.5, "tolerance": 0.1}, "not both"),
         ({"coefficient_steps": 0}, "coefficient_steps must be at least 1"),
         ({"min_rank": 5, "max_rank": 4}, "min_rank must be at most max_rank"),
@@ -280,6 +292,10 @@ def test_misuse_is_refused():
         optimizer.init({"params": params, "batch_stats": {"mean": X}})
     with pytest.raises(TypeError, match="float32 or wider"):
         optimizer.init(jax.tree.map(lambda a: a.astype(jnp.bfloat16), params))
+    with pytest.raises(ValueError, match="must have orthonormal columns"):
+        optimizer.init(robustlr.LowRank(normal(9, 2), jnp.eye(2), normal(8, 2)))
+    with pytest.raises(TypeError, match="through robustlr.factored"):
+        mlp(params, X)
     with pytest.raises(ValueError, match="needs the parameters"):
         optimizer.update(params, state)
     with pytest.raises(TypeError, match="static argument"):

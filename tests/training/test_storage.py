@@ -35,3 +35,15 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(ValueError, match="missing or damaged"):
         training.restore(tmp_path / "absent", mlp_params())
     assert_close(training.restore(tmp_path / "saved", mlp_params()), mlp_params(), 0)
+
+
+def test_a_template_of_another_model_is_refused(tmp_path):
+    def weights(product, bias):
+        params = {"w": normal(8, 8), "b": normal(bias)}
+        return robustlr.factorize(lambda p, x: product(p["w"], x), params, normal(1, 8), rank=2, where="w")
+
+    training.save(tmp_path / "saved", weights(lambda w, x: x @ w, 8))
+    with pytest.raises(ValueError, match=r"'b' has the shape \(8,\), not \(9,\)"):
+        training.restore(tmp_path / "saved", weights(lambda w, x: x @ w, 9))
+    with pytest.raises(ValueError, match="'w' has another shape or order of axes"):
+        training.restore(tmp_path / "saved", weights(lambda w, x: x @ w.T, 8))

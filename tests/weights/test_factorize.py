@@ -106,6 +106,12 @@ def test_initialize_fills_shapes_by_their_use_and_keeps_arrays():
     assert_close(params["layers_3"]["bias"], np.array([5.0, 6.0]))
 
 
+def test_initialize_never_divides_by_zero():
+    shapes = jax.eval_shape(lambda: {"w": jnp.zeros((9, 9)), "temperature": jnp.zeros(())})
+    model = lambda p, x: x @ p["w"] / p["temperature"]
+    assert robustlr.initialize(KEY, model, shapes, normal(1, 9), rank=2, where="w")["temperature"] == 1
+
+
 def test_a_huge_layer_is_initialised_and_trained_without_its_kernel():
     n, layer = 50_000, lambda w, x: x @ w
 

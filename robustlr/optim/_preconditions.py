@@ -1,0 +1,90 @@
+"""What `dlrt` requires of its options, parameters and state."""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._checks import check_integer, check_trainable, is_concrete
+from robustlr._linalg import precise
+from robustlr._tree import PyTree, named_leaves
+from robustlr.optim import _moments
+from robustlr.optim._state import DLRTState, Limits, Weights
+from robustlr.weights._lowrank import LowRank, count_parameters, factors_in, layout_of
+from robustlr.weights._structured import is_structured
+
+
+def check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
+    for name, value in (("min_rank", min_rank), ("max_rank", max_rank)):
+        if value is not None:
+            check_integer(name, value)
+    if min_rank is not None and max_rank is not None and is_concrete(min_rank, max_rank) and min_rank > max_rank:
+        raise ValueError(f"min_rank must be at most max_rank, got {min_rank} and {max_rank}.")
+
+
+def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
+    check_trainable(params)
+    weights = factors_in(params)
+    if not weights:
+        raise ValueError("params has no LowRank or Tucker weight. Call robustlr.factorize or initialize first.")
+    for path, weight in weights.items():
+        layout = layout_of(weight)
+        rows, columns = weight.S.shape[-2:]
+        if rows > layout.n_in or columns > layout.n_out or (isinstance(weight, LowRank) and rows != columns):
+            raise ValueError(
+                f"{path!r} needs bases no wider than tall, and a square core if it is a matrix; "
+                f"got U {weight.U.shape} and V {weight.V.shape}."
+            )
+        if any(jnp.finfo(factor.dtype).bits < 32 for factor in jax.tree.leaves(weight)):
+            raise TypeError(
+                f"The factors of {path!r} must be float32 or wider, got {weight.S.dtype}. "
+                "For mixed precision use factored(..., compute_dtype=...)."
+            )
+    for path, error in _basis_errors(weights).items():
+        if is_concrete(error) and error > 0.01:
+            raise ValueError(
+                f"The bases of {path!r} must have orthonormal columns, got an error of {error:.2g}. "
+                "Factorise robustlr.densify(params) again."
+            )
+    leaves = named_leaves(params, is_structured)
+    kernels = sorted(path for path, leaf in leaves.items() if not is_structured(leaf) and jnp.ndim(leaf) > 1)
+    if isinstance(also_regularize, str) or not set(also_regularize) <= set(kernels):
+        raise ValueError(f"also_regularize must list paths of dense kernels, from {kernels}; got {also_regularize!r}.")
+    return weights
+
+
+@jax.jit
+@precise
+def _basis_errors(weights: Weights) -> dict[str, jax.Array]:
+    def error(basis: jax.Array) -> jax.Array:
+        return jnp.abs(basis.T @ basis - jnp.eye(basis.shape[1])).max()
+
+    return {path: jnp.maximum(error(w.U), error(w.V)) for path, w in weights.items()}
+
+
+def check_reachable(weights: Weights, limits: dict[str, Limits], budget: jax.Array | None) -> None:
+    if budget is None or not is_concrete(budget, limits):
+        return
+    least = sum(count_parameters(layout_of(w), *limits[path].min_rank.tolist()) for path, w in weights.items())
+    if least > float(budget):
+        raise ValueError(
+            f"compression is out of reach: even at min_rank the model is {least - int(budget):,} "
+            "parameters too large. Ask for less, or factorise more kernels."
+        )
+
+
+def check_state_fits(weights: Weights, state: DLRTState) -> None:
+    """Refuses a state that belongs to other parameters; from capacity 1 it would broadcast silently."""
+    if set(weights) != set(state.ranks):
+        raise ValueError(f"state was made for the weights {sorted(state.ranks)}, got {sorted(weights)}.")
+    if jnp.ndim(state.phase):
+        raise ValueError("state has a leading device axis. Take one replica: jax.tree.map(lambda x: x[0], ...).")
+
+    def check(path: str, order: int, moment: jax.Array) -> None:
+        if path in weights and moment.shape != weights[path].S.shape:
+            raise ValueError(
+                f"state was made for a core of shape {moment.shape} at {path!r}, got {weights[path].S.shape}. "
+                "The result of compact is for inference; to go on training, use both results of resize."
+            )
+
+    _moments.map_moments(check, state.inner_state)

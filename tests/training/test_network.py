@@ -1,0 +1,46 @@
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+from robustlr.training._network import from_module
+from tests.helpers import KEY, normal
+
+X = normal(8, 4)
+
+
+class NoisyLinen(nn.Module):
+    @nn.compact
+    def __call__(self, x, is_training=False):
+        x = nn.Dropout(0.5, deterministic=not is_training, rng_collection="noise")(x)
+        self.sow("losses", "size", x.sum())
+        return nn.Dense(2)(nn.BatchNorm(not is_training)(x))
+
+
+class NoisyNNX(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.norm, self.head = nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)
+
+    def __call__(self, x, use_running_average=True):
+        self.size = nnx.Intermediate(x.sum())
+        return self.head(self.norm(x, use_running_average=use_running_average))
+
+
+@pytest.mark.parametrize("make", [NoisyLinen, NoisyNNX])
+def test_mode_flags_are_set_and_sown_values_do_not_pile_up(make):
+    network = from_module(KEY, make(), (4,), 2)
+    _, state = network.train(network.params, network.state, X, KEY)
+    assert jax.tree.structure(state) == jax.tree.structure(network.state)
+    assert not np.allclose(*(network.infer(network.params, s, X) for s in (state, network.state)))
+
+
+def test_statistics_held_still_by_an_unknown_flag_are_refused():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, learning=False):
+            return nn.Dense(2)(nn.BatchNorm(not learning)(x))
+
+    with pytest.raises(ValueError, match="statistics do not move.*'learning'"):
+        from_module(KEY, Net(), (4,), 2)
