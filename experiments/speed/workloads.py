@@ -31,7 +31,7 @@ class Workload:
 
 
 SCALES = {
-    "smoke": [Workload("resnet18", 8, 2, 4, 2)],
+    "smoke": [Workload("vgg11", 32, 2, 4, 2)],
     "cpu": [Workload("vgg11", 32, 64, 48, 1), Workload("resnet18", 64, 32, 64, 2)],
     # The RobustDLRT paper's image sizes, batches and largest rank, on the same two networks.
     "paper": [Workload("vgg11", 32, 128, 200, 2), Workload("resnet18", 224, 256, 200, 2)],

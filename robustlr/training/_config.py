@@ -14,6 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "start": "svd",
         "rank": 150,
+        "beta": 0.075,
         "moments": "transport-roots",
         "idle_pass": True,
         "regularize_ends": True,
@@ -23,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "augment": "none",
     }
 }
+_SHORT_RUN_STEPS = 1000
 _LOW_RANK_ONLY = (
     "rank",
     "compression",
@@ -66,7 +68,7 @@ class Config:
     compression: float | None = _option(
         float, "in place of a tolerance, the share of all parameters to remove", below=1
     )
-    beta: float | None = _option(float, "the weight of the spectral regulariser (default: 0.075)")
+    beta: float | None = _option(float, "the spectral regulariser's weight (default: 0.075; from scratch: 0.003)")
     start: str | None = _option(
         str,
         "the first factors (default: calibration for a pretrained model, else scratch)",
@@ -83,7 +85,9 @@ class Config:
     epochs: int = _option(int, "passes over the training data", 20)
     batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
     optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
-    learning_rate: float | None = _option(float, "the peak rate (default: 0.003; sgd: 0.05)", positive=True)
+    learning_rate: float | None = _option(
+        float, "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05)", positive=True
+    )
     schedule: str = _option(str, "the rate after the warm-up", "cosine", choices=("cosine", "constant"))
     warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
     weight_decay: float | None = _option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
@@ -145,16 +149,20 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
     """`config` with every choice made, but for a rank that `compression` decides."""
     sgd = config.optimizer == "sgd"
     colour = dataset.bounds is not None and dataset.input_shape[-1] == 3
+    batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
+    fine_tuning = config.start != "scratch" if config.start else pretrained
+    long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
+    # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
     defaults: dict[str, Any] = {
-        "batch_size": min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train)),
-        "learning_rate": 0.05 if sgd else 3e-3,
+        "batch_size": batch_size,
+        "learning_rate": 0.05 if sgd else 1e-3 if fine_tuning and long else 3e-3,
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
         "augment": "shift-flip" if colour and _side(dataset) >= 24 else "none",
         "eps": _default_radii(dataset, config.norm, colour),
         "rank": 32,
         "tolerance": 0.1,
-        "beta": 0.075,
+        "beta": 0.075 if fine_tuning else 0.003,
         "start": "calibration",
         "coefficient_steps": 9,
         "settle": 0.1,
