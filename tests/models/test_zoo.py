@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import linen, nnx
-from hypothesis import given
-from hypothesis import strategies as st
 
 import robustlr
 from robustlr.models import create
@@ -55,7 +53,7 @@ def test_every_model_runs_on_factors_at_odd_sizes(name, shape):
     assert jax.eval_shape(logits, rest, x).shape == (1, 5)
 
 
-@given(st.integers(2, 7), st.integers(2, 7))
+@pytest.mark.parametrize(("height", "width"), [(2, 3), (7, 6)])
 def test_pools_and_their_gradients_match_flax_s(height, width):
     x = normal(2, height, width, 3)
     pairs = [

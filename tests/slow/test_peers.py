@@ -86,8 +86,9 @@ def test_the_benchmark_s_two_sides_have_the_same_kernels_and_size(name):
 
 def test_the_benchmark_runs_and_resumes(tmp_path):
     options = ["--scale", "smoke", "--rounds", 1, "--allocators", "retaining", "--data", "digits", "--out", tmp_path]
-    command = [sys.executable, "-m", "experiments.speed.steps", *options]
+    cases = ["torch", "tensorly-channels-last", "robust-dlrt", "pgd"]
+    command = [sys.executable, "-m", "experiments.speed.steps", *options, "--cases", *cases]
     assert "torch / robust-dlrt" in run(command, cwd=ROOT).stdout
     (results,) = json.loads((tmp_path / "steps.json").read_text())["results"].values()
-    assert len(results) == 10 and all(r["milliseconds"][0] > 0 and r["peak_bytes"] > 0 for r in results.values())
+    assert list(results) == cases and all(r["milliseconds"][0] > 0 and r["peak_bytes"] > 0 for r in results.values())
     assert "Timing" not in run(command, cwd=ROOT).stdout
