@@ -27,7 +27,9 @@ def test_a_built_wheel_installs_and_trains_outside_the_checkout(tmp_path):
     assert json.loads((tmp_path / "run/report.json").read_text())["clean_accuracy"] > 0.85
 
 
-def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     options = ["--model", "tests.training.user_models:small", "--epochs", 6, "--rank", 8, "--tolerance", 0.5]
     options += ["--augment", "shift", "--attack-examples", 0]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -37,7 +39,7 @@ def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(t
     for sign in ("run.json", "checkpoints/80*", "checkpoints/160", "model"):
         with subprocess.Popen(command(*options, "--out", broken), cwd=ROOT, stderr=subprocess.DEVNULL) as process:
             while not any(broken.glob(sign)) and process.poll() is None:
-                time.sleep(0.002)
+                time.sleep(0.01)
             process.kill()
         assert process.returncode == -9
     run(command(*options, "--out", broken), cwd=ROOT)
