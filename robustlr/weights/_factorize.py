@@ -52,7 +52,7 @@ def factorize(
             `Layer`. By default all but the first and the last. `layers` tells why any stays dense.
         calibration: A few hundred real inputs: an array in place of the one input of its kind, or a tuple
             in place of all `inputs`. Each layer is then fitted to the dense model's outputs on them, which
-            keeps far more accuracy than the default, a truncated SVD. Put the model in inference mode.
+            stays closer to them than the default, a truncated SVD. Put the model in inference mode.
             Kernels that are used more than once per call take the SVD.
 
     Returns:
