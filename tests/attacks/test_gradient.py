@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import robustlr
 from robustlr.attacks import fgsm, pgd
 from robustlr.attacks._threat import Threat
+from tests.attacks.linear import ORDER
 from tests.helpers import KEY, assert_close, convnet, convnet_params, mlp, mlp_params, normal
 
 X = jax.nn.sigmoid(2 * normal(200, 6))
 Y = mlp(mlp_params(), X).argmax(-1).at[:10].add(1) % 3
-ORDER = {"linf": np.inf, "l2": 2}
 
 
 def linear(w, x):
@@ -80,7 +80,7 @@ def test_non_finite_gradients_are_counted_and_non_finite_logits_are_never_robust
 
 @pytest.mark.parametrize("norm", ORDER)
 def test_random_starts_are_uniform_in_the_ball(norm):
-    points = Threat(jnp.zeros((4000, 3)), norm, 2.0, None).sample(KEY)
+    points = Threat.around(jnp.zeros((4000, 3)), norm, 2.0, None).sample(KEY)
     assert abs(np.mean(np.linalg.norm(points, ORDER[norm], axis=1) < 1) - 1 / 8) < 0.02
     assert np.abs(points.mean(0)).max() < 0.08
 
