@@ -1,7 +1,8 @@
 import os
 
 # Before JAX starts: no search for accelerators or cloud hosts, and four devices for the parallel tests.
-os.environ["JAX_PLATFORMS"] = "cpu"
+PLATFORM = os.environ["JAX_PLATFORMS"] = os.environ.get("ROBUSTLR_TEST_PLATFORM", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
@@ -10,7 +11,9 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling, not running. Subprocesses keep the usual optimiser.
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", PLATFORM == "cpu")
+if PLATFORM != "cpu":  # The tolerances are float32's, and accelerators round products more coarsely by default.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
@@ -20,3 +23,8 @@ hypothesis.settings.load_profile("quick")
 def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and PLATFORM != "cpu":
+        pytest.skip("needs the four CPU devices")

@@ -8,7 +8,7 @@ import pytest
 
 import robustlr
 from robustlr import data, models, training
-from robustlr.cli._main import _parser
+from robustlr.cli._options import parser
 from robustlr.training._config import flag
 from tests.helpers import ROOT
 
@@ -28,7 +28,7 @@ def test_every_command_has_valid_options():
     commands = re.findall(r"^(?:\S*/)?robustlr (train.*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
     assert commands
     for line in commands:
-        options = vars(_parser().parse_args(shlex.split(line, comments=True)))
+        options = vars(parser().parse_args(shlex.split(line, comments=True)))
         training.Config(**{name: value for name, value in options.items() if name not in ("command", "out")})
 
 

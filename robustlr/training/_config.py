@@ -148,7 +148,6 @@ def default_model(dataset: Dataset) -> str:
 def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Config:
     """`config` with every choice made, but for a rank that `compression` decides."""
     sgd = config.optimizer == "sgd"
-    colour = dataset.bounds is not None and dataset.input_shape[-1] == 3
     batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
     fine_tuning = config.start != "scratch" if config.start else pretrained
     long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
@@ -158,8 +157,8 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
         "learning_rate": 0.05 if sgd else 1e-3 if fine_tuning and long else 3e-3,
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
-        "augment": "shift-flip" if colour and _side(dataset) >= 24 else "none",
-        "eps": _default_radii(dataset, config.norm, colour),
+        "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
+        "eps": default_radii(dataset, config.norm),
         "rank": 32,
         "tolerance": 0.1,
         "beta": 0.075 if fine_tuning else 0.003,
@@ -192,12 +191,16 @@ def _side(dataset: Dataset) -> int:
     return min(dataset.input_shape[:2]) if len(dataset.input_shape) == 3 else 0
 
 
-def _default_radii(dataset: Dataset, norm: str, colour: bool) -> tuple[float, ...]:
+def _is_colour(dataset: Dataset) -> bool:
+    return dataset.bounds is not None and dataset.input_shape[-1] == 3
+
+
+def default_radii(dataset: Dataset, norm: str) -> tuple[float, ...]:
     """Four radii, each twice the last, over which a model without adversarial training usually breaks."""
     if dataset.bounds is None:
         least = float(f"{0.025 * channel_statistics(dataset.train)[1].min():.1g}") * (1 if norm == "linf" else 4)
     elif norm == "linf":
-        least = 0.5 / 255 if colour else 0.025
+        least = 0.5 / 255 if _is_colour(dataset) else 0.025
     else:
-        least = 0.0625 if colour else 0.25
+        least = 0.0625 if _is_colour(dataset) else 0.25
     return tuple(least * 2**doubling for doubling in range(4))

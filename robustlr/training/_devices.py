@@ -15,15 +15,18 @@ class Devices:
         devices = jax.local_devices()
         # Auto axes let XLA gather what QR and SVD need, and reduce BatchNorm statistics over all devices.
         mesh = jax.sharding.Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
-        self.count = len(devices)
+        self.count, self.platform = len(devices), devices[0].platform
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self._divided = NamedSharding(mesh, PartitionSpec("data"))
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self.replicated)
 
+    def spread(self, tree: Any) -> Any:
+        return jax.device_put(tree, self._divided)
+
     def divide(self, split: Split) -> tuple[jax.Array, jax.Array]:
-        return jax.device_put((split.x, split.y), self._divided)
+        return self.spread((split.x, split.y))
 
     def batches(self, split: Split, size: int) -> Iterator[tuple[jax.Array, jax.Array, int]]:
         """Inputs, labels and how many of them are real: the last batch is padded, so that one shape serves."""

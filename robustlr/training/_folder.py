@@ -20,6 +20,32 @@ _KEPT_CHECKPOINTS = 2
 _LOCK = ".lock"
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with open(partial, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
+    """Creates the folder that `option` names, and keeps other processes out until this one ends, however it ends."""
+    lock = filelock.FileLock(path / _LOCK, blocking=wait)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"Another process is working in {str(path)!r}. Wait, or choose another {option}.") from None
+    except OSError as error:
+        raise ValueError(f"{option} {str(path)!r} cannot be written: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -35,9 +61,8 @@ class RunFolder:
             content = json.loads(path.read_text(encoding="utf-8"))
             version = content["format_version"]
         except (ValueError, KeyError, TypeError):
-            raise ValueError(
-                f"{str(path)!r} is damaged, or was not written by robustlr. Choose another --out."
-            ) from None
+            remedy = "Choose another --out" if name == "run.json" else "Remove it, and repeat the command that made it"
+            raise ValueError(f"{str(path)!r} is damaged, or was not written by robustlr. {remedy}.") from None
         _storage.check_version(version, FORMAT_VERSION, path)
         return content
 
@@ -45,12 +70,7 @@ class RunFolder:
         self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.partial"
-        with open(partial, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        write_whole(self.path / name, text.encode())
 
     def write_metrics(self, history: list[dict[str, Any]]) -> None:
         rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
@@ -76,24 +96,12 @@ class RunFolder:
             raise self._foreign(f"its --data was {stored['config']['data']}, with other contents")
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Creates the folder and keeps other processes out. The lock ends with the process, however it ends."""
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise ValueError(
-                f"Another process is training in {str(self.path)!r}. Wait, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise ValueError(f"--out {str(self.path)!r} cannot be written: {error.strerror}.") from None
-        try:
+    def locked(self, *, wait: bool = False) -> Iterator[None]:
+        """Creates the folder, keeps other processes out, and clears what a killed one left half written."""
+        with locked(self.path, "--out", wait=wait):
             for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *self.checkpoints.glob("*-tmp*")):
                 shutil.rmtree(leftover)
             yield
-        finally:
-            lock.release()
 
     def save_checkpoint(self, step: int, state: PyTree, history: list[dict[str, Any]]) -> None:
         _storage.save(self.checkpoints / str(step), state, notes={"history": history})

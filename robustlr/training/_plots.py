@@ -1,16 +1,16 @@
 """The report's figures, as SVG."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from robustlr.training._wording import ATTACK_NAMES, NORM_NAMES, interval, radius
+from robustlr.training._wording import ATTACK_NAMES, NORM_NAMES, interval, radius, threat
 
 Rows = list[dict[str, Any]]
 
@@ -70,15 +70,49 @@ def spectra(axes: Axes, layers: Rows) -> None:
 
 def robustness(axes: Axes, rows: Rows) -> None:
     for attack in dict.fromkeys(row["attack"] for row in rows):
-        own = [row for row in rows if row["attack"] == attack]
-        radii = [row["eps"] for row in own]
-        axes.plot(radii, [row["accuracy"] for row in own], marker="o", label=ATTACK_NAMES[attack])
-        low, high = zip(*(interval(row["accuracy"], row["examples"]) for row in own), strict=True)
-        axes.fill_between(radii, low, high, alpha=0.15)
-    axes.set_xticks(radii, [radius(eps) for eps in radii], rotation=30)
+        _curve(axes, [row for row in rows if row["attack"] == attack], ATTACK_NAMES[attack])
+    _by_radius(axes, rows)
+    axes.legend()
+
+
+def radius_by_run(axes: Axes, runs: Sequence[str], evaluations: Sequence[Rows]) -> None:
+    lines = [_curve(axes, rows, "") for rows in evaluations]
+    _by_radius(axes, evaluations[0])
+    axes.legend(lines, [run[-30:] for run in runs], fontsize=8)
+
+
+def size_by_run(axes: Axes, runs: Sequence[str], sizes: Sequence[int], rows: Rows) -> None:
+    points = [_with_intervals(axes, [size], [row]) for size, row in zip(sizes, rows, strict=True)]
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="parameters", ylabel=f"accuracy at {threat(rows[0])}", xlim=(0, 1.1 * max(sizes)), ylim=(0, 1.02))
+    axes.legend(points, [run[-30:] for run in runs], fontsize=8)
+
+
+def _curve(axes: Axes, rows: Rows, label: str) -> Any:
+    """One attack from radius 0 on. Of several figures at one radius, it takes that on the most examples."""
+    rows = sorted(rows, key=lambda row: row["examples"])
+    clean = [row | {"eps": 0.0, "accuracy": row["stages"][0]["accuracy"]} for row in rows if "stages" in row]
+    by_radius = dict(sorted({row["eps"]: row for row in clean + rows}.items()))
+    # Two points say nothing about the radii between them, so a lone radius is not joined to the clean figure.
+    line = "none" if clean and len(by_radius) < 3 else "-"
+    return _with_intervals(axes, list(by_radius), list(by_radius.values()), label=label, linestyle=line)
+
+
+def _with_intervals(axes: Axes, positions: Sequence[float], rows: Rows, **style: Any) -> Any:
+    accuracies = np.array([row["accuracy"] for row in rows])
+    ends = np.transpose([interval(row["accuracy"], row["examples"]) for row in rows])
+    return axes.errorbar(positions, accuracies, abs(ends - accuracies), marker="o", capsize=3, elinewidth=1, **style)
+
+
+def _by_radius(axes: Axes, rows: Rows) -> None:
+    ticks, radii = [0.0], sorted(row["eps"] for row in rows)
+    for eps in radii:
+        if eps - ticks[-1] > radii[-1] / 16:  # Labels need room.
+            ticks.append(eps)
+    axes.set_xticks(ticks, [radius(eps) for eps in ticks], rotation=30)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=f"{NORM_NAMES[rows[0]['norm']]} radius", ylabel="accuracy", ylim=(0, 1.02))
-    axes.legend()
 
 
 def _by_epoch(axes: Axes, label: str) -> None:

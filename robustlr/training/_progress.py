@@ -1,4 +1,4 @@
-"""What the trainer tells its user, on standard error."""
+"""What the drivers tell their user, on standard error."""
 
 import dataclasses
 import sys
@@ -19,6 +19,12 @@ class Progress:
         """A bar on a terminal; logs get only the line of each epoch."""
         hidden = None if self.enabled else True
         return tqdm(initial=done, total=total, unit="step", leave=False, dynamic_ncols=True, disable=hidden)
+
+    def share_bar(self, total: int) -> tqdm:
+        """A bar whose units mean nothing to the user, and whose total may shrink."""
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, about {remaining} left{postfix}"
+        hidden = None if self.enabled else True
+        return tqdm(total=total, bar_format=layout, smoothing=0.05, leave=False, dynamic_ncols=True, disable=hidden)
 
     def status(self, loss: float, ranks: dict[str, list[int]]) -> str:
         sides = [rank for pair in ranks.values() for rank in pair]

@@ -9,9 +9,9 @@ from robustlr.data._dataset import fingerprint
 from robustlr.training._config import Config
 from robustlr.training._folder import RunFolder
 from robustlr.training._loop import fit
-from robustlr.training._page import render
 from robustlr.training._plan import Plan, make_plan
 from robustlr.training._progress import Progress
+from robustlr.training._publish import publish
 from robustlr.training._report import make_report
 from robustlr.training._trained import save_model
 
@@ -84,6 +84,4 @@ def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
     if not folder.model.exists():
         save_model(folder, params, state.model_state)
     progress.say("Measuring the model on the test split.")
-    report = make_report(plan, plan.devices.replicate(params), state.model_state, history)
-    folder.write("report.html", render(report, history))
-    folder.write_json("report.json", report)
+    publish(folder, make_report(plan, plan.devices.replicate(params), state.model_state, history))

@@ -6,13 +6,6 @@ import pytest
 from robustlr.cli import main
 
 
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("ROBUSTLR_TRACEBACK", raising=False)
-    monkeypatch.setattr("robustlr.cli._main.retain_freed_memory", lambda: None)
-
-
 def status(*arguments):
     try:
         return main(["train", "--out", "run", *arguments])
@@ -55,7 +48,7 @@ def test_a_run_shows_its_progress_and_summary(tmp_path, capsys):
         ("--method dense --rank 4", "--rank has no meaning"),
         ("--method dlrt --beta 0.1", "no regulariser"),
         ("--rank 500", "would not get smaller"),
-        ("--batch-size 30", "multiple of the 4 devices"),
+        pytest.param("--batch-size 30", "multiple of the 4 devices", marks=pytest.mark.cpu),
         ("--batch-size 4000", "at most the 1295 training examples"),
         ("--eps 8/0", "a fraction such as 8/255"),
         ("--out .", "holds files that are not a run"),

@@ -14,6 +14,7 @@ from robustlr.training import Config, _loop
 from robustlr.training._folder import RunFolder
 from tests.helpers import KEY, assert_close
 
+DEVICES = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 MODELS = "tests.training.user_models"
 SMALL = Config(
     model=f"{MODELS}:small", epochs=3, rank=8, tolerance=0.6, learning_rate=0.01, augment="shift", attack_examples=0
@@ -50,7 +51,7 @@ def test_the_report_describes_the_model_that_loads(run, request):
     folder, report = request.getfixturevalue(run)
     model, test, size = training.load(folder), data.load("digits").test, report["compression"]
     assert report == json.loads((folder / "report.json").read_text())
-    assert (report["format_version"], report["privacy"], report["environment"]["devices"]) == (1, None, "4 x cpu")
+    assert (report["format_version"], report["privacy"], report["environment"]["devices"]) == (1, None, DEVICES)
     assert report["clean_accuracy"] == np.mean(np.argmax(model(test.x), -1) == test.y) > 0.6
     assert size["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.params))
     assert size["dense_parameters"] == sum(leaf.size for leaf in jax.tree.leaves(robustlr.densify(model.params)))

@@ -1,0 +1,66 @@
+"""The commands and their flags."""
+
+import argparse
+import dataclasses
+from importlib import metadata
+from typing import Any, NoReturn
+
+from robustlr import training
+from robustlr.attacks._ensemble import ENSEMBLES
+from robustlr.attacks._threat import NORMS
+from robustlr.training._config import flag
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"robustlr: error: {message}. See `{self.prog} --help`.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="robustlr", description="Make a model small and robust, and measure both.", allow_abbrev=False)
+    top.add_argument("--version", action="version", version=metadata.version("robustlr"))
+    commands = top.add_subparsers(dest="command", required=True)
+    shared: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
+    description = "Train a model and report its size, accuracy and robustness. The same command again resumes."
+    _train(commands.add_parser("train", help="train a model and write its report", description=description, **shared))
+    description = "Attack finished runs and add the figures to their reports. The same command again resumes."
+    _evaluate(
+        commands.add_parser("evaluate", help="run AutoAttack on finished runs", description=description, **shared)
+    )
+    return top
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", default="runs/train", metavar="RUN", help="the run folder (default: runs/train)")
+    forms: dict[type, dict[str, Any]] = {bool: {"action": argparse.BooleanOptionalAction}, tuple: _RADII}
+    for field in dataclasses.fields(training.Config):
+        kind, text = field.metadata["kind"], field.metadata["help"]
+        metavar = None if "choices" in field.metadata else {int: "N", float: "X"}.get(kind)
+        form = forms.get(kind, {"type": kind, "choices": field.metadata.get("choices"), "metavar": metavar})
+        command.add_argument(
+            flag(field.name), help=text if field.default is None else f"{text} (default: {field.default})", **form
+        )
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run folder; several are set side by side")
+    add("--eps", help="radii in the units of the data, such as 8/255 (default: the run's middle one)", **_RADII)
+    add("--norm", choices=NORMS, help="the norm (default: the run's)")
+    add("--ensemble", choices=ENSEMBLES, help="a version of AutoAttack, or the weaker quick one (default: standard)")
+    add("--limit", type=int, metavar="N", help="how many random test examples to attack (default: 1000)")
+    add("--seed", type=int, metavar="N", help="decides those examples and the attacks' draws (default: 0)")
+    add("--data", help="where the run's data is, if it has moved")
+    add("--batch-size", type=int, metavar="N", help="examples per step; lower it if memory runs out")
+    add("--out", metavar="PAGE", help="the page that compares runs (default: comparison.html beside the first)")
+
+
+def _radius(text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"expected a number or a fraction such as 8/255, got {text!r}") from None
+
+
+_RADII: dict[str, Any] = {"type": _radius, "nargs": "+", "metavar": "RADIUS"}

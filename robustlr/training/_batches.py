@@ -1,0 +1,165 @@
+"""The compiled programs of an evaluation. Each takes batches of one size, divided among the local devices."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr._tree import PyTree, is_array
+from robustlr.attacks._diagnostics import Diagnostics, examine
+from robustlr.attacks._losses import is_correct
+from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
+from robustlr.attacks._search import noise_key, run_keys
+from robustlr.attacks._threat import Bounds
+from robustlr.training._devices import Devices
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """All that attacks take but the examples. New arrays, keys and radii compile nothing new.
+
+    Attributes:
+        arrays, others, structure: The parameters' array leaves, their other leaves, and their tree.
+        trace: A digest of what `apply_fn` computes now. A function that closes over a module would otherwise go on
+            meaning that module's first weights and mode.
+    """
+
+    key: jax.Array
+    arrays: list[Any]
+    eps: Any
+    bounds: Bounds
+    apply_fn: ApplyFn = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+    others: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    norm: str = dataclasses.field(metadata={"static": True})
+    stochastic: bool = dataclasses.field(metadata={"static": True})
+    trace: str = dataclasses.field(default="", metadata={"static": True})
+
+    @classmethod
+    def of(cls, key: jax.Array, apply_fn: ApplyFn, params: PyTree, eps: Any, bounds: Bounds, **rest: Any) -> "Setting":
+        if not callable(apply_fn):
+            raise TypeError(f"apply_fn must be a function of (params, x), got {type(apply_fn).__name__}.")
+        leaves, structure = jax.tree.flatten(params)
+        arrays = [leaf if is_array(leaf) else None for leaf in leaves]
+        others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+        box = bounds and (np.asarray(bounds[0], float), np.asarray(bounds[1], float))
+        if not inspect.isroutine(apply_fn):  # A callable object may not be hashable, but its bound method is.
+            apply_fn = apply_fn.__call__  # type: ignore[operator]
+        return cls(key, arrays, np.float64(eps), box, apply_fn, structure, others, **rest)
+
+    @property
+    def params(self) -> PyTree:
+        leaves = (other if array is None else array for array, other in zip(self.arrays, self.others, strict=True))
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def pose(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Problem:
+        return pose(key, self.apply_fn, self.params, x, y, self.norm, self.eps, self.bounds, self.stochastic)
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Any function with the attacks' calling convention, as a stage of one run."""
+
+    attack: Callable[..., AttackResult]
+    chained = False
+
+    @property
+    def name(self) -> str:
+        function = self.attack.func if isinstance(self.attack, functools.partial) else self.attack
+        return getattr(function, "__name__", type(function).__name__).replace("_", "-")
+
+    def runs(self, classes: int) -> int:
+        return 1
+
+    def passes(self, classes: int) -> int:
+        return 1  # Unknown.
+
+    def alone(self, setting: Setting, key: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Attacks one example, so that its draws are its own. `vmap` makes a batch of them again."""
+        options = {name: getattr(setting, name) for name in ("norm", "eps", "bounds", "stochastic")}
+        result = self.attack(key, setting.apply_fn, setting.params, x[None], y[None], **options)
+        return result.adversarial[0], result.nonfinite_gradients[0]
+
+
+class Attempt(NamedTuple):
+    point: np.ndarray
+    broken: np.ndarray
+    length: np.ndarray
+    nonfinite: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """Runs the programs on up to `size` examples, given by index. Shorter batches are padded."""
+
+    setting: Setting
+    x: np.ndarray
+    y: np.ndarray
+    size: int
+    devices: Devices
+
+    def logits(self, index: np.ndarray) -> np.ndarray:
+        _, x, y = self._examples(index)
+        return self._unpad(_judge(self.setting, self.setting.key, x, y, x)[0], index)
+
+    def examine(self, index: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
+        """Whether each clean example is classified correctly, and the checks on it."""
+        return self._unpad(_examine(self.setting, *self._examples(index)), index)
+
+    def attempt(self, search: Any, index: np.ndarray, run: np.ndarray, carried: dict[int, np.ndarray]) -> Attempt:
+        """One run for each index, judged by a fresh forward pass."""
+        numbers, x, y = self._examples(index)
+        start = self._pad(np.stack([carried.get(i, self.x[i]) for i in index]).astype(x.dtype)) if carried else x
+        active = self.devices.spread(np.arange(self.size) < len(index))
+        point, nonfinite, key = _search(self.setting, search, numbers, x, y, self._pad(run), start, active)
+        point, key = self.devices.spread(point), self.devices.replicate(self.setting.key if key is None else key)
+        _, broken, length = _judge(self.setting, key, x, y, point)
+        return self._unpad(Attempt(point, broken, length, nonfinite), index)
+
+    def _examples(self, index: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
+        x = self.x[index].astype(np.promote_types(self.x.dtype, np.float32))
+        return self._pad(index.astype(np.int32)), self._pad(x), self._pad(self.y[index].astype(np.int32))
+
+    def _pad(self, rows: np.ndarray) -> jax.Array:
+        return self.devices.spread(rows[np.arange(self.size) % len(rows)])
+
+    def _unpad(self, tree: Any, index: np.ndarray) -> Any:
+        return jax.tree.map(lambda rows: np.asarray(rows)[: len(index)], tree)
+
+
+@jax.jit
+def _examine(setting: Setting, index: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Diagnostics]:
+    problem = setting.pose(setting.key, x, y)
+    return is_correct(problem.logits, y), examine(setting.key, problem, index)
+
+
+@functools.partial(jax.jit, static_argnames="search")
+def _search(
+    setting: Setting,
+    search: Any,
+    index: jax.Array,
+    x: jax.Array,
+    y: jax.Array,
+    run: jax.Array,
+    start: jax.Array,
+    active: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The points, their counts of non-finite gradient entries, and a stochastic model's key for the verdict."""
+    problem, keys = setting.pose(setting.key, x, y), run_keys(setting.key, search, index, run)
+    if isinstance(search, Function):
+        point, nonfinite = jax.vmap(functools.partial(search.alone, setting))(keys, x, y)
+    else:
+        point, _, nonfinite = search(problem, keys, run, start, active)
+    return point, nonfinite, noise_key(problem, keys, -1)
+
+
+@jax.jit
+def _judge(setting: Setting, key: jax.Array, x: jax.Array, y: jax.Array, point: jax.Array) -> tuple[Any, Any, Any]:
+    problem = setting.pose(key, point, y)
+    return problem.logits, jnp.logical_not(is_correct(problem.logits, y)), problem.threat.length(point - x)

@@ -1,0 +1,219 @@
+"""The driver over the attacks: any number of examples, in bounded memory, spending nothing on those already broken."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr._checks import check_integer
+from robustlr._tree import PyTree
+from robustlr.attacks._diagnostics import Diagnostics
+from robustlr.attacks._ensemble import EnsembleResult, adaptations, assemble
+from robustlr.attacks._losses import check_labels, check_logits
+from robustlr.attacks._problem import ApplyFn, AttackResult
+from robustlr.attacks._threat import Bounds, check_threat
+from robustlr.training._batches import Batches, Function, Setting
+from robustlr.training._devices import Devices
+from robustlr.training._digest import digest
+from robustlr.training._folder import locked
+from robustlr.training._progress import Progress
+from robustlr.training._scoreboard import Record, Scoreboard
+from robustlr.training._wording import duration, stage_name
+
+SAVE_SECONDS = 10.0
+_SAMPLE = 2  # Examples whose logits identify the model in a saved evaluation.
+
+
+def evaluate(
+    key: jax.Array,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    x: Any,
+    y: Any,
+    *,
+    norm: str,
+    eps: float,
+    ensemble: str | Sequence[str | Callable[..., AttackResult]] = "standard",
+    image_shape: Sequence[int] | None = None,
+    channels_first: bool | None = None,
+    bounds: Bounds = (0.0, 1.0),
+    stochastic: bool = False,
+    batch_size: int | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> EnsembleResult:
+    """Runs AutoAttack, or other attacks in series, over a data set on all local devices.
+
+    The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size. It holds
+    NumPy arrays. Calling again with the same `apply_fn` object and new parameters or radius compiles nothing.
+
+    Args:
+        key, apply_fn, params, x, y, norm, eps, image_shape, channels_first, bounds, stochastic: As in
+            `attacks.autoattack`. `x` may be a memory map.
+        ensemble: As in `attacks.autoattack`. A list may also hold functions with the attacks' calling convention,
+            such as `functools.partial(attacks.pgd, steps=50)`.
+        batch_size: Examples in one step, over all devices. The default suits the device and the input's size.
+        folder: Where to save progress every few seconds. The same call again resumes from it, or returns the
+            finished result; another call is refused.
+        progress: Whether to show a time estimate, progress and warnings on standard error.
+    """
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params, x, y, eps))):
+        raise TypeError("evaluate cannot be traced. Inside jit, use robustlr.attacks.autoattack.")
+    if isinstance(ensemble, list | tuple):
+        ensemble = [Function(stage) if callable(stage) else stage for stage in ensemble]  # type: ignore[misc]
+    label, searches = assemble(ensemble, image_shape, channels_first)  # type: ignore[arg-type]
+    x, y, devices = np.asarray(x), np.asarray(y), Devices()
+    check_threat(x, norm, eps, bounds)
+    size = _batch_size(batch_size, x, devices)
+    setting = Setting.of(key, apply_fn, params, eps, bounds, norm=norm, stochastic=stochastic)
+    setting, classes = _traced(setting, jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x.dtype, "float32")))
+    check_labels(y, len(x), classes)
+    notes = adaptations(searches, x.shape[1:], classes)
+
+    batches, board = Batches(devices.replicate(setting), x, y, size, devices), Scoreboard.new(x)
+    with _saving(folder, board, batches, searches) as save:
+        _Driver(batches, board, searches, classes, save, Progress(progress)).finish()
+    return EnsembleResult(
+        adversarial=board.adversarial,
+        robust=board.standing,
+        nonfinite_gradients=board.nonfinite,
+        survived=np.minimum(board.survived, board.stage),
+        perturbation=board.perturbation,
+        diagnostics=Diagnostics(**board.checks),
+        attack=label,
+        stages=("clean", *(search.name for search in searches)),
+        notes=notes,
+    )
+
+
+class _Driver:
+    def __init__(
+        self,
+        batches: Batches,
+        board: Scoreboard,
+        searches: Sequence[Any],
+        classes: int,
+        save: Callable[[], None],
+        progress: Progress,
+    ) -> None:
+        self._batches, self._board, self._searches, self._classes = batches, board, searches, classes
+        self._save, self._progress = save, progress
+
+    def finish(self) -> None:
+        board = self._board
+        if board.stage > len(self._searches):
+            return
+        if board.stage:
+            self._progress.say(f"Resuming in {stage_name(self._searches[board.stage - 1].name)}.")
+        else:
+            self._examine()
+        for finding in Diagnostics(**board.checks).warnings:
+            self._progress.say(f"Warning: {finding.message}")
+        self._estimate()
+        with self._progress.share_bar(self._passes_left()) as bar:
+            for search in self._searches[board.stage - 1 :]:
+                began = time.monotonic()
+                bar.set_description_str(stage_name(search.name), refresh=False)
+                for _ in self._attack(search):
+                    bar.total = bar.n + search.passes(self._classes) + self._passes_left()
+                    bar.set_postfix_str(f"{board.standing.mean():.1%} stand", refresh=False)
+                    bar.update(search.passes(self._classes))
+                self._end_stage(search.name, began)
+
+    def _examine(self) -> None:
+        board, size, began = self._board, self._batches.size, time.monotonic()
+        for start in range(0, len(board.survived), size):
+            index = np.arange(start, min(start + size, len(board.survived)))
+            board.survived[index], diagnostics = self._batches.examine(index)
+            for name, mask in board.checks.items():
+                mask[index] = getattr(diagnostics, name)
+        self._end_stage("clean", began)
+
+    def _attack(self, search: Any) -> Iterator[None]:
+        """Yields after each batch."""
+        board, runs, saved = self._board, search.runs(self._classes), time.monotonic()
+        while len((batch := board.next_batch(self._batches.size, runs, search.chained))[0]):
+            attempt = self._batches.attempt(search, *batch, board.carried)
+            for index, run, *outcome in zip(batch[0].tolist(), batch[1], *attempt, strict=True):
+                board.record(index, *outcome, carry=search.chained and run + 1 < runs)  # type: ignore[misc]
+            if time.monotonic() - saved >= SAVE_SECONDS:
+                self._save()
+                saved = time.monotonic()
+            yield
+
+    def _end_stage(self, name: str, began: float) -> None:
+        self._board.next_stage()
+        self._save()
+        share, took = self._board.standing.mean(), duration(time.monotonic() - began)
+        self._progress.say(f"{stage_name(name):<9} {share:6.1%}  ({took})")
+
+    def _passes_left(self) -> int:
+        """Over whole batches, if no more examples break."""
+        board, total = self._board, 0
+        done = board.next_run[board.standing]
+        for search in self._searches[board.stage - 1 :]:
+            left = search.runs(self._classes) - done
+            batches = max(math.ceil(left.sum() / self._batches.size), left.max(initial=0) if search.chained else 0)
+            total, done = total + int(batches) * search.passes(self._classes), 0 * done
+        return total
+
+    def _estimate(self) -> None:
+        if not self._progress.enabled or any(isinstance(search, Function) for search in self._searches):
+            return
+        seconds = []
+        for _ in range(3):
+            began = time.monotonic()
+            self._batches.logits(np.arange(min(self._batches.size, len(self._board.survived))))
+            seconds.append(time.monotonic() - began)
+        estimate = duration(min(seconds) * self._passes_left())
+        self._progress.say(f"The attacks take about {estimate} if no example breaks, and less as they do.")
+
+
+def _batch_size(given: int | None, x: np.ndarray, devices: Devices) -> int:
+    """A CPU is fastest when a batch's activations stay in its cache, and an accelerator when it is full."""
+    if given is not None:
+        check_integer("batch_size", given)
+        return -(-given // devices.count) * devices.count
+    entries, least, most = (2**16, 8, 64) if devices.platform == "cpu" else (2**22, 32, 1024)
+    fitting = 2 ** math.floor(math.log2(np.clip(entries / x[0].size, least, most)))
+    return devices.count * min(fitting, 2 ** math.ceil(math.log2(math.ceil(len(x) / devices.count))))
+
+
+def _traced(setting: Setting, x: jax.ShapeDtypeStruct) -> tuple[Setting, int]:
+    """`setting` with its `trace`, and the number of classes."""
+
+    def logits(setting: Setting, x: jax.Array) -> jax.Array:
+        out = setting.apply_fn(setting.params, x, *[setting.key] * setting.stochastic)
+        check_logits(out, len(x))
+        return out
+
+    jaxpr, out = jax.make_jaxpr(logits, return_shape=True)(setting, x)
+    trace = digest([re.sub(r"0x\w+", "", str(jaxpr)), jaxpr.consts])
+    return dataclasses.replace(setting, trace=trace), out.shape[1]
+
+
+@contextlib.contextmanager
+def _saving(
+    folder: str | os.PathLike[str] | None, board: Scoreboard, batches: Batches, searches: Sequence[Any]
+) -> Iterator[Callable[[], None]]:
+    """Restores `board` from the folder, and gives the function that saves it there."""
+    if folder is None:
+        yield board.unsaved.clear
+        return
+    setting, path = batches.setting, Path(folder).expanduser()
+    identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
+    sample = np.concatenate([batches.logits(np.array([i])) for i in range(min(_SAMPLE, len(batches.x)))])
+    record = Record(path, identity, sample[:0] if setting.stochastic else sample)
+    with locked(path, "folder"):
+        record.restore(board)
+        yield functools.partial(record.save, board)

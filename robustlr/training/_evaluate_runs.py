@@ -1,0 +1,147 @@
+"""Attacks finished runs on their test splits, and adds the figures to their reports."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr import data
+from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.attacks._ensemble import ENSEMBLES, LABELS, EnsembleResult
+from robustlr.attacks._threat import NORMS, oversized_radius
+from robustlr.data._dataset import fingerprint
+from robustlr.training import _pictures
+from robustlr.training._config import default_radii
+from robustlr.training._evaluate import evaluate
+from robustlr.training._folder import RunFolder, write_whole
+from robustlr.training._progress import Progress
+from robustlr.training._publish import EVALUATIONS, publish, read_evaluation
+from robustlr.training._trained import Trained, load
+from robustlr.training._wording import ATTACK_NAMES, interval, threat
+
+Path = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    folder: RunFolder
+    config: dict[str, Any]
+    model: Trained
+    examples: data.Split
+    bounds: tuple[float, float] | None
+    default_radii: dict[str, tuple[float, ...]]
+
+
+def evaluate_runs(
+    runs: Path | Sequence[Path],
+    *,
+    eps: float | Sequence[float] | None = None,
+    norm: str | None = None,
+    ensemble: str = "standard",
+    limit: int = 1000,
+    seed: int = 0,
+    data: Path | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> list[list[dict[str, Any]]]:
+    """Attacks each run's model and adds the figures to its report: `robustlr evaluate` in Python.
+
+    The same call again resumes, and repeats nothing that is finished. Every run is checked before any is attacked.
+
+    Args:
+        runs: One finished run folder, or several.
+        eps: One radius or several. By default the middle one of the first run's (the lower, of two).
+        norm: By default the first run's.
+        ensemble: `"standard"`, `"plus"`, `"rand"` or `"quick"`; see `attacks.autoattack`.
+        limit: How many random test examples to attack.
+        seed: Decides those examples and the attacks' draws. Runs with one test split get the same examples.
+        data: Where the runs' data is, if it has moved.
+        batch_size, progress: As in `evaluate`.
+
+    Returns:
+        For each run, a row of its report's `robust_accuracy` for each radius.
+    """
+    check_choice("--ensemble", ensemble, ENSEMBLES)
+    check_integer("--limit", limit)
+    check_integer("--seed", seed, low=0)
+    check_number("--seed", seed, below=2**32)
+    if batch_size is not None:
+        check_integer("--batch-size", batch_size)
+    if norm is not None:
+        check_choice("--norm", norm, NORMS)
+    opened = [_open(run, data, limit, seed) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not opened:
+        raise ValueError("runs must name at least one run folder, got none.")
+    norm = norm or opened[0].config["norm"]
+    radii = _radii(opened, norm, eps)
+    options = {"norm": norm, "ensemble": ensemble, "batch_size": batch_size, "progress": progress}
+    return [[_evaluate(run, radius, seed, options) for radius in radii] for run in opened]
+
+
+def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
+    folder = RunFolder(path)
+    description = folder.read_json("run.json")
+    if description is None or folder.read_json("report.json") is None:
+        raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
+    config = description["config"]
+    source = config["data"] if source is None else os.fspath(source)
+    if source != "digits" and not os.path.exists(os.path.expanduser(source)):
+        raise ValueError(f"The data of {str(path)!r} is not at {source!r}. Say where it is with --data.")
+    dataset = data.load(source, validation=config["validation"], seed=config["seed"])
+    if fingerprint(dataset) != description["data"]["sha256"]:
+        raise ValueError(f"{source!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
+    examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])
+    radii = {norm: default_radii(dataset, norm) for norm in NORMS}
+    if own := tuple(eps for eps in config["eps"] if eps):
+        radii[config["norm"]] = own
+    return _Run(folder, config, load(path), examples, dataset.bounds, radii)
+
+
+def _radii(runs: list[_Run], norm: str, eps: float | Sequence[float] | None) -> list[float]:
+    if eps is None:
+        known = runs[0].default_radii[norm]
+        eps = known[(len(known) - 1) // 2]
+    radii: list[Any] = list(eps) if isinstance(eps, list | tuple) else [eps]
+    for radius in radii:
+        check_number("--eps", radius)
+        for run in runs:
+            if problem := oversized_radius(run.model.input_shape, norm, radius, run.bounds):
+                raise ValueError(f"--eps {problem}")
+    return sorted(set(map(float, radii)))
+
+
+def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict[str, Any]:
+    folder, model, say = run.folder, run.model, Progress(options["progress"]).say
+    row = {"attack": LABELS[options["ensemble"]], "norm": options["norm"], "eps": eps}
+    name = f"{EVALUATIONS}/{row['attack']}-{row['norm']}-{eps:.9g}-{len(run.examples)}-seed{seed}"
+    if read_evaluation(folder, name) is None:
+        say(f"{folder.path}: {ATTACK_NAMES[row['attack']]} at {threat(row)} on {len(run.examples):,} test examples.")
+        x, y, key = run.examples.inputs(), run.examples.y, jax.random.key(np.uint32(seed))
+        layout: dict[str, Any] = {"bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
+        result = evaluate(key, model.apply_fn, model.params, x, y, eps=eps, **layout, **options)
+        if (shown := np.flatnonzero((result.survived > 0) & ~result.robust)[: _pictures.MOST]).size:
+            points = result.adversarial[shown]
+            truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], np.argmax(model(points), -1)))
+            picture = _pictures.pictures(x[shown], points, truths, answers)
+            write_whole(folder.path / name / "pictures.png", picture)
+        folder.write_json(f"{name}/result.json", row | _figures(result) | {"seed": seed})
+    with folder.locked(wait=True):
+        publish(folder, folder.read_json("report.json") or {})
+    return read_evaluation(folder, name)
+
+
+def _figures(result: EnsembleResult) -> dict[str, Any]:
+    examples = len(result.robust)
+    return {
+        "accuracy": result.accuracy,
+        "examples": examples,
+        "steps": None,
+        "nonfinite_examples": int(np.count_nonzero(result.nonfinite_gradients)),
+        "interval": interval(result.accuracy, examples),
+        "stages": [{"name": name, "accuracy": accuracy} for name, accuracy in result.accuracies.items()],
+        "largest_perturbation": float(result.perturbation.max()),
+        "warnings": [dataclasses.asdict(finding) for finding in result.warnings],
+    }

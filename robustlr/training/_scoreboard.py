@@ -1,0 +1,156 @@
+"""Where an evaluation stands: what became of each example, which runs come next, and how to save and resume that."""
+
+import dataclasses
+import io
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from robustlr.attacks._diagnostics import Diagnostics
+from robustlr.training._folder import write_whole
+from robustlr.training._storage import check_version
+
+FORMAT_VERSION = 1
+_CHECKS = [field.name for field in dataclasses.fields(Diagnostics)]
+_COUNTS = "survived", "next_run", "nonfinite", "perturbation"
+
+
+@dataclasses.dataclass
+class Scoreboard:
+    """A few numbers for each example, beside the points themselves.
+
+    Attributes:
+        adversarial: The clean inputs, with a misclassified point in place of each that was broken.
+        stage: How many stages are finished, the clean pass included.
+        survived: How many of those each example passed, and one more while it holds out in the current stage.
+        next_run: Each example's next run in the current stage.
+        carried: The points of the examples that are between two runs of a chained attack. A batch at most.
+        unsaved: The examples that were broken since the last save.
+    """
+
+    adversarial: np.ndarray
+    stage: int
+    survived: np.ndarray
+    next_run: np.ndarray
+    nonfinite: np.ndarray
+    perturbation: np.ndarray
+    checks: dict[str, Any]
+    carried: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    unsaved: list[int] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def new(cls, x: np.ndarray) -> Self:
+        adversarial = np.array(x, np.promote_types(x.dtype, np.float32))
+        survived, next_run, nonfinite = np.zeros((3, len(x)), np.int32)
+        checks = {name: np.zeros(len(x), bool) for name in _CHECKS}
+        return cls(adversarial, 0, survived, next_run, nonfinite, np.zeros(len(x), np.float32), checks)
+
+    @property
+    def standing(self) -> np.ndarray:
+        return self.survived > self.stage
+
+    def next_stage(self) -> None:
+        self.survived += self.standing
+        self.stage += 1
+        self.next_run[:] = 0
+
+    def next_batch(self, size: int, runs: int, chained: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Up to `size` pairs of an example and a run; none once the stage is finished.
+
+        Independent runs go to every example before any gets another, since the first break the most. Spare
+        places take later runs. Chained runs go first to the examples that have begun, so few are ever under way.
+        """
+        waiting = np.flatnonzero(self.standing & (self.next_run < runs))
+        waiting = waiting[np.argsort(self.next_run[waiting] * (-1 if chained else 1), kind="stable")[:size]]
+        run = self.next_run[waiting] + np.arange(1 if chained else runs, dtype=np.int32)[:, None]
+        return np.broadcast_to(waiting, run.shape)[run < runs][:size], run[run < runs][:size]
+
+    def record(self, index: int, point: np.ndarray, broken: bool, length: float, nonfinite: int, carry: bool) -> None:
+        """Enters an example's next run, unless an earlier one has broken it."""
+        if self.survived[index] <= self.stage:
+            return
+        self.next_run[index] += 1
+        self.nonfinite[index] += nonfinite
+        self.carried.pop(index, None)
+        if broken:
+            self.adversarial[index], self.perturbation[index], self.survived[index] = point, length, self.stage
+            self.unsaved.append(index)
+        elif carry:
+            self.carried[index] = point.copy()
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A scoreboard on disk. Broken examples' points are written before the small file that refers to them.
+
+    Attributes:
+        digest: Of everything that decides the result, but for the model's code.
+        logits: Those of a few clean inputs, which stand in for that code.
+    """
+
+    folder: Path
+    digest: str
+    logits: np.ndarray
+
+    def save(self, board: Scoreboard) -> None:
+        if board.unsaved:
+            like, path = board.adversarial, self.folder / "points.npy"
+            # A file that is still empty, or has only half a header, holds no example that was saved.
+            mode = "r+" if np.count_nonzero(_broken(board)) > len(board.unsaved) else "w+"
+            points = np.lib.format.open_memmap(path, mode, like.dtype, like.shape)
+            for index in board.unsaved:
+                points[index] = like[index]
+            points.flush()
+        arrays: dict[str, Any] = {name: getattr(board, name) for name in ("stage", *_COUNTS)} | board.checks
+        arrays |= {"carried_index": list(board.carried), "carried": list(board.carried.values())}
+        buffer = io.BytesIO()
+        np.savez(buffer, format_version=FORMAT_VERSION, digest=self.digest, logits=self.logits, **arrays)
+        write_whole(self.folder / "progress.npz", buffer.getvalue())
+        board.unsaved.clear()
+
+    def restore(self, board: Scoreboard) -> None:
+        """Brings a new scoreboard to where the saved one stood, if there is one."""
+        if not (path := self.folder / "progress.npz").exists():
+            if any(not entry.name.startswith(".") for entry in self.folder.iterdir()):
+                raise ValueError(f"{str(self.folder)!r} holds files that are not an evaluation. Choose a new folder.")
+            return
+        try:
+            with np.load(path) as file:
+                saved = dict(file)
+            version = saved["format_version"]
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise self._damaged(path) from None
+        check_version(version, FORMAT_VERSION, path)
+        if saved["digest"] != self.digest or not self._same_model(saved["logits"]):
+            raise ValueError(
+                f"{str(self.folder)!r} holds an evaluation with another model, key, data or options. "
+                "Repeat that call to resume it, or choose a new folder."
+            )
+        board.stage, board.checks = int(saved["stage"]), {name: saved[name] for name in _CHECKS}
+        board.survived, board.next_run, board.nonfinite, board.perturbation = (saved[name] for name in _COUNTS)
+        board.carried = dict(zip(saved["carried_index"].tolist(), saved["carried"], strict=True))
+        if _broken(board).any():
+            self._read_points(board)
+
+    def _read_points(self, board: Scoreboard) -> None:
+        path = self.folder / "points.npy"
+        try:
+            points = np.load(path, mmap_mode="r")
+            for index in np.flatnonzero(_broken(board)):
+                board.adversarial[index] = points[index]
+        except (ValueError, IndexError, EOFError, FileNotFoundError):
+            raise self._damaged(path) from None
+
+    def _same_model(self, logits: np.ndarray) -> bool:
+        """Within what other hardware's rounding explains."""
+        tolerance = 0.02 * np.nan_to_num(np.abs(logits)).max(initial=0)
+        return logits.shape == self.logits.shape and np.allclose(logits, self.logits, 0, tolerance, equal_nan=True)
+
+    def _damaged(self, path: Path) -> ValueError:
+        return ValueError(f"{str(path)!r} is missing or damaged. Remove {str(self.folder)!r} to evaluate again.")
+
+
+def _broken(board: Scoreboard) -> np.ndarray:
+    return (board.survived > 0) & ~board.standing
