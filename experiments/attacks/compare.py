@@ -1,0 +1,117 @@
+"""Sets robustlr's attacks beside pyautoattack and foolbox, in strength and time. It needs the `peers` extra.
+
+    python -m experiments.attacks.compare --data mnist.npz --out runs/attacks/mnist
+
+It trains a small network adversarially, and has each side attack the same weights in a fresh process. One judge
+scores both sides' points. Run it while nothing else runs. The same command again keeps what it has finished.
+"""
+
+import argparse
+import concurrent.futures
+import importlib
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.attacks.subjects import SCALES, Weights, subject_for
+from experiments.tables import write_table
+
+ATTACKS = {
+    "standard": "AutoAttack",
+    "apgd-ce": "APGD-CE",
+    "apgd-t": "APGD-T",
+    "fab-t": "FAB-T",
+    "square": "Square",
+    "pgd": "PGD, beside foolbox",
+}
+HEADER = ["Attack", "Radius", "Images", "Clean %", "Ours %", "Peer %", "Ours, s", "Peer, s", "Peer's time / ours"]
+_PGD_ROUNDS = 5
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--data", default="digits", help="grey or colour images; the first test images are attacked")
+    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS), help="none only trains")
+    parser.add_argument("--out", type=Path, default=Path("runs/attacks"), help="a network.npz in it is used as it is")
+    arguments = parser.parse_args(argv)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share an accelerator.
+    from experiments.attacks import ours  # Not at the top, where every worker would load JAX.
+    from robustlr import data
+
+    dataset, scale, out = data.load(arguments.data, validation=0), SCALES[arguments.scale], arguments.out
+    if dataset.bounds is None:
+        parser.error(f"--data must hold images, got examples of shape {dataset.input_shape}")
+    settings = {"scale": arguments.scale, "input_shape": list(dataset.input_shape), "device": ours.device()}
+    settings["versions"] = {name: metadata.version(name) for name in ("jax", "torch", "pyautoattack", "foolbox")}
+    path = out / "comparison.json"
+    record: Any = {"format_version": 1, "settings": settings, "results": {}}
+    if path.exists() and (record := json.loads(path.read_text()))["settings"] != settings:
+        parser.error(f"{path} was measured with other settings; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    if not (out / "network.npz").exists():
+        np.savez(out / "partial.npz", allow_pickle=False, **ours.train(dataset, scale.training_steps))
+        (out / "partial.npz").replace(out / "network.npz")
+    weights = dict(np.load(out / "network.npz"))
+
+    for attack in arguments.attacks:
+        test = dataset.test.take(slice(scale.ensemble_examples if attack == "standard" else scale.single_examples))
+        for norm, eps in subject_for(test.x).threats:
+            if (name := f"{attack}, {norm}") not in record["results"]:
+                print(f"Measuring {name}", flush=True)
+                record["results"][name] = _measure(attack, weights, test.inputs(), test.y, norm, eps)
+                path.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
+                path.with_suffix(".partial").replace(path)
+    print(write_table(out / "comparison", HEADER, [_row(result) for result in record["results"].values()]))
+
+
+def _measure(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> dict[str, Any]:
+    import jax
+
+    from experiments.attacks.ours import network
+
+    def correct(points: np.ndarray) -> np.ndarray:
+        with jax.default_matmul_precision("highest"):
+            return np.argmax(network(weights, points), -1) == y
+
+    result = {"attack": attack, "norm": norm, "eps": eps, "examples": len(y), "clean": correct(x).mean()}
+    for side in ("ours", "peers"):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            points, seconds = worker.submit(_attack, side, attack, weights, x, y, norm, eps).result()
+        lengths = np.linalg.norm((points - x).reshape(len(x), -1), np.inf if norm == "linf" else 2, axis=1)
+        if lengths.max() > eps * (1 + 1e-4) or not 0 <= points.min() <= points.max() <= 1:
+            raise RuntimeError(f"The points of {side} are not feasible: the largest change is {lengths.max()}.")
+        result[side] = {"accuracy": np.mean(correct(x) & correct(points)), "seconds": round(seconds, 4)}
+    return result
+
+
+def _attack(side: str, attack: str, *problem: Any) -> tuple[np.ndarray, float]:
+    """The time is that of a first call, compilation included. PGD's is the median of later calls."""
+    call = importlib.import_module(f"experiments.attacks.{side}").prepare(attack, *problem)
+    seconds = []
+    for _ in range(1 + _PGD_ROUNDS * (attack == "pgd")):
+        start = time.perf_counter()
+        points = call()
+        seconds.append(time.perf_counter() - start)
+    return points, statistics.median(seconds[1:] or seconds)
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    from robustlr.training._wording import threat
+
+    ours, peer = result["ours"], result["peers"]
+    accuracies = (f"{100 * accuracy:.1f}" for accuracy in (result["clean"], ours["accuracy"], peer["accuracy"]))
+    times = (f"{seconds:.3g}" for seconds in (ours["seconds"], peer["seconds"], peer["seconds"] / ours["seconds"]))
+    return [ATTACKS[result["attack"]], threat(result), str(result["examples"]), *accuracies, *times]
+
+
+if __name__ == "__main__":
+    main()
