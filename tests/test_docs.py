@@ -1,6 +1,7 @@
 """The manual's examples run, and its references are whole."""
 
 import dataclasses
+import inspect
 import re
 import shlex
 
@@ -25,11 +26,12 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_every_command_has_valid_options():
-    commands = re.findall(r"^(?:\S*/)?robustlr (train.*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
+    commands = re.findall(r"^(?:\S*/)?robustlr ((?:train|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
     assert commands
     for line in commands:
         options = vars(parser().parse_args(shlex.split(line, comments=True)))
-        training.Config(**{name: value for name, value in options.items() if name not in ("command", "out")})
+        if options.pop("command") == "train":
+            training.Config(**{name: value for name, value in options.items() if name != "out"})
 
 
 def test_every_flag_and_public_name_is_documented():
@@ -38,6 +40,12 @@ def test_every_flag_and_public_name_is_documented():
     assert [
         name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", PAGES["api.md"])
     ] == []
+
+
+def test_every_flag_of_evaluate_and_every_check_is_documented():
+    flags = [flag(name) for name in inspect.signature(training.evaluate_runs).parameters if name not in ("runs", "progress")]
+    checks = [field.name for field in dataclasses.fields(robustlr.attacks.Diagnostics)]
+    assert [name for name in flags + checks if f"`{name}`" not in PAGES["robustness.md"]] == []
 
 
 def test_links_resolve():

@@ -71,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 path.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
                 path.with_suffix(".partial").replace(path)
     print(write_table(out / "comparison", HEADER, [_row(result) for result in record["results"].values()]))
+    if record["results"]:
+        _plot(out / "comparison.png", list(record["results"].values()))
 
 
 def _measure(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> dict[str, Any]:
@@ -111,6 +113,24 @@ def _row(result: dict[str, Any]) -> list[str]:
     accuracies = (f"{100 * accuracy:.1f}" for accuracy in (result["clean"], ours["accuracy"], peer["accuracy"]))
     times = (f"{seconds:.3g}" for seconds in (ours["seconds"], peer["seconds"], peer["seconds"] / ours["seconds"]))
     return [ATTACKS[result["attack"]], threat(result), str(result["examples"]), *accuracies, *times]
+
+
+def _plot(path: Path, results: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure, places = Figure(figsize=(9, 1.2 + 0.45 * len(results)), layout="constrained"), np.arange(len(results))
+    strength, times = figure.subplots(1, 2, sharey=True)
+    for side, label, shift, colour in (("ours", "robustlr", -0.2, "#2a6fbb"), ("peers", "peer", 0.2, "#9aa3b0")):
+        for axes, key, factor in ((strength, "accuracy", 100), (times, "seconds", 1)):
+            values = [factor * result[side][key] for result in results]
+            axes.bar_label(axes.barh(places + shift, values, 0.4, color=colour, label=label), fmt="%.3g", padding=2)
+            axes.spines[["top", "right"]].set_visible(False)
+    strength.set_yticks(places, [", ".join(_row(result)[:2]) for result in results])
+    strength.set(xlabel="Accuracy under attack, % (lower is stronger)", xlim=(0, 100))
+    strength.invert_yaxis()
+    times.set(xlabel="Seconds")
+    times.legend(frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Subject:
     threats: tuple[tuple[str, float], ...]
 
 
-# On MNIST 0.5 million multiply-adds, and on CIFAR-10 9.7 million.
+# On MNIST 0.6 million multiply-adds, and on CIFAR-10 9.7 million.
 GREY = Subject((Convolution(16, 4, 2), Convolution(32, 4, 2)), 100, (("linf", 0.3), ("l2", 2.0)))
 COLOUR = Subject(
     (Convolution(32, 3, 1), Convolution(64, 3, 2), Convolution(64, 3, 2), Convolution(128, 3, 2)),

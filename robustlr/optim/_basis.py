@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project
-from robustlr.optim._state import Limits
+from robustlr.optim._state import Limits, Weights
 from robustlr.weights._lowrank import Factors, LowRank, count_parameters, layout_of
 
 _BISECTIONS = 40
@@ -52,7 +52,7 @@ def augment(weight: Factors, gradient: Factors, ranks: jax.Array) -> tuple[Facto
 
 
 def plan_truncation(
-    weights: dict[str, Factors],
+    weights: Weights,
     ranks: dict[str, jax.Array],
     limits: dict[str, Limits],
     tolerance: jax.Array,

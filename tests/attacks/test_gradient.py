@@ -107,7 +107,7 @@ def test_a_factored_model_is_attacked_like_its_dense_form_with_no_convolution_in
     params, options = robustlr.factorize(convnet, convnet_params(), x, rank=3), {"norm": "l2", "eps": 0.5, "steps": 3}
     ours = attack(pgd, robustlr.factored(convnet, convolutions="native"), **options)
     assert_close(ours(params, x, y), attack(pgd, convnet, **options)(robustlr.densify(params), x, y))
-    assert "stablehlo.convolution" not in ours.lower(params, x, y).as_text()
+    assert "stablehlo.convolution" not in jax.export.export(ours, platforms=["cpu"])(params, x, y).mlir_module()
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,14 @@ def one_device():
     return cycle(jax.jit(step), start())
 
 
+@pytest.mark.cpu
 def test_sharded_jit(one_device):
     mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
     place = functools.partial(jax.device_put, device=NamedSharding(mesh, P("data")))
     assert_close(cycle(jax.jit(step), jax.device_put(start(), NamedSharding(mesh, P())), place), one_device, 1e-4)
 
 
+@pytest.mark.cpu
 def test_pmap(one_device):
     def first_of_identical_replicas(x):
         np.testing.assert_array_equal(x, np.broadcast_to(x[0], x.shape))

@@ -92,3 +92,18 @@ def test_the_benchmark_runs_and_resumes(tmp_path):
     (results,) = json.loads((tmp_path / "steps.json").read_text())["results"].values()
     assert list(results) == cases and all(r["milliseconds"][0] > 0 and r["peak_bytes"] > 0 for r in results.values())
     assert "Timing" not in run(command, cwd=ROOT).stdout
+
+
+def test_the_comparison_of_attacks_runs_and_resumes_on_one_network(tmp_path):
+    from experiments.attacks import ours, peers, subjects
+
+    x = np.random.default_rng(0).random((200, 8, 8, 3), np.float32)
+    np.savez(tmp_path / "colour.npz", x=x, y=x.mean((1, 2)).argmax(-1))
+    options = ["--data", tmp_path / "colour.npz", "--scale", "smoke", "--attacks", "apgd-ce", "pgd", "--out", tmp_path]
+    command = [sys.executable, "-m", "experiments.attacks.compare", *options]
+    assert "foolbox" in run(command, cwd=ROOT).stdout and "Measuring" not in run(command, cwd=ROOT).stdout
+    for result in json.loads((tmp_path / "comparison.json").read_text())["results"].values():
+        assert result["ours"]["accuracy"] <= result["peers"]["accuracy"] <= result["clean"]
+    weights = dict(np.load(tmp_path / "network.npz"))
+    theirs = peers.Network(subjects.COLOUR, weights)(peers.torch.from_numpy(x).permute(0, 3, 1, 2))
+    assert_close(theirs.numpy(), ours.network(weights, x))

@@ -212,6 +212,7 @@ def test_forward_mode_and_per_example_gradients(net):
     assert_close(*(jax.jit(lambda m=m: derivatives(m))() for m in (robustlr.factored(convnet), dense)))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("how", ["explicit mesh", "shard_map"])
 def test_gradients_on_a_mesh(net, how):
     params, x = net
