@@ -26,7 +26,9 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_every_command_has_valid_options():
-    commands = re.findall(r"^(?:\S*/)?robustlr ((?:train|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
+    commands = re.findall(
+        r"^(?:\S*/)?robustlr ((?:train|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M
+    )
     assert commands
     for line in commands:
         options = vars(parser().parse_args(shlex.split(line, comments=True)))
@@ -43,7 +45,9 @@ def test_every_flag_and_public_name_is_documented():
 
 
 def test_every_flag_of_evaluate_and_every_check_is_documented():
-    flags = [flag(name) for name in inspect.signature(training.evaluate_runs).parameters if name not in ("runs", "progress")]
+    flags = [
+        flag(name) for name in inspect.signature(training.evaluate_runs).parameters if name not in ("runs", "progress")
+    ]
     checks = [field.name for field in dataclasses.fields(robustlr.attacks.Diagnostics)]
     assert [name for name in flags + checks if f"`{name}`" not in PAGES["robustness.md"]] == []
 

@@ -36,19 +36,17 @@ def network(weights: Any, x: Any) -> jax.Array:
 
 
 def train(dataset: data.Dataset, steps: int) -> Weights:
-    """PGD training with 10 steps, at a radius that grows over the first third of the run."""
+    """PGD training, at a radius that grows over the first third of the run."""
     subject, rng = subject_for(dataset.train.x), np.random.default_rng(0)
     (norm, eps), model = subject.threats[0], robustlr.factored(network)
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(steps, 2e-3), weight_decay=0.05)
+    attack = functools.partial(robustlr.attacks.pgd, norm=norm, steps=subject.pgd_steps, keep="last")
 
     @jax.jit
     def step(weights: Weights, state: Any, index: int, x: jax.Array, y: jax.Array) -> tuple[Any, Any]:
         shift_key, attack_key = jax.random.split(jax.random.fold_in(KEY, index))
         x = as_inputs(augment(shift_key, x, "shift-flip" if x.shape[-1] == 3 else "none"))
-        radius = eps * jnp.minimum(3 * index / steps, 1)
-        x = robustlr.attacks.pgd(
-            attack_key, network, weights, x, y, norm=norm, eps=radius, steps=10, keep="last"
-        ).adversarial
+        x = attack(attack_key, network, weights, x, y, eps=eps * jnp.minimum(3 * index / steps, 1)).adversarial
         grads = jax.grad(lambda w: optax.softmax_cross_entropy_with_integer_labels(model(w, x), y).mean())(weights)
         updates, state = optimizer.update(grads, state, weights)
         return optax.apply_updates(weights, updates), state

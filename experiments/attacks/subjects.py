@@ -18,19 +18,21 @@ class Convolution(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """Convolutions, one hidden layer and the logits. It is trained against the first of its `threats`."""
+    """Convolutions, one hidden layer and the logits. It is trained with `pgd_steps` of its first threat."""
 
     convolutions: tuple[Convolution, ...]
     hidden: int
     threats: tuple[tuple[str, float], ...]
+    pgd_steps: int
 
 
 # On MNIST 0.6 million multiply-adds, and on CIFAR-10 9.7 million.
-GREY = Subject((Convolution(16, 4, 2), Convolution(32, 4, 2)), 100, (("linf", 0.3), ("l2", 2.0)))
+GREY = Subject((Convolution(16, 4, 2), Convolution(32, 4, 2)), 100, (("linf", 0.3), ("l2", 2.0)), pgd_steps=10)
 COLOUR = Subject(
     (Convolution(32, 3, 1), Convolution(64, 3, 2), Convolution(64, 3, 2), Convolution(128, 3, 2)),
     256,
     (("linf", 8 / 255),),
+    pgd_steps=2,
 )
 
 
@@ -40,7 +42,7 @@ class Scale(NamedTuple):
     single_examples: int
 
 
-SCALES = {"smoke": Scale(150, 4, 4), "cpu": Scale(6000, 500, 200), "paper": Scale(40_000, 10_000, 1000)}
+SCALES = {"smoke": Scale(150, 4, 4), "cpu": Scale(3000, 500, 200), "paper": Scale(40_000, 10_000, 1000)}
 
 
 def subject_for(x: np.ndarray) -> Subject:
