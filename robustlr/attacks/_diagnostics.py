@@ -9,10 +9,10 @@ import numpy as np
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import is_correct, negative_margin, without
 from robustlr.attacks._problem import ApplyFn, Problem, pose
-from robustlr.attacks._threat import Bounds, by_largest, choose, features
+from robustlr.attacks._threat import Bounds, choose, features
 
-_DRAWS = 4  # Of a stochastic model, beside the clean pass.
-_SAME_LOGITS = 1e-4  # Between logit vectors of unit length.
+_DRAWS = 5  # Of a stochastic model.
+_SAME_LOGITS = 1e-4  # A logit's change, relative to its own size and the winner's.
 _SUM_SLACK = 1e-2  # How far from 1 probabilities in bfloat16 may sum.
 
 
@@ -26,7 +26,7 @@ class Finding:
 
 _MESSAGES = {
     "outside_bounds": (
-        "{count} inputs lie outside the bounds, so they were attacked with no bounds at all. If they are normalised "
+        "{count} inputs lie outside the bounds, so their bounds were widened or dropped. If they are normalised "
         "or pixels from 0 to 255, scale them to [0, 1] and normalise inside the model, or pass their true bounds."
     ),
     "radius_covers_box": (
@@ -116,7 +116,7 @@ def examine(key: jax.Array, problem: Problem, index: jax.Array) -> Diagnostics:
     random = jnp.zeros_like(correct)
     if problem.stochastic:
         redrawn = jax.lax.map(lambda key: problem.model(threat.x, key), jax.random.split(key, _DRAWS))
-        random = jax.vmap(_differ, (0, None))(redrawn, logits).any(0)
+        random = _differ(redrawn[:1], redrawn).any(0)
     return Diagnostics(
         outside_bounds=threat.outside,
         radius_covers_box=threat.covers_box(),
@@ -140,5 +140,5 @@ def _depends_on_batch(key: jax.Array, problem: Problem) -> jax.Array:
 
 
 def _differ(first: jax.Array, second: jax.Array) -> jax.Array:
-    first, second = (z / jnp.linalg.norm(z, axis=-1, keepdims=True) for z in map(by_largest, (first, second)))
-    return jnp.linalg.norm(first - second, axis=-1) > _SAME_LOGITS
+    size = jnp.abs(first) + jnp.abs(first.max(-1, keepdims=True))
+    return jnp.any(jnp.abs(first - second) > _SAME_LOGITS * size, -1)

@@ -117,12 +117,12 @@ def autoattack(
     Args:
         key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         ensemble: `"standard"`: APGD-CE, APGD-T, FAB-T and Square. `"plus"` adds restarts, APGD-DLR and untargeted
-            FAB. `"rand"`, for random models: APGD-CE and APGD-DLR on the mean of 20 gradients. `"quick"`: APGD-CE
+            FAB. `"rand"`, for stochastic models: APGD-CE and APGD-DLR on the mean of 20 gradients. `"quick"`: APGD-CE
             and APGD-T with 3 targets, which is not AutoAttack. Or a list of `"apgd-ce"`, `"apgd-dlr"`, `"apgd-t"`,
             `"fab"`, `"fab-t"` and `"square"`.
         image_shape, channels_first: As in `square`.
     """
-    label, searches = assemble(ensemble, image_shape, channels_first)
+    label, searches = assemble(ensemble, image_shape, channels_first, stochastic)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
     result = problem.unattacked()
     survived = result.robust.astype(jnp.int32)
@@ -143,11 +143,16 @@ def autoattack(
 
 
 def assemble(
-    ensemble: str | Sequence[str | Search], image_shape: Sequence[int] | None, channels_first: bool | None
+    ensemble: str | Sequence[str | Search],
+    image_shape: Sequence[int] | None,
+    channels_first: bool | None,
+    stochastic: bool,
 ) -> tuple[str, tuple[Search, ...]]:
     """An ensemble's label and its stages."""
     if isinstance(ensemble, str):
         check_choice("ensemble", ensemble, ENSEMBLES)
+        if ensemble == "rand" and not stochastic:
+            raise ValueError("ensemble 'rand' is for random models: pass stochastic=True, or use 'standard'.")
         label, searches = LABELS[ensemble], ENSEMBLES[ensemble]
     else:
         searches = tuple(map(_stage, ensemble)) if isinstance(ensemble, Sequence) else ()

@@ -46,7 +46,8 @@ def pgd(
         loss: `"cross-entropy"`, `"margin"` or `"dlr"` (which the scale of the logits cannot blunt), or a function
             of `(logits, y)` that gives one value per example.
         bounds: The lowest and highest valid input, as numbers or per-channel arrays; None for no limits.
-            Inputs outside them are refused or, if they are traced, attacked with no limits.
+            Inputs outside them are refused. Traced ones cannot be: the limits grow to hold them, and an example
+            that overshoots by over a quarter of the range has none.
         keep: `"misclassified"` returns the first wrongly classified point of each example (`x` itself if
             that is wrong), and otherwise the last. `"last"` always returns the last, for training.
         stochastic: Whether the model is random. It is then called as `apply_fn(params, x, key)`.

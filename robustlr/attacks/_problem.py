@@ -16,6 +16,8 @@ from robustlr.weights._factored import factored
 ApplyFn = Callable[..., jax.Array]
 Model = Callable[[jax.Array, jax.Array], jax.Array]
 
+_TRAINING_MODE_ERRORS = "TraceContextError", "ModifyScopeVariableError", "InvalidRngError"  # Flax's, by name.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +92,10 @@ class Problem:
         return logit_of(order, rank).astype(self.y.dtype)
 
     def clearness(self, logits: jax.Array) -> jax.Array:
-        """How far a wrong answer leads, relative to the size of the logits; -inf for a right answer."""
-        size = jnp.maximum(jnp.abs(logits).max(-1), jnp.abs(self.logits).max(-1))
+        """How far a wrong answer leads, relative to the size of the rival logits; -inf for a right answer."""
+        rivals = [z for both in (logits, self.logits) for z in (logit_of(both, self.y), without(both, self.y).max(-1))]
+        # The clean margin caps that size, so that a large offset on all logits cannot hide a lead.
+        size = jnp.minimum(jnp.abs(jnp.stack(rivals)).max(0), 1000 * jnp.abs(rivals[2] - rivals[3]))
         lead = negative_margin(logits, self.y) / jnp.where(size > 0, size, 1)
         lead = jnp.where(jnp.isfinite(logits).all(-1), lead, jnp.inf)
         return jnp.where(is_correct(logits, self.y), -jnp.inf, lead).astype(self.threat.x.dtype)
@@ -125,13 +129,22 @@ def pose(
 
 def as_model(apply_fn: ApplyFn, params: PyTree, stochastic: bool) -> Model:
     params = constant(params)
+    return for_loops(lambda u, key: infer(apply_fn, params, u, key if stochastic else None))
 
-    def call(u: jax.Array, key: jax.Array) -> jax.Array:
-        logits = apply_fn(params, u, key) if stochastic else apply_fn(params, u)
-        check_logits(logits, len(u))
-        return widen(logits)
 
-    return for_loops(call)
+def infer(apply_fn: ApplyFn, params: PyTree, u: jax.Array, key: jax.Array | None) -> jax.Array:
+    """The checked logits. Only a stochastic model has a key."""
+    try:
+        logits = apply_fn(params, u) if key is None else apply_fn(params, u, key)
+    except Exception as error:
+        if type(error).__name__ not in _TRAINING_MODE_ERRORS:
+            raise
+        raise ValueError(
+            "apply_fn changes the model's state or draws from its random streams, as BatchNorm and dropout do when "
+            "left in training mode. Put the model in inference mode: model.eval() in NNX, or its own flag in Linen."
+        ) from error
+    check_logits(logits, len(u))
+    return widen(logits)
 
 
 def for_loops(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -13,7 +13,8 @@ from robustlr._checks import check_choice, check_number, is_concrete
 NORMS = ("linf", "l2")
 Bounds = tuple[Any, Any] | None
 
-_ROUNDING = 1e-3  # Of the box's width: an input that overshoots by less is still in the box's units.
+# How far a traced input may overshoot the box, as shares of its width: unremarked, and still in the box's units.
+_ROUNDING, _RINGING = 1e-3, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Threat:
     """The inputs within `eps` of `x` in `norm`, and between `low` and `high`. Every norm is per example.
 
     Attributes:
-        outside: The examples that are not in the units of the bounds. Clipping them would break the radius and
-            hem the attack in, so they have no box.
+        outside: The examples that overshoot the bounds. Clipping them would break the radius, so the box grows to
+            hold them. One that is far out is in other units, and has no box, which would only hem the attack in.
     """
 
     x: jax.Array
@@ -35,9 +36,9 @@ class Threat:
     @classmethod
     def around(cls, x: jax.Array, norm: str, eps: Any, bounds: Bounds) -> "Threat":
         low, high = (jnp.asarray(bound, x.dtype) for bound in bounds or (-np.inf, np.inf))
-        slack = jnp.nan_to_num(_ROUNDING * (high - low), posinf=_ROUNDING)
-        outside = jnp.any((x < low - slack) | (x > high + slack), axis=features(x))
-        low, high = choose(outside, -jnp.inf, jnp.minimum(low, x)), choose(outside, jnp.inf, jnp.maximum(high, x))
+        width, overshoot = jnp.nan_to_num(high - low, posinf=1), jnp.maximum(low - x, x - high)
+        outside, far = (jnp.any(overshoot > share * width, features(x)) for share in (_ROUNDING, _RINGING))
+        low, high = choose(far, -jnp.inf, jnp.minimum(low, x)), choose(far, jnp.inf, jnp.maximum(high, x))
         return cls(x, norm, eps, low, high, outside)
 
     def length(self, v: jax.Array) -> jax.Array:
@@ -116,6 +117,11 @@ def check_threat(x: Any, norm: str, eps: Any, bounds: Bounds) -> None:
     check_number("eps", eps)
     if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
         raise TypeError(f"bounds must be (low, high) or None, got {bounds!r}.")
+    for shape in map(np.shape, bounds or ()):
+        if len(shape) > jnp.ndim(x) or any(
+            n not in (1, m) for n, m in zip(shape[::-1], jnp.shape(x)[::-1], strict=False)
+        ):
+            raise ValueError(f"bounds must broadcast against x of shape {jnp.shape(x)}, got shape {shape}.")
     if is_concrete(x, bounds):
         _check_values(np.asarray(x), bounds)
     if is_concrete(eps, bounds) and (problem := oversized_radius(jnp.shape(x)[1:], norm, eps, bounds)):
@@ -126,8 +132,8 @@ def oversized_radius(shape: tuple[int, ...], norm: str, eps: float, bounds: Boun
     """What is wrong with a radius that is larger than the whole box, if it is."""
     if bounds is None:
         return None
-    widths = np.broadcast_to(np.subtract(bounds[1], bounds[0], dtype=float), (1, *shape)).ravel()
-    across = np.linalg.norm(widths, np.inf if norm == "linf" else 2)
+    widths = np.subtract(bounds[1], bounds[0], dtype=float) + np.zeros((1, *shape))
+    across = np.linalg.norm(widths.reshape(len(widths), -1), np.inf if norm == "linf" else 2, axis=1).max()
     if eps <= across:
         return None
     return (
@@ -150,5 +156,5 @@ def _check_values(x: np.ndarray, bounds: Bounds) -> None:
             remedy = "If they are normalised, pass the data as it was and normalise inside the model"
         raise ValueError(
             f"x must lie within bounds={bounds}, got values from {float(least.min()):g} to {float(most.max()):g}. "
-            f"{remedy}, or pass the true bounds or None."
+            f"{remedy}, or pass the true bounds or None, with eps in the same units as x."
         )

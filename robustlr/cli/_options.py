@@ -6,9 +6,9 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from robustlr import training
-from robustlr.attacks._ensemble import ENSEMBLES
 from robustlr.attacks._threat import NORMS
 from robustlr.training._config import flag
+from robustlr.training._evaluate_runs import RUN_ENSEMBLES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,7 +47,9 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("runs", nargs="+", metavar="RUN", help="a run folder; several are set side by side")
     add("--eps", help="radii in the units of the data, such as 8/255 (default: the run's middle one)", **_RADII)
     add("--norm", choices=NORMS, help="the norm (default: the run's)")
-    add("--ensemble", choices=ENSEMBLES, help="a version of AutoAttack, or the weaker quick one (default: standard)")
+    add(
+        "--ensemble", choices=RUN_ENSEMBLES, help="a version of AutoAttack, or the weaker quick one (default: standard)"
+    )
     add("--limit", type=int, metavar="N", help="how many random test examples to attack (default: 1000)")
     add("--seed", type=int, metavar="N", help="decides those examples and the attacks' draws (default: 0)")
     add("--data", help="where the run's data is, if it has moved")

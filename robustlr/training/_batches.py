@@ -1,5 +1,6 @@
 """The compiled programs of an evaluation. Each takes batches of one size, divided among the local devices."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -12,7 +13,8 @@ import numpy as np
 
 from robustlr._tree import PyTree, is_array
 from robustlr.attacks._diagnostics import Diagnostics, examine
-from robustlr.attacks._losses import is_correct
+from robustlr.attacks._ensemble import LABELS
+from robustlr.attacks._losses import is_correct, negative_margin
 from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
 from robustlr.attacks._search import noise_key, run_keys
 from robustlr.attacks._threat import Bounds
@@ -67,12 +69,8 @@ class Function:
     """Any function with the attacks' calling convention, as a stage of one run."""
 
     attack: Callable[..., AttackResult]
+    name: str
     chained = False
-
-    @property
-    def name(self) -> str:
-        function = self.attack.func if isinstance(self.attack, functools.partial) else self.attack
-        return getattr(function, "__name__", type(function).__name__).replace("_", "-")
 
     def runs(self, classes: int) -> int:
         return 1
@@ -85,6 +83,22 @@ class Function:
         options = {name: getattr(setting, name) for name in ("norm", "eps", "bounds", "stochastic")}
         result = self.attack(key, setting.apply_fn, setting.params, x[None], y[None], **options)
         return result.adversarial[0], result.nonfinite_gradients[0]
+
+
+def as_stages(ensemble: Any) -> Any:
+    """A list's functions as stages, named after them: `pgd`, `pgd-2`, and so on."""
+    if not isinstance(ensemble, list | tuple):
+        return ensemble
+    stages, counts = list(ensemble), collections.Counter(stage for stage in ensemble if isinstance(stage, str))
+    for place, stage in enumerate(ensemble):
+        if callable(stage):
+            function = stage.func if isinstance(stage, functools.partial) else stage
+            name = getattr(function, "__name__", type(function).__name__).strip("<_>").replace("_", "-")
+            if name in LABELS.values():
+                raise ValueError(f"A stage of ensemble cannot be called {name!r}. Name the ensemble, or its stages.")
+            counts[name] += 1
+            stages[place] = Function(stage, name if counts[name] == 1 else f"{name}-{counts[name]}")
+    return stages
 
 
 class Attempt(NamedTuple):
@@ -107,6 +121,13 @@ class Batches:
     def logits(self, index: np.ndarray) -> np.ndarray:
         _, x, y = self._examples(index)
         return self._unpad(_judge(self.setting, self.setting.key, x, y, x)[0], index)
+
+    def signature(self) -> tuple[np.ndarray, np.ndarray]:
+        """What tells this model from others, whatever the batch size: its logits and gradients near two inputs."""
+        index = np.array([0, len(self.x) - 1])
+        x = self.x[index].astype(np.promote_types(self.x.dtype, np.float32))
+        noise = np.sin(np.arange(x.size, dtype=x.dtype)).reshape(x.shape)
+        return jax.device_get(_signature(self.setting, x, self.y[index].astype(np.int32), noise))
 
     def examine(self, index: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
         """Whether each clean example is classified correctly, and the checks on it."""
@@ -135,7 +156,7 @@ class Batches:
 
 @jax.jit
 def _examine(setting: Setting, index: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Diagnostics]:
-    problem = setting.pose(setting.key, x, y)
+    problem = setting.pose(jax.random.fold_in(setting.key, index.sum()), x, y)  # Fresh noise for each batch.
     return is_correct(problem.logits, y), examine(setting.key, problem, index)
 
 
@@ -154,6 +175,7 @@ def _search(
     problem, keys = setting.pose(setting.key, x, y), run_keys(setting.key, search, index, run)
     if isinstance(search, Function):
         point, nonfinite = jax.vmap(functools.partial(search.alone, setting))(keys, x, y)
+        point = problem.threat.project(point)  # Whatever it does, the figure stays an upper bound.
     else:
         point, _, nonfinite = search(problem, keys, run, start, active)
     return point, nonfinite, noise_key(problem, keys, -1)
@@ -163,3 +185,11 @@ def _search(
 def _judge(setting: Setting, key: jax.Array, x: jax.Array, y: jax.Array, point: jax.Array) -> tuple[Any, Any, Any]:
     problem = setting.pose(key, point, y)
     return problem.logits, jnp.logical_not(is_correct(problem.logits, y)), problem.threat.length(point - x)
+
+
+@jax.jit
+def _signature(setting: Setting, x: jax.Array, y: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    problem = setting.pose(setting.key, x, y)
+    point = problem.threat.project(x + problem.threat.eps * noise)
+    probe = problem.probe(lambda logits: negative_margin(logits, y), point, setting.key)
+    return probe.logits, probe.gradient

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import hashlib
+import inspect
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from robustlr._tree import PyTree
 
 
 def digest(tree: PyTree) -> str:
-    """Functions count by name, and partial ones by their arguments too."""
+    """A partial function counts with its arguments."""
     hasher = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if hasattr(leaf, "dtype") and hasattr(leaf, "__array__"):
@@ -26,6 +28,17 @@ def digest(tree: PyTree) -> str:
             fields = [(field.name, getattr(leaf, field.name)) for field in dataclasses.fields(leaf)]
             hasher.update(digest([type(leaf), fields]).encode())
         else:
-            text = getattr(leaf, "__qualname__", type(leaf).__qualname__) if callable(leaf) else repr(leaf)
-            hasher.update(f"{text};".encode())
+            hasher.update(f"{_identify(leaf) if callable(leaf) else repr(leaf)};".encode())
     return hasher.hexdigest()
+
+
+def _identify(function: Any) -> str:
+    """A user's function by its source. The library's go by name, which outlasts a release."""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    if not inspect.isfunction(function) or (function.__module__ or "").partition(".")[0] == "robustlr":
+        return name
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        code = function.__code__
+        return repr((code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]))

@@ -19,10 +19,10 @@ from robustlr._checks import check_integer
 from robustlr._tree import PyTree
 from robustlr.attacks._diagnostics import Diagnostics
 from robustlr.attacks._ensemble import EnsembleResult, adaptations, assemble
-from robustlr.attacks._losses import check_labels, check_logits
-from robustlr.attacks._problem import ApplyFn, AttackResult
+from robustlr.attacks._losses import check_labels
+from robustlr.attacks._problem import ApplyFn, AttackResult, infer
 from robustlr.attacks._threat import Bounds, check_threat
-from robustlr.training._batches import Batches, Function, Setting
+from robustlr.training._batches import Batches, Function, Setting, as_stages
 from robustlr.training._devices import Devices
 from robustlr.training._digest import digest
 from robustlr.training._folder import locked
@@ -31,7 +31,6 @@ from robustlr.training._scoreboard import Record, Scoreboard
 from robustlr.training._wording import duration, stage_name
 
 SAVE_SECONDS = 10.0
-_SAMPLE = 2  # Examples whose logits identify the model in a saved evaluation.
 
 
 def evaluate(
@@ -54,24 +53,24 @@ def evaluate(
 ) -> EnsembleResult:
     """Runs AutoAttack, or other attacks in series, over a data set on all local devices.
 
-    The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size. It holds
-    NumPy arrays. Calling again with the same `apply_fn` object and new parameters or radius compiles nothing.
+    The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size; only
+    a stochastic model's own noise is drawn by the batch. It holds NumPy arrays. Calling again with the same
+    `apply_fn` object and new parameters or radius compiles nothing.
 
     Args:
         key, apply_fn, params, x, y, norm, eps, image_shape, channels_first, bounds, stochastic: As in
             `attacks.autoattack`. `x` may be a memory map.
         ensemble: As in `attacks.autoattack`. A list may also hold functions with the attacks' calling convention,
-            such as `functools.partial(attacks.pgd, steps=50)`.
+            such as `functools.partial(attacks.pgd, steps=50)`. Their points are projected on the ball and the box.
         batch_size: Examples in one step, over all devices. The default suits the device and the input's size.
         folder: Where to save progress every few seconds. The same call again resumes from it, or returns the
-            finished result; another call is refused.
+            finished result. Another call is refused: `apply_fn` is known by its logits and gradients near two
+            inputs, and a function in `ensemble` by its source and bound arguments.
         progress: Whether to show a time estimate, progress and warnings on standard error.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params, x, y, eps))):
         raise TypeError("evaluate cannot be traced. Inside jit, use robustlr.attacks.autoattack.")
-    if isinstance(ensemble, list | tuple):
-        ensemble = [Function(stage) if callable(stage) else stage for stage in ensemble]  # type: ignore[misc]
-    label, searches = assemble(ensemble, image_shape, channels_first)  # type: ignore[arg-type]
+    label, searches = assemble(as_stages(ensemble), image_shape, channels_first, stochastic)
     x, y, devices = np.asarray(x), np.asarray(y), Devices()
     check_threat(x, norm, eps, bounds)
     size = _batch_size(batch_size, x, devices)
@@ -176,7 +175,9 @@ class _Driver:
             self._batches.logits(np.arange(min(self._batches.size, len(self._board.survived))))
             seconds.append(time.monotonic() - began)
         estimate = duration(min(seconds) * self._passes_left())
-        self._progress.say(f"The attacks take about {estimate} if no example breaks, and less as they do.")
+        self._progress.say(
+            f"Once compiled, the attacks take about {estimate} if no example breaks, and less as they do."
+        )
 
 
 def _batch_size(given: int | None, x: np.ndarray, devices: Devices) -> int:
@@ -193,9 +194,7 @@ def _traced(setting: Setting, x: jax.ShapeDtypeStruct) -> tuple[Setting, int]:
     """`setting` with its `trace`, and the number of classes."""
 
     def logits(setting: Setting, x: jax.Array) -> jax.Array:
-        out = setting.apply_fn(setting.params, x, *[setting.key] * setting.stochastic)
-        check_logits(out, len(x))
-        return out
+        return infer(setting.apply_fn, setting.params, x, setting.key if setting.stochastic else None)
 
     jaxpr, out = jax.make_jaxpr(logits, return_shape=True)(setting, x)
     trace = digest([re.sub(r"0x\w+", "", str(jaxpr)), jaxpr.consts])
@@ -212,8 +211,7 @@ def _saving(
         return
     setting, path = batches.setting, Path(folder).expanduser()
     identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
-    sample = np.concatenate([batches.logits(np.array([i])) for i in range(min(_SAMPLE, len(batches.x)))])
-    record = Record(path, identity, sample[:0] if setting.stochastic else sample)
+    record = Record(path, identity, *batches.signature(), batches.devices.platform)
     with locked(path, "folder"):
         record.restore(board)
         yield functools.partial(record.save, board)

@@ -1,6 +1,7 @@
 """Attacks finished runs on their test splits, and adds the figures to their reports."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from robustlr import data
 from robustlr._checks import check_choice, check_integer, check_number
-from robustlr.attacks._ensemble import ENSEMBLES, LABELS, EnsembleResult
+from robustlr.attacks._ensemble import LABELS, EnsembleResult
 from robustlr.attacks._threat import NORMS, oversized_radius
 from robustlr.data._dataset import fingerprint
 from robustlr.training import _pictures
@@ -23,6 +24,8 @@ from robustlr.training._trained import Trained, load
 from robustlr.training._wording import ATTACK_NAMES, interval, threat
 
 Path = str | os.PathLike[str]
+
+RUN_ENSEMBLES = "standard", "plus", "quick"  # A run's model is never random.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ def evaluate_runs(
         runs: One finished run folder, or several.
         eps: One radius or several. By default the middle one of the first run's (the lower, of two).
         norm: By default the first run's.
-        ensemble: `"standard"`, `"plus"`, `"rand"` or `"quick"`; see `attacks.autoattack`.
+        ensemble: `"standard"`, `"plus"` or `"quick"`; see `attacks.autoattack`.
         limit: How many random test examples to attack.
         seed: Decides those examples and the attacks' draws. Runs with one test split get the same examples.
         data: Where the runs' data is, if it has moved.
@@ -64,7 +67,7 @@ def evaluate_runs(
     Returns:
         For each run, a row of its report's `robust_accuracy` for each radius.
     """
-    check_choice("--ensemble", ensemble, ENSEMBLES)
+    check_choice("--ensemble", ensemble, RUN_ENSEMBLES)
     check_integer("--limit", limit)
     check_integer("--seed", seed, low=0)
     check_number("--seed", seed, below=2**32)
@@ -84,7 +87,9 @@ def evaluate_runs(
 def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     folder = RunFolder(path)
     description = folder.read_json("run.json")
-    if description is None or folder.read_json("report.json") is None:
+    if description is None:
+        raise ValueError(f"{str(path)!r} is not a run folder. Name the --out of a `robustlr train` command.")
+    if folder.read_json("report.json") is None:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
     config = description["config"]
     source = config["data"] if source is None else os.fspath(source)
@@ -104,7 +109,9 @@ def _radii(runs: list[_Run], norm: str, eps: float | Sequence[float] | None) -> 
     if eps is None:
         known = runs[0].default_radii[norm]
         eps = known[(len(known) - 1) // 2]
-    radii: list[Any] = list(eps) if isinstance(eps, list | tuple) else [eps]
+    radii: list[Any] = np.ravel(np.asarray(eps, object)).tolist()
+    if not radii:
+        raise ValueError("--eps must hold at least one radius, got none.")
     for radius in radii:
         check_number("--eps", radius)
         for run in runs:
@@ -117,17 +124,19 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
     folder, model, say = run.folder, run.model, Progress(options["progress"]).say
     row = {"attack": LABELS[options["ensemble"]], "norm": options["norm"], "eps": eps}
     name = f"{EVALUATIONS}/{row['attack']}-{row['norm']}-{eps:.9g}-{len(run.examples)}-seed{seed}"
+    x, y, key = run.examples.inputs(), run.examples.y, jax.random.key(np.uint32(seed))
+    options = options | {"eps": eps, "bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
+    attack = functools.partial(evaluate, key, model.apply_fn, model.params, x, y, **options)
     if read_evaluation(folder, name) is None:
         say(f"{folder.path}: {ATTACK_NAMES[row['attack']]} at {threat(row)} on {len(run.examples):,} test examples.")
-        x, y, key = run.examples.inputs(), run.examples.y, jax.random.key(np.uint32(seed))
-        layout: dict[str, Any] = {"bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
-        result = evaluate(key, model.apply_fn, model.params, x, y, eps=eps, **layout, **options)
+        result = attack()
         if (shown := np.flatnonzero((result.survived > 0) & ~result.robust)[: _pictures.MOST]).size:
             points = result.adversarial[shown]
             truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], np.argmax(model(points), -1)))
-            picture = _pictures.pictures(x[shown], points, truths, answers)
-            write_whole(folder.path / name / "pictures.png", picture)
+            write_whole(folder.path / name / "pictures.png", _pictures.pictures(x[shown], points, truths, answers))
         folder.write_json(f"{name}/result.json", row | _figures(result) | {"seed": seed})
+    elif ":" in run.config["model"] and (folder.path / name / "progress.npz").exists():
+        attack()  # Attacks nothing, but refuses the figure if the user has edited the model since.
     with folder.locked(wait=True):
         publish(folder, folder.read_json("report.json") or {})
     return read_evaluation(folder, name)

@@ -70,7 +70,9 @@ def spectra(axes: Axes, layers: Rows) -> None:
 
 def robustness(axes: Axes, rows: Rows) -> None:
     for attack in dict.fromkeys(row["attack"] for row in rows):
-        _curve(axes, [row for row in rows if row["attack"] == attack], ATTACK_NAMES[attack])
+        own = [row for row in rows if row["attack"] == attack]
+        counts = " or ".join(f"{count:,}" for count in sorted({row["examples"] for row in own}))
+        _curve(axes, own, f"{ATTACK_NAMES[attack]}, {counts} examples")
     _by_radius(axes, rows)
     axes.legend()
 

@@ -87,12 +87,15 @@ class Record:
 
     Attributes:
         digest: Of everything that decides the result, but for the model's code.
-        logits: Those of a few clean inputs, which stand in for that code.
+        logits, gradients: Those of a few inputs, which stand in for that code.
+        platform: Where they were computed.
     """
 
     folder: Path
     digest: str
     logits: np.ndarray
+    gradients: np.ndarray
+    platform: str
 
     def save(self, board: Scoreboard) -> None:
         if board.unsaved:
@@ -105,8 +108,9 @@ class Record:
             points.flush()
         arrays: dict[str, Any] = {name: getattr(board, name) for name in ("stage", *_COUNTS)} | board.checks
         arrays |= {"carried_index": list(board.carried), "carried": list(board.carried.values())}
+        arrays |= {name: getattr(self, name) for name in ("digest", "logits", "gradients", "platform")}
         buffer = io.BytesIO()
-        np.savez(buffer, format_version=FORMAT_VERSION, digest=self.digest, logits=self.logits, **arrays)
+        np.savez(buffer, format_version=FORMAT_VERSION, **arrays)
         write_whole(self.folder / "progress.npz", buffer.getvalue())
         board.unsaved.clear()
 
@@ -123,10 +127,10 @@ class Record:
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise self._damaged(path) from None
         check_version(version, FORMAT_VERSION, path)
-        if saved["digest"] != self.digest or not self._same_model(saved["logits"]):
+        if saved["digest"] != self.digest or not self._same_model(saved):
             raise ValueError(
                 f"{str(self.folder)!r} holds an evaluation with another model, key, data or options. "
-                "Repeat that call to resume it, or choose a new folder."
+                "Repeat that call to resume it, or remove the folder to start again."
             )
         board.stage, board.checks = int(saved["stage"]), {name: saved[name] for name in _CHECKS}
         board.survived, board.next_run, board.nonfinite, board.perturbation = (saved[name] for name in _COUNTS)
@@ -143,10 +147,15 @@ class Record:
         except (ValueError, IndexError, EOFError, FileNotFoundError):
             raise self._damaged(path) from None
 
-    def _same_model(self, logits: np.ndarray) -> bool:
-        """Within what other hardware's rounding explains."""
-        tolerance = 0.02 * np.nan_to_num(np.abs(logits)).max(initial=0)
-        return logits.shape == self.logits.shape and np.allclose(logits, self.logits, 0, tolerance, equal_nan=True)
+    def _same_model(self, saved: dict[str, np.ndarray]) -> bool:
+        """Within what rounding explains. It flips a few ReLUs, and so moves gradients more than logits."""
+        slack = 1e-3 if saved["platform"] == self.platform else 0.03
+        if saved["logits"].shape != self.logits.shape:
+            return False
+        winner = np.nan_to_num(np.abs(self.logits.max(-1, keepdims=True)))
+        same_logits = np.allclose(saved["logits"], self.logits, slack, slack * (1e-3 + winner), equal_nan=True)
+        change, size = (np.abs(v).sum() for v in (saved["gradients"] - self.gradients, self.gradients))
+        return bool(same_logits and change <= 10 * slack * size)
 
     def _damaged(self, path: Path) -> ValueError:
         return ValueError(f"{str(path)!r} is missing or damaged. Remove {str(self.folder)!r} to evaluate again.")

@@ -9,7 +9,6 @@ ATTACK_NAMES = {
     "pgd": "PGD",
     "autoattack": "AutoAttack",
     "autoattack-plus": "AutoAttack (plus)",
-    "autoattack-rand": "AutoAttack (rand)",
     "quick": "Quick APGD",
 }
 

@@ -23,6 +23,7 @@ def batch_norm(x):
         (lambda p, x: jax.nn.softmax(linear(p, x)), 200, {"probabilities": "Remove the softmax"}),
         (lambda p, x: jax.nn.softmax(linear(p, x).astype(jnp.bfloat16)), 200, {"probabilities": "softmax"}),
         (lambda p, x: linear(p, batch_norm(x)), 200, {"batch_dependent": "BatchNorm left in training mode"}),
+        (lambda p, x: linear(p, batch_norm(x)).at[:, 0].set(-1e9), 200, {"batch_dependent": "BatchNorm"}),
         (lambda p, x: linear(p, batch_norm(x)), 1, {"batch_dependent": "inference mode"}),
         (lambda p, x: linear(p, x) * jnp.nan, 200, {"nonfinite_logits": "200 of 200"}),
     ],

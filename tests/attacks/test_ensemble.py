@@ -89,6 +89,14 @@ def test_traced_inputs_outside_the_box_get_the_unbounded_answer_and_a_warning():
     assert names(result) == {"outside_bounds"}
 
 
+def test_a_slight_overshoot_keeps_the_rest_of_the_box():
+    params, x, y = digits()
+    x = np.where(x == 1, np.float32(1.05), x)
+    result = compiled("linf")(params, x, y, eps=0.3)
+    assert_honest(result, linear, params, x, y, "linf", 0.3, bounds=(0, np.maximum(x, 1)))
+    assert "outside_bounds" in names(result)
+
+
 def test_a_radius_of_eight_leaves_no_survivor_and_is_named():
     result = compiled("linf")(*digits(), eps=8.0)
     assert result.accuracy == 0 and names(result) == {"radius_covers_box"}

@@ -57,8 +57,11 @@ def test_fab_s_first_point_overshoots_a_linear_boundary_by_a_twentieth(norm):
 @pytest.mark.parametrize(("norm", "eps", "options"), [("linf", 0.1, {}), ("l2", 0.5, {"targets": None, "restarts": 2})])
 def test_fab_finds_every_radius_from_above(norm, eps, options):
     params, x, y = digits()
-    result = jax.jit(functools.partial(fab, KEY, linear, norm=norm, eps=eps, **options))(params, x, y)
-    exact = exact_radii(params, x, y, norm)
+    attack = jax.jit(functools.partial(fab, KEY, linear, norm=norm, eps=eps, **options))
+    for offset in (-1e5, -1e9 * (np.arange(10) == 0)):  # On every logit, or to mask a class.
+        moved = params | {"b": np.float32(params["b"] + offset)}
+        assert attack(moved, x, y).robust.mean() <= np.mean(exact_radii(moved, x, y, norm) > eps) + 0.02
+    result, exact = attack(params, x, y), exact_radii(params, x, y, norm)
     assert np.all(result.distance >= exact) and np.quantile(result.distance[exact > 0] / exact[exact > 0], 0.9) < 1.02
     assert_honest(result, linear, params, x, y, norm, eps)
 

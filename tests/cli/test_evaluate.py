@@ -11,6 +11,7 @@ from robustlr import data, training
 from robustlr.cli import main
 from robustlr.training._wording import interval
 from tests.helpers import ROOT
+from tests.training import user_models
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def test_autoattack_is_added_to_the_report_and_not_repeated(capsys):
     assert [stage["name"] for stage in row["stages"]] == ["clean", "apgd-ce", "apgd-t", "fab-t", "square"]
     assert row["interval"][0] < row["accuracy"] == row["stages"][-1]["accuracy"] < row["stages"][0]["accuracy"]
     assert (
-        "The attacks take about" in err and "FAB-T" in err and "AutoAttack" in out and f"{row['accuracy']:.1%}" in out
+        "the attacks take about" in err and "FAB-T" in err and "AutoAttack" in out and f"{row['accuracy']:.1%}" in out
     )
     page = Path("runs/a/report.html").read_text()
     assert all(part in page for part in ("AutoAttack at Linf 0.05", "APGD-T", "data:image/png", "Learning curve"))
@@ -81,6 +82,14 @@ def test_runs_are_set_side_by_side_and_quick_is_never_called_autoattack(capsys):
     )
 
 
+def test_a_figure_is_not_reused_for_a_model_whose_code_has_changed(monkeypatch):
+    options = {"eps": np.linspace(0, 0.5, 3)[1:2], "norm": "l2", "ensemble": "quick", "limit": 8, "progress": False}
+    training.evaluate_runs("runs/a", **options)
+    monkeypatch.setattr(user_models.nnx, "relu", user_models.nnx.gelu)
+    with pytest.raises(ValueError, match="another model"):
+        training.evaluate_runs("runs/a", **options)
+
+
 def test_intervals_are_wilson_s():
     from scipy.stats import binomtest
 
@@ -93,8 +102,8 @@ def test_intervals_are_wilson_s():
     ("arguments", "message"),
     [
         ("", "required: RUN"),
-        ("runs/a absent", "'absent' is not a finished run"),
-        ("runs", "'runs' is not a finished run"),
+        ("runs/a absent", "'absent' is not a run folder"),
+        ("runs", "'runs' is not a run folder"),
         ("runs/a --eps 8", "did you mean 8/255?"),
         ("runs/a --eps -1", "--eps must be at least 0"),
         ("runs/a --limit 0", "--limit must be at least 1"),

@@ -5,11 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 from robustlr import attacks, training
 from robustlr.training import _evaluate
 from robustlr.training._batches import Batches, _search
+from robustlr.training._digest import digest
 from tests.attacks.linear import assert_honest, digits, linear
 from tests.helpers import KEY, assert_close
 
@@ -81,7 +82,8 @@ def test_a_folder_of_another_call_is_refused_and_left_alone(tmp_path):
     evaluate(folder=tmp_path, eps=5)
     before = (tmp_path / "progress.npz").read_bytes()
     others = {"eps": 4}, {"key": jax.random.key(1)}, {"y": Y[::-1]}, {"apply_fn": lambda p, x: -linear(p, x)}
-    for change in (*others, {"ensemble": "quick"}, {"params": PARAMS | {"b": PARAMS["b"] + 1e-4}}):
+    no_gradient = {"apply_fn": lambda p, x: linear(p, jax.lax.stop_gradient(x))}
+    for change in (*others, no_gradient, {"ensemble": "quick"}, {"params": PARAMS | {"b": PARAMS["b"] + 1e-4}}):
         with pytest.raises(ValueError, match="another model, key, data or options"):
             evaluate(**{"folder": tmp_path, "eps": 5} | change)
     assert (tmp_path / "progress.npz").read_bytes() == before
@@ -95,10 +97,22 @@ def test_a_folder_of_another_call_is_refused_and_left_alone(tmp_path):
 
 
 def test_any_attack_is_a_stage_whose_draws_ignore_the_batch_size():
-    stages = [functools.partial(attacks.pgd, steps=2, step_size=0.2), attacks.fgsm]
+    too_far = lambda *args, eps, **options: attacks.fgsm(*args, eps=3 * eps, **options)
+    stages = [*(functools.partial(attacks.pgd, steps=2, step_size=size) for size in (0.1, 0.2)), too_far]
     small, large = (evaluate(ensemble=stages, batch_size=size) for size in (3, 64))
     assert_close(small, large, 1e-6)
-    assert small.attack == "pgd+fgsm" and set(small.broken_by) == {"clean", "fgsm", "pgd", None}
+    assert small.attack == "pgd+pgd-2+lambda" and set(small.broken_by) == {*small.stages, None}
+    assert_honest(small, linear, PARAMS, X, Y, "l2", 0.5)
+    other = lambda *args, **options: attacks.pgd(*args, **options)
+    assert digest(other) != digest(too_far)
+
+
+def test_flax_models_in_training_mode_are_told_so():
+    stateful = nnx.Sequential(nnx.BatchNorm(64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    norm, flat = linen.BatchNorm(use_running_average=False), X.reshape(-1, 64)
+    for apply_fn, params in (lambda model, x: model(x), stateful), (norm.apply, norm.init(KEY, flat)):
+        with pytest.raises(ValueError, match=r"BatchNorm and dropout .* training mode"):
+            evaluate(apply_fn=apply_fn, params=params, x=flat)
 
 
 def test_a_module_that_is_closed_over_is_attacked_as_it_is_now(capsys):
@@ -145,6 +159,9 @@ def test_memory_beyond_the_result_does_not_grow_with_the_examples(tmp_path):
         ({"x": np.uint8(255 * X)}, "Divide integer pixels by 255"),
         ({"x": np.concatenate([X[:-1], X[-1:] - 1])}, "x must lie within bounds"),
         ({"x": X[:0], "y": Y[:0]}, "non-empty"),
+        ({"ensemble": [functools.partial(attacks.autoattack, ensemble="quick")]}, "cannot be called 'autoattack'"),
+        ({"ensemble": "rand"}, "pass stochastic=True"),
+        ({"bounds": (np.zeros(3), np.ones(3))}, "bounds must broadcast"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"apply_fn": lambda p, x: (linear(p, x), None)}, "only the logits"),
         ({"apply_fn": None}, "apply_fn must be a function"),
