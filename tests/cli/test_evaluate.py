@@ -85,7 +85,7 @@ def test_runs_are_set_side_by_side_and_quick_is_never_called_autoattack(capsys):
 def test_a_figure_is_not_reused_for_a_model_whose_code_has_changed(monkeypatch):
     options = {"eps": np.linspace(0, 0.5, 3)[1:2], "norm": "l2", "ensemble": "quick", "limit": 8, "progress": False}
     training.evaluate_runs("runs/a", **options)
-    monkeypatch.setattr(user_models.nnx, "relu", user_models.nnx.gelu)
+    monkeypatch.setattr(user_models.nn, "relu", user_models.nn.gelu)
     with pytest.raises(ValueError, match="another model"):
         training.evaluate_runs("runs/a", **options)
 
