@@ -82,7 +82,7 @@ def _measure(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: 
 
     def correct(points: np.ndarray) -> np.ndarray:
         with jax.default_matmul_precision("highest"):
-            return np.argmax(network(weights, points), -1) == y
+            return np.asarray(network(weights, points)).argmax(-1) == y
 
     result = {"attack": attack, "norm": norm, "eps": eps, "examples": len(y), "clean": correct(x).mean()}
     for side in ("ours", "peers"):
