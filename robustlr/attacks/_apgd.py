@@ -130,6 +130,7 @@ class APGD:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
+        problem = problem.flattened()
         threat, loss, windows = problem.threat, self._loss(problem, run), jnp.asarray(window_ends(self.steps))
 
         def advance(state: _State) -> _State:
@@ -158,7 +159,7 @@ class APGD:
             _State(0, u, u, pace, nothing, jnp.zeros_like(u), nothing, counts),
         )
         best = state.highest if self.by_loss else state.wrong
-        return Outcome(best.point, best.score, state.nonfinite)
+        return Outcome(best.point.reshape(start.shape), best.score, state.nonfinite)
 
     def _loss(self, problem: Problem, run: jax.Array) -> Callable[[jax.Array], jax.Array]:
         if callable(self.loss) or not self.targets:

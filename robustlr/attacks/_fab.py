@@ -86,6 +86,7 @@ class FAB:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
+        problem = problem.flattened()
         threat, x = problem.threat, problem.threat.x
         target = problem.target(run // self.restarts) if self.targets else None
 
@@ -115,7 +116,7 @@ class FAB:
             advance,
             _State(0, u, Best.none(problem, active), jnp.zeros_like(problem.y)),
         )
-        return Outcome(state.best.point, state.best.score, state.nonfinite)
+        return Outcome(state.best.point.reshape(start.shape), state.best.score, state.nonfinite)
 
 
 def step_to_plane(threat: Threat, point: jax.Array, normal: jax.Array, gap: jax.Array) -> jax.Array:

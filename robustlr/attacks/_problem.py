@@ -68,6 +68,13 @@ class Problem:
     def classes(self) -> int:
         return self.logits.shape[-1]
 
+    def flattened(self) -> "Problem":
+        """The same problem on inputs `[batch, features]`. A CPU is slow to reduce over a short last axis."""
+        shape, threat = self.threat.x.shape, self.threat
+        x, low, high = (v.reshape(shape[0], -1) for v in (threat.x, threat.low, threat.high))
+        threat = dataclasses.replace(threat, x=x, low=low, high=high)
+        return dataclasses.replace(self, model=lambda u, key: self.model(u.reshape(shape), key), threat=threat)
+
     def unattacked(self) -> AttackResult:
         return AttackResult(self.threat.x, is_correct(self.logits, self.y), jnp.zeros_like(self.y))
 

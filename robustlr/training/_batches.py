@@ -1,6 +1,7 @@
 """The compiled programs of an evaluation. Each takes batches of one size, divided among the local devices."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import inspect
@@ -101,21 +102,38 @@ def as_stages(ensemble: Any) -> Any:
     return stages
 
 
+class Task(NamedTuple):
+    """A batch of runs. Padding is not `active`."""
+
+    number: jax.Array
+    x: jax.Array
+    y: jax.Array
+    run: jax.Array
+    start: jax.Array
+    active: jax.Array
+
+
 class Attempt(NamedTuple):
-    point: np.ndarray
-    broken: np.ndarray
-    length: np.ndarray
-    nonfinite: np.ndarray
+    point: Any
+    broken: Any
+    length: Any
+    nonfinite: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    """Runs the programs on up to `size` examples, given by index. Shorter batches are padded."""
+    """Runs the programs on up to `size` examples, given by index. Shorter batches are padded.
+
+    Attributes:
+        lanes: How many batches are attacked at once. A CPU's cores do far more with a batch each than by sharing
+            every small operation of one batch.
+    """
 
     setting: Setting
     x: np.ndarray
     y: np.ndarray
     size: int
+    lanes: int
     devices: Devices
 
     def logits(self, index: np.ndarray) -> np.ndarray:
@@ -134,14 +152,25 @@ class Batches:
         return self._unpad(_examine(self.setting, *self._examples(index)), index)
 
     def attempt(self, search: Any, index: np.ndarray, run: np.ndarray, carried: dict[int, np.ndarray]) -> Attempt:
-        """One run for each index, judged by a fresh forward pass."""
+        """One run for each index, up to a batch in each lane, judged by a fresh forward pass."""
+        parts = [slice(start, start + self.size) for start in range(0, len(index), self.size)]
+        tasks = [self._task(index[part], run[part], carried) for part in parts]
+        # Compiled here, since JAX's contexts, such as its precision, do not reach other threads.
+        program = _search.lower(self.setting, search, tasks[0]).compile()
+        with concurrent.futures.ThreadPoolExecutor(len(tasks)) as lanes:
+            outcomes = list(lanes.map(lambda task: jax.block_until_ready(program(self.setting, task)), tasks))
+        attempts = [self._verdict(task, *outcome) for task, outcome in zip(tasks, outcomes, strict=True)]
+        return Attempt(*(np.concatenate(field)[: len(index)] for field in zip(*attempts, strict=True)))
+
+    def _task(self, index: np.ndarray, run: np.ndarray, carried: dict[int, np.ndarray]) -> Task:
         numbers, x, y = self._examples(index)
         start = self._pad(np.stack([carried.get(i, self.x[i]) for i in index]).astype(x.dtype)) if carried else x
-        active = self.devices.spread(np.arange(self.size) < len(index))
-        point, nonfinite, key = _search(self.setting, search, numbers, x, y, self._pad(run), start, active)
+        return Task(numbers, x, y, self._pad(run), start, self.devices.spread(np.arange(self.size) < len(index)))
+
+    def _verdict(self, task: Task, point: jax.Array, nonfinite: jax.Array, key: jax.Array | None) -> Attempt:
         point, key = self.devices.spread(point), self.devices.replicate(self.setting.key if key is None else key)
-        _, broken, length = _judge(self.setting, key, x, y, point)
-        return self._unpad(Attempt(point, broken, length, nonfinite), index)
+        _, broken, length = _judge(self.setting, key, task.x, task.y, point)
+        return jax.device_get(Attempt(point, broken, length, nonfinite))
 
     def _examples(self, index: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
         x = self.x[index].astype(np.promote_types(self.x.dtype, np.float32))
@@ -161,23 +190,14 @@ def _examine(setting: Setting, index: jax.Array, x: jax.Array, y: jax.Array) -> 
 
 
 @functools.partial(jax.jit, static_argnames="search")
-def _search(
-    setting: Setting,
-    search: Any,
-    index: jax.Array,
-    x: jax.Array,
-    y: jax.Array,
-    run: jax.Array,
-    start: jax.Array,
-    active: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def _search(setting: Setting, search: Any, task: Task) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The points, their counts of non-finite gradient entries, and a stochastic model's key for the verdict."""
-    problem, keys = setting.pose(setting.key, x, y), run_keys(setting.key, search, index, run)
+    problem, keys = setting.pose(setting.key, task.x, task.y), run_keys(setting.key, search, task.number, task.run)
     if isinstance(search, Function):
-        point, nonfinite = jax.vmap(functools.partial(search.alone, setting))(keys, x, y)
+        point, nonfinite = jax.vmap(functools.partial(search.alone, setting))(keys, task.x, task.y)
         point = problem.threat.project(point)  # Whatever it does, the figure stays an upper bound.
     else:
-        point, _, nonfinite = search(problem, keys, run, start, active)
+        point, _, nonfinite = search(problem, keys, task.run, task.start, task.active)
     return point, nonfinite, noise_key(problem, keys, -1)
 
 

@@ -31,6 +31,7 @@ from robustlr.training._scoreboard import Record, Scoreboard
 from robustlr.training._wording import duration, stage_name
 
 SAVE_SECONDS = 10.0
+_MOST_LANES = 16
 
 
 def evaluate(
@@ -62,7 +63,7 @@ def evaluate(
             `attacks.autoattack`. `x` may be a memory map.
         ensemble: As in `attacks.autoattack`. A list may also hold functions with the attacks' calling convention,
             such as `functools.partial(attacks.pgd, steps=50)`. Their points are projected on the ball and the box.
-        batch_size: Examples in one step, over all devices. The default suits the device and the input's size.
+        batch_size: Examples under attack at once, over all devices and cores. By default, what suits them.
         folder: Where to save progress every few seconds. The same call again resumes from it, or returns the
             finished result. Another call is refused: `apply_fn` is known by its logits and gradients near two
             inputs, and a function in `ensemble` by its source and bound arguments.
@@ -73,13 +74,13 @@ def evaluate(
     label, searches = assemble(as_stages(ensemble), image_shape, channels_first, stochastic)
     x, y, devices = np.asarray(x), np.asarray(y), Devices()
     check_threat(x, norm, eps, bounds)
-    size = _batch_size(batch_size, x, devices)
+    size, lanes = _layout(batch_size, x, devices)
     setting = Setting.of(key, apply_fn, params, eps, bounds, norm=norm, stochastic=stochastic)
     setting, classes = _traced(setting, jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x.dtype, "float32")))
     check_labels(y, len(x), classes)
     notes = adaptations(searches, x.shape[1:], classes)
 
-    batches, board = Batches(devices.replicate(setting), x, y, size, devices), Scoreboard.new(x)
+    batches, board = Batches(devices.replicate(setting), x, y, size, lanes, devices), Scoreboard.new(x)
     with _saving(folder, board, batches, searches) as save:
         _Driver(batches, board, searches, classes, save, Progress(progress)).finish()
     return EnsembleResult(
@@ -106,7 +107,7 @@ class _Driver:
         progress: Progress,
     ) -> None:
         self._batches, self._board, self._searches, self._classes = batches, board, searches, classes
-        self._save, self._progress = save, progress
+        self._save, self._progress, self._width = save, progress, batches.size * batches.lanes
 
     def finish(self) -> None:
         board = self._board
@@ -141,7 +142,7 @@ class _Driver:
     def _attack(self, search: Any) -> Iterator[None]:
         """Yields after each batch."""
         board, runs, saved = self._board, search.runs(self._classes), time.monotonic()
-        while len((batch := board.next_batch(self._batches.size, runs, search.chained))[0]):
+        while len((batch := board.next_batch(self._width, runs, search.chained))[0]):
             attempt = self._batches.attempt(search, *batch, board.carried)
             for index, run, *outcome in zip(batch[0].tolist(), batch[1], *attempt, strict=True):
                 board.record(index, *outcome, carry=search.chained and run + 1 < runs)  # type: ignore[misc]
@@ -162,7 +163,7 @@ class _Driver:
         done = board.next_run[board.standing]
         for search in self._searches[board.stage - 1 :]:
             left = search.runs(self._classes) - done
-            batches = max(math.ceil(left.sum() / self._batches.size), left.max(initial=0) if search.chained else 0)
+            batches = max(math.ceil(left.sum() / self._width), left.max(initial=0) if search.chained else 0)
             total, done = total + int(batches) * search.passes(self._classes), 0 * done
         return total
 
@@ -174,20 +175,28 @@ class _Driver:
             began = time.monotonic()
             self._batches.logits(np.arange(min(self._batches.size, len(self._board.survived))))
             seconds.append(time.monotonic() - began)
-        estimate = duration(min(seconds) * self._passes_left())
+        estimate = duration(min(seconds) * self._batches.lanes * self._passes_left())
         self._progress.say(
             f"Once compiled, the attacks take about {estimate} if no example breaks, and less as they do."
         )
 
 
-def _batch_size(given: int | None, x: np.ndarray, devices: Devices) -> int:
-    """A CPU is fastest when a batch's activations stay in its cache, and an accelerator when it is full."""
-    if given is not None:
-        check_integer("batch_size", given)
-        return -(-given // devices.count) * devices.count
-    entries, least, most = (2**16, 8, 64) if devices.platform == "cpu" else (2**22, 32, 1024)
+def _layout(batch_size: int | None, x: np.ndarray, devices: Devices) -> tuple[int, int]:
+    """The size of a batch, and the lanes. A core is fastest when its batch stays in its cache; a GPU, when full."""
+    on_cpu = devices.platform == "cpu"
+    lanes = min(_cores(), _MOST_LANES) if on_cpu and devices.count == 1 else 1
+    if batch_size is not None:
+        check_integer("batch_size", batch_size)
+        lanes = min(lanes, batch_size)
+        return math.ceil(batch_size // lanes / devices.count) * devices.count, lanes
+    entries, least, most = (2**15, 8, 64) if on_cpu else (2**22, 32, 1024)
     fitting = 2 ** math.floor(math.log2(np.clip(entries / x[0].size, least, most)))
-    return devices.count * min(fitting, 2 ** math.ceil(math.log2(math.ceil(len(x) / devices.count))))
+    needed = 2 ** math.ceil(math.log2(math.ceil(len(x) / devices.count / lanes)))
+    return devices.count * min(fitting, needed), lanes
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _traced(setting: Setting, x: jax.ShapeDtypeStruct) -> tuple[Setting, int]:

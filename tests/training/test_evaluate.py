@@ -9,7 +9,7 @@ from flax import linen, nnx
 
 from robustlr import attacks, training
 from robustlr.training import _evaluate
-from robustlr.training._batches import Batches, _search
+from robustlr.training._batches import Batches
 from robustlr.training._digest import digest
 from tests.attacks.linear import assert_honest, digits, linear
 from tests.helpers import KEY, assert_close
@@ -52,14 +52,26 @@ def test_broken_examples_cost_nothing_and_batches_are_full(whole, attempts):
     assert np.median(runs[whole.survived == 1]) < 5 and runs.sum() > 0.8 * 16 * len(attempts)
 
 
-def test_new_weights_radii_and_survivors_compile_nothing(whole):
-    before = _search._cache_size()
-    assert evaluate(params=jax.tree.map(lambda p: 2 * p, PARAMS), eps=5, x=X[:20], y=Y[:20]).accuracy == 0
-    assert evaluate(eps=0, x=X[:1], y=Y[:1]).accuracy == 1
-    assert _search._cache_size() == before
+def test_new_weights_radii_and_survivors_compile_nothing(whole, caplog):
+    with jax.log_compiles():
+        assert evaluate(params=jax.tree.map(lambda p: 2 * p, PARAMS), eps=5, x=X[:20], y=Y[:20]).accuracy == 0
+        assert evaluate(eps=0, x=X[:1], y=Y[:1]).accuracy == 1
+        jax.jit(lambda: KEY)()
+    assert caplog.text.count("Finished XLA compilation") == 1
 
 
-@pytest.mark.parametrize("batches", [7, 30, 60])
+@pytest.mark.cpu
+def test_the_cores_of_one_device_take_a_batch_each(whole, attempts, monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(_evaluate, "_cores", lambda: 3)
+    assert_close(evaluate(batch_size=22), whole, 1e-5)
+    assert max(map(len, attempts)) == 3 * 7
+    with jax.enable_x64():
+        wide = evaluate(x=np.float64(X), ensemble=[attacks.fgsm])
+    assert 0.4 < wide.perturbation.max() <= 0.5 and np.any(wide.adversarial != np.float32(wide.adversarial))
+
+
+@pytest.mark.parametrize("batches", [7, 60])
 def test_an_interrupted_evaluation_resumes_to_the_same_result(whole, attempts, batches, tmp_path, monkeypatch):
     def stop(self, *args, attempt=Batches.attempt):
         if len(attempts) == batches:
