@@ -14,7 +14,7 @@ test: $(VENV)/.installed-test
 test-core: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/attacks tests/test_regularizers.py
 
-# Peers, pretrained weights, installation and killed processes. Real data too, if ROBUSTLR_DATA names its folder.
+# Peers, pretrained weights, installation, killed processes and long attacks. Real data too, if ROBUSTLR_DATA names its folder.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers
 	$(BIN)/pytest -n $(JOBS) -m slow -rs
 

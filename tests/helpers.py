@@ -92,3 +92,8 @@ def run(arguments, **options):
     result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def optimized(fn):
+    """`jit` for a long loop, which repays the optimiser that the tests otherwise switch off."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 1})

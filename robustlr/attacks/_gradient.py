@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
@@ -59,7 +60,7 @@ def pgd(
         check_choice("loss", loss, LOSSES)
     loss_fn = loss if callable(loss) else LOSSES[loss]
     keys = jax.random.split(key, restarts + 1)
-    problem = pose(keys[0], apply_fn, params, x, y, norm, eps, bounds, stochastic)
+    problem = pose(keys[0], apply_fn, params, x, y, norm, eps, bounds, stochastic).flattened()
     threat = problem.threat
     if step_size is None:
         step_size = 2.5 * eps / steps
@@ -78,7 +79,8 @@ def pgd(
         (u, result), _ = jax.lax.scan(step, (start, result), keys[2:])
         return problem.note(result, u, problem.model(u, keys[1]), keep), None
 
-    return jax.lax.stop_gradient(jax.lax.scan(run, problem.unattacked(), keys[1:])[0])
+    result, _ = jax.lax.stop_gradient(jax.lax.scan(run, problem.unattacked(), keys[1:]))
+    return dataclasses.replace(result, adversarial=result.adversarial.reshape(jnp.shape(x)))
 
 
 def fgsm(

@@ -21,6 +21,9 @@ from robustlr.attacks._search import noise_key, run_keys
 from robustlr.attacks._threat import Bounds
 from robustlr.training._devices import Devices
 
+# LLVM's higher levels take longer to compile these loops, and run them no faster.
+_COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_backend_optimization_level": 1}}
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +159,7 @@ class Batches:
         parts = [slice(start, start + self.size) for start in range(0, len(index), self.size)]
         tasks = [self._task(index[part], run[part], carried) for part in parts]
         # Compiled here, since JAX's contexts, such as its precision, do not reach other threads.
-        program = _search.lower(self.setting, search, tasks[0]).compile()
+        program = _search.lower(self.setting, search, tasks[0]).compile(_COMPILER_OPTIONS.get(self.devices.platform))
         with concurrent.futures.ThreadPoolExecutor(len(tasks)) as lanes:
             outcomes = list(lanes.map(lambda task: jax.block_until_ready(program(self.setting, task)), tasks))
         attempts = [self._verdict(task, *outcome) for task, outcome in zip(tasks, outcomes, strict=True)]

@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from robustlr.attacks import autoattack
 from tests.attacks.linear import ORDER, assert_honest, digits, exact_radii, linear
-from tests.helpers import KEY, normal
+from tests.helpers import KEY, normal, optimized
 
 
 @functools.cache
-def compiled(norm, ensemble="standard"):
-    return jax.jit(functools.partial(autoattack, KEY, linear, norm=norm, ensemble=ensemble))
+def compiled(norm):
+    return optimized(functools.partial(autoattack, KEY, linear, norm=norm))
 
 
 def names(result):
@@ -28,12 +28,12 @@ def names(result):
     [
         ("linf", 10, (8, 8, 1), 0.1),
         ("l2", 10, (8, 8, 1), 0.5),
-        ("linf", 8, (64,), 0.12),
-        ("l2", 8, (4, 16, 1), 0.6),
-        ("linf", 3, (4, 4, 4), 0.2),
-        ("l2", 3, (64,), 1.0),
-        ("linf", 2, (1, 8, 8), 0.3),
-        ("l2", 2, (64,), 1.5),
+        pytest.param("linf", 8, (64,), 0.12, marks=pytest.mark.slow),
+        pytest.param("l2", 8, (4, 16, 1), 0.6, marks=pytest.mark.slow),
+        pytest.param("linf", 3, (4, 4, 4), 0.2, marks=pytest.mark.slow),
+        pytest.param("l2", 3, (64,), 1.0, marks=pytest.mark.slow),
+        pytest.param("linf", 2, (1, 8, 8), 0.3, marks=pytest.mark.slow),
+        pytest.param("l2", 2, (64,), 1.5, marks=pytest.mark.slow),
     ],
 )
 def test_linear_classifiers_get_their_exact_robust_accuracy(norm, classes, shape, eps):
@@ -48,6 +48,9 @@ def test_linear_classifiers_get_their_exact_robust_accuracy(norm, classes, shape
     assert names(result) == {name for name, applies in notes.items() if applies}
 
 
+@settings(max_examples=8)
+@example("linf", 0.1, (1000.0, 0.0))
+@example("l2", 0.0, (1.0, -100.0))
 @given(
     st.sampled_from(list(ORDER)),
     st.sampled_from([0.0, 0.03, 0.3, 1.0]),
@@ -114,6 +117,7 @@ def test_a_rounded_input_stops_the_gradient_attacks_but_not_square():
     assert names(result) == {"zero_gradient", "square_gain"} and result.attack == "apgd-ce+square"
 
 
+@pytest.mark.slow
 def test_averaged_gradients_beat_a_random_defence_and_single_ones_are_warned_of():
     def noisy(params, x, key):  # The noise is all in the gradient.
         return linear(params, x + (x - jax.lax.stop_gradient(x)) * 8 * jax.random.normal(key, x.shape)) + (
@@ -121,13 +125,14 @@ def test_averaged_gradients_beat_a_random_defence_and_single_ones_are_warned_of(
         )
 
     quick, rand = (
-        jax.jit(functools.partial(autoattack, KEY, noisy, norm="l2", eps=0.5, stochastic=True, ensemble=e))(*digits())
+        optimized(functools.partial(autoattack, KEY, noisy, norm="l2", stochastic=True, ensemble=e))(*digits(), eps=0.5)
         for e in ("quick", "rand")
     )
     assert (quick.attack, names(quick), rand.attack, names(rand)) == ("quick", {"random"}, "autoattack-rand", set())
     assert 0.55 < rand.accuracy < quick.accuracy - 0.05
 
 
+@pytest.mark.slow
 def test_the_plus_ensemble_runs_on_one_example_of_per_channel_bounds():
     params, bounds = {"w": normal(48, 5), "b": normal(5)}, (np.float32([-1, -2, 0]), np.float32([1, 2, 3]))
     x = np.full((1, 4, 4, 3), 0.05, np.float32)

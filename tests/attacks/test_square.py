@@ -9,7 +9,7 @@ from robustlr.attacks._canvas import Canvas, patterns
 from robustlr.attacks._problem import pose
 from robustlr.attacks._square import Square
 from tests.attacks.linear import ORDER, assert_honest, digits, linear
-from tests.helpers import KEY, assert_close
+from tests.helpers import KEY, assert_close, optimized
 
 
 def test_the_pattern_is_the_published_one():
@@ -63,9 +63,10 @@ def test_the_best_margin_never_rises_and_points_lie_at_the_radius(norm, eps):
 
 
 @pytest.mark.parametrize(("norm", "eps", "published"), [("linf", 0.1, 0.635), ("l2", 0.5, 0.665)])
+@pytest.mark.slow
 def test_alone_it_is_as_strong_as_the_reference(norm, eps, published):
     params, x, y = digits()
     x = x.reshape(200, 64)
-    result = jax.jit(functools.partial(square, KEY, linear, norm=norm, eps=eps, image_shape=(8, 8)))(params, x, y)
+    result = optimized(functools.partial(square, KEY, linear, norm=norm, eps=eps, image_shape=(8, 8)))(params, x, y)
     assert result.robust.mean() <= published
     assert_honest(result, linear, params, x, y, norm, eps)
