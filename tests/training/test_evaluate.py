@@ -1,4 +1,5 @@
 import functools
+import shutil
 import tracemalloc
 
 import jax
@@ -12,7 +13,7 @@ from robustlr.training import _evaluate
 from robustlr.training._batches import Batches
 from robustlr.training._digest import digest
 from tests.attacks.linear import assert_honest, digits, linear
-from tests.helpers import KEY, assert_close
+from tests.helpers import KEY, ROOT, assert_close
 
 PARAMS, X, Y = digits()
 X, Y = X[:61], Y[:61]
@@ -88,6 +89,22 @@ def test_an_interrupted_evaluation_resumes_to_the_same_result(whole, attempts, b
     for _ in range(2):
         assert_close(evaluate(folder=tmp_path), whole, 0)
         assert len(attempts) == unbroken
+
+
+def nearest_mean():
+    """Weights that are the same on every machine, to the bit."""
+    w = np.float32([np.round(8 * X[label == Y].mean(0).ravel()) / 8 for label in range(10)])
+    return {"w": w.T, "b": -np.square(w).sum(1) / 2}
+
+
+def test_an_evaluation_stored_half_done_in_format_1_resumes(attempts, tmp_path):
+    resumed = evaluate(
+        params=nearest_mean(), folder=shutil.copytree(ROOT / "tests/stored/evaluation-1", tmp_path / "e")
+    )
+    rest = len(attempts)
+    np.testing.assert_array_equal(resumed.robust, evaluate(params=nearest_mean()).robust)
+    assert 0 < rest < len(attempts) - rest
+    assert_honest(resumed, linear, nearest_mean(), X, Y, "l2", 0.5)
 
 
 def test_a_folder_of_another_call_is_refused_and_left_alone(tmp_path):
