@@ -12,11 +12,12 @@ test: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile
 
 test-core: $(VENV)/.installed-test
-	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/attacks tests/test_regularizers.py
+	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/test_regularizers.py \
+		tests/attacks/test_gradient.py tests/attacks/test_ensemble.py
 
-# Peers, pretrained weights, installation, killed processes and long attacks. Real data too, if ROBUSTLR_DATA names its folder.
+# Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers
-	$(BIN)/pytest -n $(JOBS) -m slow -rs
+	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -m slow -rs
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

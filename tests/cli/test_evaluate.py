@@ -61,6 +61,7 @@ def test_autoattack_is_added_to_the_report_and_not_repeated(capsys):
     assert capsys.readouterr() == (out, "") and files() == after
 
 
+@pytest.mark.slow
 def test_runs_are_set_side_by_side_and_quick_is_never_called_autoattack(capsys):
     assert status("runs/a runs/<b> --ensemble quick --norm l2 --eps 0.25 0 1/2 --limit 8") == 0
     out, err = capsys.readouterr()
@@ -82,6 +83,7 @@ def test_runs_are_set_side_by_side_and_quick_is_never_called_autoattack(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_figure_is_not_reused_for_a_model_whose_code_has_changed(monkeypatch):
     options = {"eps": np.linspace(0, 0.5, 3)[1:2], "norm": "l2", "ensemble": "quick", "limit": 8, "progress": False}
     training.evaluate_runs("runs/a", **options)

@@ -18,6 +18,19 @@ DATA = Path(os.environ.get("ROBUSTLR_DATA", "."))
 needs_data = pytest.mark.skipif("ROBUSTLR_DATA" not in os.environ, reason="ROBUSTLR_DATA is not set")
 
 
+@needs_data
+def test_a_pretrained_model_is_calibrated_trained_and_loaded_again(tmp_path):
+    photos = data.load(DATA / "ucmerced64", validation=0).train
+    photos = photos.take(photos.y < 3)
+    np.savez(tmp_path / "photos.npz", x=photos.x[:, ::2, ::2], y=photos.y)
+    options = {"model": "timm/resnet18.a1_in1k", "compression": 0.9, "epochs": 4, "attack_examples": 0}
+    report = training.train(training.Config(data=tmp_path / "photos.npz", **options), tmp_path / "run", progress=False)
+    assert report["config"]["start"] == "calibration" and 0.9 <= report["compression"]["rate"] < 0.901
+    test = data.load(tmp_path / "photos.npz").test
+    accuracy = np.mean(np.asarray(training.load(tmp_path / "run")(test.inputs())).argmax(-1) == test.y)
+    assert accuracy == pytest.approx(report["clean_accuracy"]) and accuracy > 0.6
+
+
 def test_a_built_wheel_installs_and_trains_outside_the_checkout(tmp_path):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], env=clean)
@@ -61,17 +74,3 @@ def test_real_sets_load_with_their_own_splits(source, sizes, shape, classes):
     dataset = data.load(DATA / source, validation=0)
     assert (len(dataset.train), len(dataset.test)) == sizes
     assert (dataset.input_shape, len(dataset.classes), dataset.bounds) == (shape, classes, (0, 1))
-
-
-@needs_data
-def test_a_pretrained_model_is_calibrated_trained_and_loaded_again(tmp_path):
-    photos = data.load(DATA / "ucmerced64", validation=0).train
-    photos = photos.take(photos.y < 3)
-    np.savez(tmp_path / "photos.npz", x=photos.x[:, ::2, ::2], y=photos.y)
-    options = {"model": "timm/resnet18.a1_in1k", "compression": 0.9, "epochs": 4, "attack_examples": 0}
-    report = training.train(training.Config(data=tmp_path / "photos.npz", **options), tmp_path / "run", progress=False)
-    assert report["config"]["start"] == "calibration" and 0.9 <= report["compression"]["rate"] < 0.901
-    test = data.load(tmp_path / "photos.npz").test
-    assert (
-        np.mean(training.load(tmp_path / "run")(test.inputs()).argmax(-1) == test.y) == report["clean_accuracy"] > 0.6
-    )

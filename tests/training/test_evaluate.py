@@ -62,6 +62,7 @@ def test_new_weights_radii_and_survivors_compile_nothing(whole, caplog):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_cores_of_one_device_take_a_batch_each(whole, attempts, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
     monkeypatch.setattr(_evaluate, "_cores", lambda: 3)
@@ -125,6 +126,7 @@ def test_a_folder_of_another_call_is_refused_and_left_alone(tmp_path):
         evaluate(folder=tmp_path)
 
 
+@pytest.mark.slow
 def test_any_attack_is_a_stage_whose_draws_ignore_the_batch_size():
     too_far = lambda *args, eps, **options: attacks.fgsm(*args, eps=3 * eps, **options)
     stages = [*(functools.partial(attacks.pgd, steps=2, step_size=size) for size in (0.1, 0.2)), too_far]
@@ -144,6 +146,7 @@ def test_flax_models_in_training_mode_are_told_so():
             evaluate(apply_fn=apply_fn, params=params, x=flat)
 
 
+@pytest.mark.slow
 def test_a_module_that_is_closed_over_is_attacked_as_it_is_now(capsys):
     norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     apply_fn = lambda params, x: linear(params, nnx.clone(norm)(x))
@@ -162,6 +165,7 @@ def test_non_finite_gradients_are_reported():
     )
 
 
+@pytest.mark.slow
 def test_memory_beyond_the_result_does_not_grow_with_the_examples(tmp_path):
     params = {"w": np.random.default_rng(0).normal(size=(4096, 3)).astype(np.float32), "b": np.zeros(3, np.float32)}
 

@@ -149,6 +149,7 @@ def test_a_run_of_a_later_format_is_refused(small, tmp_path):
         {"preset": "paper", "rank": 8, "learning_rate": 0.01},
     ],
 )
+@pytest.mark.slow
 def test_other_settings_learn(tmp_path, options):
     report = train(Config(model=STACK.model, epochs=3, attack_examples=0, **options), tmp_path)
     assert report["clean_accuracy"] > 0.85
