@@ -84,7 +84,12 @@ def test_the_benchmark_s_two_sides_have_the_same_kernels_and_size(name):
     assert sorted(leaf.size for leaf in ours) == sorted(p.numel() for p in peers.MODELS[name]().parameters())
 
 
-def test_the_benchmark_runs_and_resumes(tmp_path):
+@pytest.fixture
+def compile_quickly(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def test_the_benchmark_runs_and_resumes(tmp_path, compile_quickly):
     options = ["--scale", "smoke", "--rounds", 1, "--allocators", "retaining", "--data", "digits", "--out", tmp_path]
     cases = ["torch", "tensorly-channels-last", "robust-dlrt", "pgd"]
     command = [sys.executable, "-m", "experiments.speed.steps", *options, "--cases", *cases]
@@ -94,7 +99,7 @@ def test_the_benchmark_runs_and_resumes(tmp_path):
     assert "Timing" not in run(command, cwd=ROOT).stdout
 
 
-def test_the_comparison_of_attacks_runs_and_resumes_on_one_network(tmp_path):
+def test_the_comparison_of_attacks_runs_and_resumes_on_one_network(tmp_path, compile_quickly):
     from experiments.attacks import ours, peers, subjects
 
     x = np.random.default_rng(0).random((200, 8, 8, 3), np.float32)
