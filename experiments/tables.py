@@ -1,6 +1,7 @@
 """Writes one table as Markdown, CSV and LaTeX."""
 
 import csv
+import statistics
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,12 @@ _LATEX = {
     ">": "$>$",
     "|": "$|$",
 }
+
+
+def percentages(shares: Sequence[float]) -> str:
+    """The mean in percent, with the standard deviation of several."""
+    spread = f" ± {100 * statistics.stdev(shares):.1f}" if len(shares) > 1 else ""
+    return f"{100 * statistics.mean(shares):.1f}{spread}"
 
 
 def write_table(stem: Path, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from experiments.attacks.subjects import SCALES, Weights, subject_for
-from experiments.tables import write_table
+from experiments.tables import percentages, write_table
 
 ATTACKS = {
     "standard": "AutoAttack",
@@ -32,7 +32,8 @@ ATTACKS = {
     "square": "Square",
     "pgd": "PGD, beside foolbox",
 }
-HEADER = ["Attack", "Radius", "Images", "Clean %", "Ours %", "Peer %", "Ours, s", "Peer, s", "Peer's time / ours"]
+HEADER = ["Attack", "Radius", "Images", "Seeds", "Clean %", "Ours %", "Peer %", "Ours, s", "Peer, s", "Times faster"]
+_SIDES = "ours", "peers"
 _PGD_ROUNDS = 5
 
 
@@ -41,8 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", default="digits", help="grey or colour images; the first test images are attacked")
     parser.add_argument("--scale", choices=SCALES, default="cpu")
     parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS), help="none only trains")
+    parser.add_argument("--seeds", type=int, default=1, help="how many times each side attacks, with new draws")
     parser.add_argument("--out", type=Path, default=Path("runs/attacks"), help="a network.npz in it is used as it is")
     arguments = parser.parse_args(argv)
+    if arguments.seeds < 1:
+        parser.error(f"--seeds must be at least 1, got {arguments.seeds}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share an accelerator.
     from experiments.attacks import ours  # Not at the top, where every worker would load JAX.
     from robustlr import data
@@ -67,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for norm, eps in subject_for(test.x).threats:
             if (name := f"{attack}, {norm}") not in record["results"]:
                 print(f"Measuring {name}", flush=True)
-                record["results"][name] = _measure(attack, weights, test.inputs(), test.y, norm, eps)
+                record["results"][name] = _measure(attack, arguments.seeds, weights, test.inputs(), test.y, norm, eps)
                 path.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
                 path.with_suffix(".partial").replace(path)
     print(write_table(out / "comparison", HEADER, [_row(result) for result in record["results"].values()]))
@@ -75,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _plot(out / "comparison.png", list(record["results"].values()))
 
 
-def _measure(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> dict[str, Any]:
+def _measure(attack: str, seeds: int, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> Any:
     import jax
 
     from experiments.attacks.ours import network
@@ -84,14 +88,19 @@ def _measure(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: 
         with jax.default_matmul_precision("highest"):
             return np.asarray(network(weights, points)).argmax(-1) == y
 
-    result = {"attack": attack, "norm": norm, "eps": eps, "examples": len(y), "clean": correct(x).mean()}
-    for side in ("ours", "peers"):
+    def attempt(side: str, seed: int) -> tuple[float, float]:
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            points, seconds = worker.submit(_attack, side, attack, weights, x, y, norm, eps).result()
+            points, seconds = worker.submit(_attack, side, attack, seed, weights, x, y, norm, eps).result()
         lengths = np.linalg.norm((points - x).reshape(len(x), -1), np.inf if norm == "linf" else 2, axis=1)
         if lengths.max() > eps * (1 + 1e-4) or not 0 <= points.min() <= points.max() <= 1:
             raise RuntimeError(f"The points of {side} are not feasible: the largest change is {lengths.max()}.")
-        result[side] = {"accuracy": np.mean(correct(x) & correct(points)), "seconds": round(seconds, 4)}
+        return np.mean(correct(x) & correct(points)), round(seconds, 4)
+
+    result = {"attack": attack, "norm": norm, "eps": eps, "examples": len(y), "clean": correct(x).mean()}
+    # The sides take turns, so that a machine whose speed drifts favours neither.
+    figures = np.array([[attempt(side, seed) for side in _SIDES] for seed in range(seeds)])
+    for side, (accuracies, seconds) in zip(_SIDES, figures.transpose(1, 2, 0), strict=True):
+        result[side] = {"accuracy": accuracies.mean(), "seconds": np.median(seconds), "by_seed": accuracies.tolist()}
     return result
 
 
@@ -110,9 +119,11 @@ def _row(result: dict[str, Any]) -> list[str]:
     from robustlr.training._wording import threat
 
     ours, peer = result["ours"], result["peers"]
-    accuracies = (f"{100 * accuracy:.1f}" for accuracy in (result["clean"], ours["accuracy"], peer["accuracy"]))
+    by_seed = [side.get("by_seed", [side["accuracy"]]) for side in (ours, peer)]
+    counts = str(result["examples"]), str(len(by_seed[0]))
+    accuracies = map(percentages, ([result["clean"]], *by_seed))
     times = (f"{seconds:.3g}" for seconds in (ours["seconds"], peer["seconds"], peer["seconds"] / ours["seconds"]))
-    return [ATTACKS[result["attack"]], threat(result), str(result["examples"]), *accuracies, *times]
+    return [ATTACKS[result["attack"]], threat(result), *counts, *accuracies, *times]
 
 
 def _plot(path: Path, results: list[dict[str, Any]]) -> None:

@@ -59,16 +59,18 @@ def train(dataset: data.Dataset, steps: int) -> Weights:
     return jax.device_get(weights)
 
 
-def prepare(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> Callable[[], Any]:
+def prepare(
+    attack: str, seed: int, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float
+) -> Callable[[], Any]:
     """A call that gives the adversarial inputs."""
+    key = jax.random.key(seed)
     if attack == "pgd":
-        pgd = jax.jit(functools.partial(robustlr.attacks.pgd, KEY, network, norm=norm, eps=eps, steps=PGD_STEPS))
+        pgd = jax.jit(functools.partial(robustlr.attacks.pgd, key, network, norm=norm, eps=eps, steps=PGD_STEPS))
         problem = jax.device_put((weights, x, y))
         return lambda: np.asarray(pgd(*problem).adversarial)
-    jnp.zeros(1).block_until_ready()  # Starts the backend, as moving the peer's model to its device does.
     ensemble = attack if attack == "standard" else [attack]
     options: dict[str, Any] = {"norm": norm, "eps": eps, "ensemble": ensemble, "progress": False}
-    return lambda: training.evaluate(KEY, network, weights, x, y, **options).adversarial
+    return lambda: training.evaluate(key, network, weights, x, y, **options).adversarial
 
 
 def _first_weights(rng: np.random.Generator, subject: Subject, shape: tuple[int, ...], classes: int) -> Weights:

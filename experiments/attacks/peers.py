@@ -34,7 +34,9 @@ class Network(nn.Module):
         return nn.functional.linear(x, get("head"), get("head_bias"))
 
 
-def prepare(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> Callable[[], Any]:
+def prepare(
+    attack: str, seed: int, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float
+) -> Callable[[], Any]:
     """A call that gives the adversarial inputs, channels last."""
     if attack == "pgd":
         return _foolbox(weights, x, y, norm, eps)
@@ -45,7 +47,7 @@ def prepare(attack: str, weights: Weights, x: np.ndarray, y: np.ndarray, norm: s
         torch.from_numpy(x).permute(0, 3, 1, 2).contiguous().to(DEVICE),
         torch.from_numpy(y).long().to(DEVICE),
     )
-    peer = pyautoattack.AutoAttack(model, norm=norm.title(), eps=eps, seed=0, device=DEVICE, version="standard")
+    peer = pyautoattack.AutoAttack(model, norm=norm.title(), eps=eps, seed=seed, device=DEVICE, version="standard")
     if attack != "standard":
         peer.attacks_to_run = [attack]  # With the standard version's settings.
     return lambda: peer.run_standard_evaluation(images, labels)[0].permute(0, 2, 3, 1).cpu().numpy()

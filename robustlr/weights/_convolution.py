@@ -7,6 +7,7 @@ always keep `lax.conv_general_dilated`.
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -64,7 +65,7 @@ def robustlr_convolution(
 
 def matmul(x: jax.Array, matrix: jax.Array, **options: Any) -> jax.Array:
     """`x @ matrix` with the leading axes merged, which keeps XLA from transposing whole activations."""
-    if any(axis is not None for axis in tuple(jax.typeof(x).sharding.spec)[1:-1]):  # Those cannot be merged.
+    if _is_sharded(x, slice(1, -1)):  # Those axes cannot be merged.
         return jnp.matmul(x, matrix, **options)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return jnp.matmul(rows, matrix, **options).reshape(*x.shape[:-1], matrix.shape[-1])
@@ -103,6 +104,8 @@ def _sums_rows(kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: Any) -> jax.Array:
+    if _folds(geometry) and not _is_sharded(x, slice(1, None)) and not _is_sharded(kernel, slice(-1)):
+        x, kernel, geometry = _without_strides(x, kernel, geometry)
     n_out = kernel.shape[-1]
     if not _sums_rows(kernel, geometry):
         return matmul(patches(x, geometry), kernel.reshape(-1, n_out), **options)
@@ -117,6 +120,39 @@ def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: 
         shift = geometry.padding[0][0] - row * geometry.window_dilation[0]
         shifted.append(_pad_axis(product, 0, shift, growth - shift))
     return functools.reduce(jnp.add, shifted)
+
+
+def _folds(geometry: Geometry) -> bool:
+    """Whether the window is made of whole strides."""
+    whole = not any(length % stride for length, stride in zip(geometry.window, geometry.strides, strict=True))
+    return whole and max(geometry.strides) > 1 and max(*geometry.input_dilation, *geometry.window_dilation) == 1
+
+
+def _without_strides(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, jax.Array, Geometry]:
+    """The same convolution at stride 1: each block of pixels that a stride skips becomes one pixel's channels.
+
+    Strided slices, and the interior padding that is their gradient, cost more than the product itself.
+    """
+    strides, count = geometry.strides, len(geometry.strides)
+
+    def fold(v: jax.Array, first: int) -> jax.Array:
+        lead, space, rest = v.shape[:first], v.shape[first : first + count], v.shape[first + count :]
+        blocks = [length // stride for length, stride in zip(space, strides, strict=True)]
+        v = v.reshape(*lead, *itertools.chain(*zip(blocks, strides, strict=True)), *rest)
+        v = jnp.moveaxis(v, range(first, first + 2 * count, 2), range(first, first + count))
+        return v.reshape(*lead, *blocks, -1, *rest[1:])
+
+    for axis, (low, _) in enumerate(geometry.padding):
+        length = x.shape[axis + 1]
+        read = (geometry.output_length(axis, length) - 1) * strides[axis] + geometry.window[axis]
+        x = _pad_axis(x, axis, low, read - low - length)
+    kernel, ones = fold(kernel, 0), (1,) * count
+    return fold(x, 1), kernel, Geometry(kernel.shape[:count], ones, ((0, 0),) * count, ones, ones)
+
+
+def _is_sharded(x: jax.Array, axes: slice) -> bool:
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return any(axis is not None for axis in (*spec, *[None] * (x.ndim - len(spec)))[axes])
 
 
 def _pad_axis(x: jax.Array, axis: int, low: int, high: int, interior: int = 0) -> jax.Array:

@@ -134,6 +134,27 @@ def test_convolutions_of_any_geometry_equal_the_dense_one(axes, channels_first, 
     assert_close(jax.jit(ours)(kernel, x), layer(kernel, x))
 
 
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((4, 4), (2, 2), [(1, 1), (1, 1)]),
+        ((3, 2), (3, 2), [(0, 0), (-1, 2)]),
+        ((3, 6), (1, 3), [(2, 0), (0, 1)]),
+        ((4,), (2,), [(3, 0)]),
+    ],
+)
+def test_windows_made_of_whole_strides_equal_the_native_convolution(window, strides, padding):
+    space = "XY"[: len(window)]
+
+    def loss(w, x):
+        numbers = f"N{space}C", f"{space}IO", f"N{space}C"
+        return jnp.sin(lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=numbers) / 9).sum()
+
+    w, x = normal(*window, 3, 5), normal(2, *(11, 8)[: len(window)], 3)
+    ours, native = (jax.jit(jax.value_and_grad(fn, (0, 1)))(w, x) for fn in (robustlr.factored(loss), loss))
+    assert_close(ours, native)
+
+
 def test_a_zero_input_returns_the_bias_once():
     model, x = nn.Conv(8, (3, 3), bias_init=nn.initializers.ones), jnp.zeros((1, 4, 4, 6))
     params = robustlr.factorize(model.apply, model.init(KEY, x), x, rank=2, where="kernel")
