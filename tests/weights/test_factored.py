@@ -146,12 +146,15 @@ def test_convolutions_of_any_geometry_equal_the_dense_one(axes, channels_first, 
 def test_windows_made_of_whole_strides_equal_the_native_convolution(window, strides, padding):
     space = "XY"[: len(window)]
 
-    def loss(w, x):
+    def loss(w, x, padding=padding):
         numbers = f"N{space}C", f"{space}IO", f"N{space}C"
         return jnp.sin(lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=numbers) / 9).sum()
 
+    def padded_first(w, x):  # XLA's own CPU convolution gets some negative paddings wrong.
+        return loss(w, lax.pad(x, 0.0, [(*ends, 0) for ends in [(0, 0), *padding, (0, 0)]]), "VALID")
+
     w, x = normal(*window, 3, 5), normal(2, *(11, 8)[: len(window)], 3)
-    ours, native = (jax.jit(jax.value_and_grad(fn, (0, 1)))(w, x) for fn in (robustlr.factored(loss), loss))
+    ours, native = (jax.jit(jax.value_and_grad(fn, (0, 1)))(w, x) for fn in (robustlr.factored(loss), padded_first))
     assert_close(ours, native)
 
 
