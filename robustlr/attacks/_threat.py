@@ -115,6 +115,14 @@ def check_threat(x: Any, norm: str, eps: Any, bounds: Bounds) -> None:
         )
     check_choice("norm", norm, NORMS)
     check_number("eps", eps)
+    check_bounds(x, bounds)
+    if is_concrete(x, bounds):
+        _check_values(np.asarray(x), bounds)
+    if is_concrete(eps, bounds) and (problem := oversized_radius(jnp.shape(x)[1:], norm, eps, bounds)):
+        warnings.warn(f"eps={problem}", stacklevel=4)
+
+
+def check_bounds(x: Any, bounds: Bounds) -> None:
     if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
         raise TypeError(f"bounds must be (low, high) or None, got {bounds!r}.")
     for shape in map(np.shape, bounds or ()):
@@ -122,10 +130,6 @@ def check_threat(x: Any, norm: str, eps: Any, bounds: Bounds) -> None:
             n not in (1, m) for n, m in zip(shape[::-1], jnp.shape(x)[::-1], strict=False)
         ):
             raise ValueError(f"bounds must broadcast against x of shape {jnp.shape(x)}, got shape {shape}.")
-    if is_concrete(x, bounds):
-        _check_values(np.asarray(x), bounds)
-    if is_concrete(eps, bounds) and (problem := oversized_radius(jnp.shape(x)[1:], norm, eps, bounds)):
-        warnings.warn(f"eps={problem}", stacklevel=4)
 
 
 def oversized_radius(shape: tuple[int, ...], norm: str, eps: float, bounds: Bounds) -> str | None:

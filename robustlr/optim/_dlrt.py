@@ -16,7 +16,7 @@ from robustlr.optim import _moments
 from robustlr.optim._basis import augment, mask, plan_truncation, rotate
 from robustlr.optim._preconditions import check_params, check_rank_bounds, check_reachable, check_state_fits
 from robustlr.optim._state import DLRTState, Limits, Weights
-from robustlr.regularizers import _gram_deviation, spectral
+from robustlr.regularizers._spectral import _gram_deviation, spectral
 from robustlr.weights._lowrank import (
     Factors,
     active_ranks,

@@ -1,11 +1,9 @@
-"""Penalties that make a model less sensitive to its input."""
+"""The penalty on the spread of a core's singular values."""
 
 import jax
 import jax.numpy as jnp
 
 from robustlr._linalg import fit_to, precise, widen
-
-__all__ = ["spectral"]
 
 
 def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | None = None) -> jax.Array:

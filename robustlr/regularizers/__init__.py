@@ -1,0 +1,17 @@
+"""Penalties that make a model less sensitive to its input, and controllers for their weights."""
+
+from robustlr.regularizers._controllers import Controller, ControllerState, adaptive_weight, steady_weight
+from robustlr.regularizers._linearity import cure, elle, gradalign, llr
+from robustlr.regularizers._spectral import spectral
+
+__all__ = [
+    "Controller",
+    "ControllerState",
+    "adaptive_weight",
+    "cure",
+    "elle",
+    "gradalign",
+    "llr",
+    "spectral",
+    "steady_weight",
+]
