@@ -12,8 +12,8 @@ test: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile
 
 test-core: $(VENV)/.installed-test
-	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/test_regularizers.py \
-		tests/attacks/test_gradient.py tests/attacks/test_ensemble.py
+	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/regularizers \
+		tests/objectives/test_objective.py tests/attacks/test_gradient.py tests/attacks/test_ensemble.py
 
 # Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers

@@ -4,7 +4,7 @@ Importing this package loads the pure core only. `robustlr.models`, `robustlr.da
 bring in Flax, Orbax and file access, and are imported by name.
 """
 
-from robustlr import attacks, optim, regularizers
+from robustlr import attacks, objectives, optim, regularizers
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, layers
@@ -22,6 +22,7 @@ __all__ = [
     "freeze_bases",
     "initialize",
     "layers",
+    "objectives",
     "optim",
     "regularizers",
 ]

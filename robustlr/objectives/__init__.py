@@ -1,0 +1,22 @@
+"""Adversarial training: objectives that give a gradient for any optimizer, and a check on how training goes."""
+
+from robustlr.objectives._checkup import Checkup, checkup
+from robustlr.objectives._consistency import GAT, TRADES, NuAT
+from robustlr.objectives._objective import Objective, ObjectiveInfo, ObjectiveState
+from robustlr.objectives._perturbed import FGSM, PGD, AdvMixUp, Free, HalfBatch
+
+__all__ = [
+    "FGSM",
+    "GAT",
+    "PGD",
+    "TRADES",
+    "AdvMixUp",
+    "Checkup",
+    "Free",
+    "HalfBatch",
+    "NuAT",
+    "Objective",
+    "ObjectiveInfo",
+    "ObjectiveState",
+    "checkup",
+]

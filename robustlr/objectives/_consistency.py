@@ -1,0 +1,131 @@
+"""Methods that add to the clean loss a distance between the answers on clean and on adversarial inputs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.objectives._method import Method, Scalar, Scheduled, Step, Terms, at, check_scheduled
+
+# Of clean and adversarial logits, a sum over the batch.
+Distance = Callable[[jax.Array, jax.Array], jax.Array]
+
+_NUDGE = 0.001  # The KL divergence has no gradient at the clean input itself.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TRADES(Method):
+    """The clean loss plus beta KL(p(x) | p(u)), where u maximises that divergence (Zhang et al., 2019).
+
+    Attributes:
+        beta: A number or a schedule. The paper has 6 on CIFAR-10 and 1 on MNIST.
+        steps: The attack's steps; `"fast-trades"` has one.
+        step: Their length in radii. By default 2.5 / steps, and at most 1.
+    """
+
+    beta: Scheduled = 6.0
+    steps: int = 10
+    step: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        check_scheduled("beta", self.beta)
+        check_integer("steps", self.steps)
+        if self.step is not None:
+            check_number("step", self.step)
+
+    def _terms(self, step: Step) -> Terms:
+        x = step.threat.x
+        clean, start = step.probe(x), x + _NUDGE * jax.random.normal(step.key, x.shape, x.dtype)
+        size = min(2.5 / self.steps, 1) if self.step is None else self.step
+        u = step.climb(lambda logits: _divergence(clean, logits), start, size, self.steps)
+        return _consistent(step, u, _divergence, at(self.beta, step.count))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GAT(Method):
+    """Guided adversarial training (Sriramanan et al., 2020): the clean loss plus weight |p(u) - p(x)|^2.
+
+    u is one step, from random signs of half a radius, on the loss plus that same term.
+
+    Attributes:
+        weight: A number or a schedule. The paper has 10 on CIFAR-10 and 15 on MNIST.
+        alternate: Whether the attack has the term on every other step only, as on CIFAR-10.
+        variant: `"original"`, or `"elle"` for the version in ELLE's code: signs of a whole radius, the term in every
+            attack, no projection (so it reaches two radii), and the loss at u in place of the clean one.
+    """
+
+    weight: Scheduled = 10.0
+    alternate: bool = True
+    variant: str = "original"
+
+    def __post_init__(self) -> None:
+        check_scheduled("weight", self.weight)
+        check_choice("variant", self.variant, ("original", "elle"))
+
+    def _terms(self, step: Step) -> Terms:
+        weight = at(self.weight, step.count)
+        if self.variant == "elle":
+            u = step.threat.clip(_guided(step, _squared_distance, weight, noise=1))
+            return _consistent(step, u, _squared_distance, weight, loss_at_u=True)
+        u = _guided(step, _squared_distance, weight * _guides(step, self.alternate), noise=0.5)
+        return _consistent(step, step.threat.project(u), _squared_distance, weight)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NuAT(Method):
+    """`GAT` with the nuclear norm of the batch's logit differences as its distance (Sriramanan et al., 2021).
+
+    It couples the examples, so under `pmap` or `shard_map` each device has a norm of its own.
+
+    Attributes:
+        weight: A number or a schedule. The paper's rises from 0 to 4.5 over nine tenths of a run.
+        alternate: As in `GAT`.
+    """
+
+    weight: Scheduled = 4.5
+    alternate: bool = True
+
+    def __post_init__(self) -> None:
+        check_scheduled("weight", self.weight)
+
+    def _terms(self, step: Step) -> Terms:
+        weight = at(self.weight, step.count)
+        u = _guided(step, _nuclear_distance, weight * _guides(step, self.alternate), noise=0.5)
+        return _consistent(step, step.threat.project(u), _nuclear_distance, weight)
+
+
+def _consistent(step: Step, u: jax.Array, distance: Distance, weight: Scalar, *, loss_at_u: bool = False) -> Terms:
+    clean, (logits, model_state) = step.train(step.threat.x)[0], step.train(u)
+    loss = step.losses(logits if loss_at_u else clean).mean() + weight * distance(clean, logits) / len(u)
+    return Terms(loss, logits, model_state, u)
+
+
+def _guides(step: Step, alternate: bool) -> jax.Array | bool:
+    return step.count % 2 == 0 if alternate else True
+
+
+def _guided(step: Step, distance: Distance, weight: Scalar, *, noise: float) -> jax.Array:
+    threat, clean = step.threat, step.probe(step.threat.x)
+    signs = threat.steepest(jax.random.rademacher(step.key, threat.x.shape, threat.x.dtype))
+    start = threat.clip(threat.x + noise * threat.eps * signs)
+    return step.ascend(lambda logits: step.losses(logits).sum() + weight * distance(clean, logits), start, 1)
+
+
+def _divergence(clean: jax.Array, logits: jax.Array) -> jax.Array:
+    log_p = jax.nn.log_softmax(clean)
+    return jnp.sum(jnp.exp(log_p) * (log_p - jax.nn.log_softmax(logits)))
+
+
+def _squared_distance(clean: jax.Array, logits: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.square(jax.nn.softmax(logits) - jax.nn.softmax(clean)))
+
+
+def _nuclear_distance(clean: jax.Array, logits: jax.Array) -> jax.Array:
+    """Only singular values are differentiated: the derivative of the vectors is not finite where two coincide."""
+    difference = logits - clean
+    if any(jax.typeof(difference).sharding.spec):
+        difference = jax.sharding.reshard(difference, PartitionSpec())
+    return jnp.linalg.svd(difference, compute_uv=False).sum()

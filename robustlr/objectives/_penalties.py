@@ -1,0 +1,68 @@
+"""Penalties by name, and the weights that go with them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from robustlr import regularizers
+from robustlr._checks import check_choice, check_number
+from robustlr.objectives._method import Scalar, Step
+from robustlr.regularizers import Controller, adaptive_weight, steady_weight
+
+Penalty = Callable[..., jax.Array]
+
+_FUNCTIONS: dict[str, Penalty] = {name: getattr(regularizers, name) for name in ("elle", "gradalign", "llr", "cure")}
+PENALTIES = {name + ending: function for name, function in _FUNCTIONS.items() for ending in ("", "-a")}
+
+# The weighted penalty as a share of the loss: always, and at a spike.
+STEADY_SHARE, ADAPTIVE_SHARE = 0.03, 0.1
+
+
+def is_adaptive(penalty: Any) -> bool:
+    return isinstance(penalty, str) and "-a" in penalty
+
+
+def as_penalty(penalty: str | Penalty) -> Penalty:
+    if callable(penalty):
+        return penalty
+    check_choice("penalty", penalty, PENALTIES)
+    return PENALTIES[penalty]
+
+
+def as_controller(penalty: str | Penalty, weight: Scalar | Controller | None) -> Controller:
+    if isinstance(weight, Controller):
+        return weight
+    rule, share = (adaptive_weight, ADAPTIVE_SHARE) if is_adaptive(penalty) else (steady_weight, STEADY_SHARE)
+    if weight is None:
+        return rule(share, relative=True)
+    check_number("weight", weight)
+    return rule(weight)
+
+
+def measure(
+    key: jax.Array, penalty: Penalty, step: Step, loss_fn: Callable[..., jax.Array], adversarial: jax.Array
+) -> jax.Array:
+    """The penalty around the clean inputs."""
+    threat = step.threat
+    options: dict[str, Any] = {"eps": threat.eps}
+    if threat.norm != "linf":
+        options["norm"] = threat.norm
+    if "adversarial" in inspect.signature(penalty).parameters:
+        options["adversarial"] = jax.lax.stop_gradient(adversarial)
+    value = penalty(key, loss_fn, threat.x, step.y, **options)
+    if (shape := getattr(value, "shape", None)) != ():
+        raise ValueError(f"penalty must return a scalar array, got {type(value).__name__} of shape {shape}.")
+    return value
+
+
+def draws_noise(fn: Callable[..., Any], *args: Any) -> bool:
+    def search(jaxpr: core.Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name == "random_bits" or any(map(search, core.jaxprs_in_params(eqn.params)))
+            for eqn in jaxpr.eqns
+        )
+
+    return search(jax.make_jaxpr(fn)(*args).jaxpr)

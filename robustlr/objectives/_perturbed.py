@@ -1,0 +1,155 @@
+"""Methods that train on perturbed inputs. Sizes of steps and of noise are in radii."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import check_integer, check_number
+from robustlr._linalg import widen
+from robustlr.attacks._problem import finite_part
+from robustlr.attacks._threat import Threat, by_largest, choose, each
+from robustlr.objectives._method import Method, Scalar, Step, Terms
+
+
+class Clean(Method):
+    """Standard training."""
+
+    def _terms(self, step: Step) -> Terms:
+        return step.trained_on(step.threat.x)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FGSM(Method):
+    """Training on one steepest step from a random start. The defaults are plain FGSM (Goodfellow et al., 2015).
+
+    `"rs-fgsm"` (Wong et al., 2020) is `FGSM(noise=1, step=1.25)`, and `"n-fgsm"` (de Jorge et al., 2022) is
+    `FGSM(noise=2, project=False)`, which reaches three radii.
+
+    Attributes:
+        noise: How far the uniform start may be, in radii.
+        step: The step's length, in radii.
+        project: Whether to project the point on the ball. It is always clipped to the bounds.
+    """
+
+    noise: float = 0.0
+    step: Scalar = 1.0
+    project: bool = True
+
+    def __post_init__(self) -> None:
+        check_number("noise", self.noise)
+        check_number("step", self.step)
+
+    def _attack(self, step: Step) -> jax.Array:
+        threat = step.threat
+        u = step.ascend(step.losses, step.noise(self.noise) if self.noise else threat.x, self.step)
+        return threat.project(u) if self.project else threat.clip(u)
+
+    def _terms(self, step: Step) -> Terms:
+        return step.trained_on(self._attack(step))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PGD(Method):
+    """Training on `steps` projected steps from a random start (Madry et al., 2018).
+
+    Attributes:
+        step: Each step's length in radii. By default 2.5 / steps.
+    """
+
+    steps: int = 10
+    step: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps)
+        if self.step is not None:
+            check_number("step", self.step)
+
+    def _attack(self, step: Step) -> jax.Array:
+        return step.climb(step.losses, step.noise(1), 2.5 / self.steps if self.step is None else self.step, self.steps)
+
+    def _terms(self, step: Step) -> Terms:
+        return step.trained_on(self._attack(step))
+
+
+@dataclasses.dataclass(frozen=True)
+class Free(Method):
+    """Free training (Shafahi et al., 2019): one backward pass gives the parameters' gradient and the attack's step.
+
+    Take several steps on each batch, eight in the paper, with an optimizer update after each. The perturbation
+    is in the objective's state and carries over to the next batch, so all batches must have one shape.
+    """
+
+    def _terms(self, step: Step) -> Terms:
+        x, carried = step.threat.x, step.carried
+        if carried is None or carried.shape != x.shape:
+            raise ValueError(
+                f"Free training needs batches of the shape that init was given, {jnp.shape(carried)}; got {x.shape}. "  # type: ignore[arg-type]
+                "Drop an epoch's last partial batch."
+            )
+        fixed = jax.lax.stop_gradient(carried)
+        return step.trained_on(step.threat.project(x + fixed) + (carried - fixed))  # Projection hides no gradient.
+
+    def _first_carried(self, x: jax.Array) -> jax.Array:
+        return widen(jnp.zeros_like(x))
+
+    def _carry(self, threat: Threat, adversarial: jax.Array, gradient: Any) -> jax.Array:
+        return threat.project(adversarial + threat.eps * threat.steepest(finite_part(gradient)[0])) - threat.x
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdvMixUp(Method):
+    """Training between x, with its label, and a far point along the attack, with none (after Lee et al., 2020).
+
+    Each example gets a uniform share of the way, for its input and its label alike. The loss is the cross-entropy
+    with those soft labels, whatever the objective's own.
+
+    Attributes:
+        attack: An `FGSM` or a `PGD`.
+        reach: How many times the attack's perturbation the far point is from x.
+        near_smoothing, far_smoothing: The label smoothing at the two ends; 1 is the uniform label.
+    """
+
+    attack: FGSM | PGD = dataclasses.field(default_factory=FGSM)
+    reach: Scalar = 2.0
+    near_smoothing: Scalar = 0.0
+    far_smoothing: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.attack, FGSM | PGD):
+            raise TypeError(f"attack must be an FGSM or a PGD of robustlr.objectives, got {self.attack!r}.")
+        check_number("reach", self.reach)
+        for name in ("near_smoothing", "far_smoothing"):
+            check_number(name, getattr(self, name), below=1 + 1e-9)
+
+    def _terms(self, step: Step) -> Terms:
+        x = step.threat.x
+        far = step.threat.clip(x + self.reach * (self.attack._attack(step) - x))
+        share = jax.random.uniform(jax.random.fold_in(step.key, 2), (len(x),), x.dtype)
+        u = x + each(share, x) * (far - x)
+        logits, model_state = step.train(u)
+        smoothing = self.near_smoothing + share[:, None] * (self.far_smoothing - self.near_smoothing)
+        labels = (1 - smoothing) * jax.nn.one_hot(step.y, logits.shape[-1]) + smoothing / logits.shape[-1]
+        return Terms(optax.softmax_cross_entropy(logits, labels).mean(), logits, model_state, u)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HalfBatch(Method):
+    """RobustDLRT's scheme: every other example is replaced by its `attacks.max_normalized_fgsm` point.
+
+    That attack is weak. Use this to reproduce the paper, not to get a robust model.
+
+    Attributes:
+        std: A number or one for each channel. The radius is in these standard deviations.
+    """
+
+    std: Any = 1.0
+
+    def _terms(self, step: Step) -> Terms:
+        threat, std = step.threat, jnp.asarray(self.std, step.threat.x.dtype)
+        if threat.norm != "linf":
+            raise ValueError(f"norm must be 'linf' for the half-batch scheme, got {threat.norm!r}.")
+        u = threat.clip(threat.x + threat.eps * std * by_largest(std * step.gradient(step.losses, threat.x)))
+        return step.trained_on(choose(jnp.arange(len(u)) % 2 == 0, u, threat.x))
