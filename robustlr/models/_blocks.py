@@ -1,5 +1,7 @@
 """Pieces that the zoo's models share. Images are channels-last."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -22,10 +24,14 @@ class Normalize(nnx.Module):
         return (x - self.mean[...]) / self.std[...]
 
 
-def conv(n_in: int, n_out: int, size: int, *, stride: int = 1, rngs: nnx.Rngs) -> nnx.Conv:
+def conv(n_in: int, n_out: int, size: int, *, stride: int = 1, init: Any = HE, rngs: nnx.Rngs) -> nnx.Conv:
     """Padded evenly on both sides, as PyTorch's checkpoints expect."""
-    return nnx.Conv(n_in, n_out, (size, size), stride, padding=size // 2, use_bias=False, kernel_init=HE, rngs=rngs)
+    return nnx.Conv(n_in, n_out, (size, size), stride, padding=size // 2, use_bias=False, kernel_init=init, rngs=rngs)
 
 
 def batch_norm(channels: int, *, rngs: nnx.Rngs) -> nnx.BatchNorm:
     return nnx.BatchNorm(channels, momentum=0.9, rngs=rngs)
+
+
+def scaled(widths: tuple[int, ...], multiplier: float) -> tuple[int, ...]:
+    return tuple(max(round(width * multiplier), 1) for width in widths)

@@ -6,7 +6,7 @@ import math
 import jax
 from flax import nnx
 
-from robustlr.models._blocks import HE, Normalize, batch_norm, conv
+from robustlr.models._blocks import HE, Normalize, batch_norm, conv, scaled
 from robustlr.models._pooling import max_pool
 
 
@@ -42,3 +42,21 @@ class CNN(nnx.Module):
             x = layer(x)
             x = nnx.relu(norm(max_pool(x) if index in (0, 2, 4) else x))
         return self.head(x.mean(axis=(1, 2)))
+
+
+class ConvNet(nnx.Module):
+    """The MNIST network of Wong et al. (2020): two 4 x 4 convolutions of stride 2, and one hidden layer."""
+
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, width: float, rngs: nnx.Rngs) -> None:
+        (rows, columns, channels), (first, second, hidden) = input_shape, scaled((16, 32, 100), width)
+        self.normalize = Normalize(channels)
+        pairs = (channels, first), (first, second)
+        self.convs = nnx.List([nnx.Conv(a, b, (4, 4), 2, padding=1, rngs=rngs) for a, b in pairs])
+        self.hidden = nnx.Linear((rows // 4) * (columns // 4) * second, hidden, rngs=rngs)
+        self.head = nnx.Linear(hidden, num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.normalize(x)
+        for layer in self.convs:
+            x = nnx.relu(layer(x))
+        return self.head(nnx.relu(self.hidden(x.reshape(len(x), -1))))

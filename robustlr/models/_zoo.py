@@ -11,16 +11,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from robustlr._checks import check_integer
+from robustlr._checks import check_integer, check_number
+from robustlr.models._preactivation import preact_resnet18, wide_resnet
 from robustlr.models._pretrained import find_checkpoint, load_weights
 from robustlr.models._resnet import ResNet
-from robustlr.models._small import CNN, MLP
+from robustlr.models._small import CNN, MLP, ConvNet
 from robustlr.models._vgg import VGG
 
 
 class _Entry(NamedTuple):
     build: Callable[..., Any]
     least_side: int | None  # The smallest image it takes; None for a model of any input.
+    takes_width: bool = False
 
 
 ZOO = {
@@ -32,6 +34,8 @@ ZOO = {
     "vgg16-large": _Entry(functools.partial(VGG, depth=16, large_head=True), 32),
     "resnet18": _Entry(functools.partial(ResNet, depth=18), 1),
     "resnet50": _Entry(functools.partial(ResNet, depth=50), 1),
+    "convnet": _Entry(ConvNet, 4, takes_width=True),
+    "preact-resnet18": _Entry(preact_resnet18, 1, takes_width=True),
 }
 
 
@@ -43,41 +47,54 @@ def create(
     *,
     mean: jax.typing.ArrayLike = 0.0,
     std: jax.typing.ArrayLike = 1.0,
+    width: float | None = None,
 ) -> nnx.Module:
     """A classifier that normalises its own inputs, in training mode.
 
     Args:
         key: A random key.
-        name: `mlp`, `cnn`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18` or `resnet50`. For
+        name: `mlp`, `cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`, `resnet50`,
+            `preact-resnet18`, or a WideResNet by its depth and widening factor, such as `wrn-28-10`. For
             pretrained weights, the Hugging Face id or the folder of one of timm's ResNet-18 or ResNet-50
             checkpoints; its classifier is new unless `num_classes` is the checkpoint's own.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
+        width: A multiplier on every layer's channels, for `convnet`, `preact-resnet18` and WideResNets.
     """
     check_integer("num_classes", num_classes, low=2)
+    check_width(name, width)
     if is_pretrained(name):
         checkpoint = find_checkpoint(name)
         shape = pretrained_input_shape(name, input_shape)
         return load_weights(
             key, nnx.eval_shape(lambda: _build(key, checkpoint.architecture, shape, num_classes)), checkpoint
         )
-    model = _build(key, name, tuple(input_shape), num_classes)
+    model = _build(key, name, tuple(input_shape), num_classes, width)
     model.normalize.mean[...] = jnp.full(input_shape[-1], mean, jnp.float32)
     model.normalize.std[...] = jnp.full(input_shape[-1], std, jnp.float32)
     return model
 
 
+def check_width(name: str, width: float | None) -> None:
+    if width is not None:
+        check_number("width", width, positive=True)
+        if not ((entry := _entry(name)) and entry.takes_width):
+            raise ValueError(
+                f"Only convnet, preact-resnet18 and wrn-DEPTH-FACTOR take a width; got the model {name!r}."
+            )
+
+
 def is_pretrained(name: str) -> bool:
     """Whether `name` is a checkpoint and not a zoo name; it raises if it is neither."""
-    if name in ZOO:
+    if _entry(name):
         return False
     if (name and Path(name).is_dir()) or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return True
     close = difflib.get_close_matches(name, ZOO, n=1)
     raise ValueError(
-        f"model must be one of {', '.join(ZOO)}, a Hugging Face id, a folder or package.module:function; "
-        f"got {name!r}." + (f" Did you mean {close[0]}?" if close else "")
+        f"model must be one of {', '.join(ZOO)}, wrn-DEPTH-FACTOR, a Hugging Face id, a folder or "
+        f"package.module:function; got {name!r}." + (f" Did you mean {close[0]}?" if close else "")
     )
 
 
@@ -88,8 +105,21 @@ def pretrained_input_shape(name: str, input_shape: Sequence[int]) -> tuple[int, 
     return (*input_shape[:2], 3)
 
 
-def _build(key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int) -> Any:
-    build, side = ZOO[name]
+def _entry(name: str) -> _Entry | None:
+    if Path(name).is_dir() or not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
+        return ZOO.get(name)
+    depth, factor = map(int, sizes.groups())
+    if depth < 10 or depth % 6 != 4:
+        raise ValueError(f"A WideResNet's depth must be 10, 16, 22, 28 and so on; got the model {name!r}.")
+    return _Entry(functools.partial(wide_resnet, depth=depth, factor=factor), 1, takes_width=True)
+
+
+def _build(
+    key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, width: float | None = None
+) -> Any:
+    build, side, takes_width = _entry(name) or ZOO[name]
+    if takes_width:
+        build = functools.partial(build, width=width or 1.0)
     if side is not None and (len(input_shape) != 3 or min(input_shape[:2]) < side):
         raise ValueError(
             f"model {name} needs images [height, width, channels] of at least {side} x {side} pixels, "

@@ -34,6 +34,28 @@ def test_imagenet_models_have_their_published_sizes(name, parameters, billions_o
     assert round(sum(layer.multiply_adds for layer in robustlr.layers(*model)) / 1e9, 2) == billions_of_multiply_adds
 
 
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("preact-resnet18", 11_172_170), ("wrn-28-10", 36_479_194), ("wrn-34-10", 46_160_474)]
+)
+def test_the_networks_of_adversarial_training_have_their_published_sizes(name, parameters):
+    assert sum(leaf.size for leaf in jax.tree.leaves(outline(name, (32, 32, 3), 10)[1])) == parameters
+
+
+@pytest.mark.parametrize(("name", "features"), [("preact-resnet18", 128), ("wrn-10-2", 32), ("convnet", 25)])
+def test_the_width_multiplies_the_channels(name, features):
+    model = nnx.eval_shape(lambda: create(KEY, name, (9, 13, 1), 5, width=0.25))
+    assert model.head.kernel.shape == (features, 5)
+    assert nnx.eval_shape(lambda model: model(jnp.zeros((2, 9, 13, 1))), model).shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "message"), [("wrn-27-10", None, "depth must be"), ("convnet", 0, "above 0"), ("cnn", 2, "Only")]
+)
+def test_impossible_sizes_are_refused(name, width, message):
+    with pytest.raises(ValueError, match=message):
+        create(KEY, name, (32, 32, 3), 10, width=width)
+
+
 def test_the_paper_s_vgg16_at_rank_150_has_the_derived_size():
     layers = robustlr.layers(*outline("vgg16-large", (224, 224, 3), 21), rank=150)
     assert sum(layer.dense_parameters for layer in layers) == 134_334_144
