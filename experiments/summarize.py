@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments.tables import write_table
+from experiments.tables import percentages, write_table
 from robustlr.training._wording import NORM_NAMES, radius
 
 HEADER = [
@@ -48,7 +48,7 @@ def _row(reports: list[dict[str, Any]]) -> list[str]:
         strict=True,
     )
     robust = [
-        f"{_spread([100 * row['accuracy'] for row in rows])} at {NORM_NAMES[config['norm']]} {radius(rows[0]['eps'])}"
+        f"{percentages([row['accuracy'] for row in rows])} at {NORM_NAMES[config['norm']]} {radius(rows[0]['eps'])}"
         for rows in attacked
     ]
     return [
@@ -57,16 +57,12 @@ def _row(reports: list[dict[str, Any]]) -> list[str]:
         config["method"],
         str(config["epochs"]),
         ", ".join(str(report["config"]["seed"]) for report in reports),
-        _spread([100 * report["clean_accuracy"] for report in reports]),
+        percentages([report["clean_accuracy"] for report in reports]),
         f"{statistics.mean(report['compression']['parameters'] for report in reports):,.0f}",
-        _spread([100 * report["compression"]["rate"] for report in reports]),
+        percentages([report["compression"]["rate"] for report in reports]),
         "; ".join(robust),
         f"{statistics.mean(report['training_seconds'] for report in reports) / 60:.1f}",
     ]
-
-
-def _spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
 
 
 if __name__ == "__main__":

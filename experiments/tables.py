@@ -1,8 +1,8 @@
 """Writes one table as Markdown, CSV and LaTeX."""
 
 import csv
-import statistics
 import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +20,10 @@ def percentages(shares: Sequence[float]) -> str:
     """The mean in percent, with the standard deviation of several."""
     spread = f" ± {100 * statistics.stdev(shares):.1f}" if len(shares) > 1 else ""
     return f"{100 * statistics.mean(shares):.1f}{spread}"
+
+
+def median_and_range(values: Sequence[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def write_table(stem: Path, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

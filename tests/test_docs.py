@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 import robustlr
-from robustlr import data, models, training
+from robustlr import data, models, objectives, training
 from robustlr.cli._options import parser
 from robustlr.training._config import flag
 from tests.helpers import ROOT
@@ -38,7 +38,7 @@ def test_every_command_has_valid_options():
 
 def test_every_flag_and_public_name_is_documented():
     assert [f.name for f in dataclasses.fields(training.Config) if f"`{flag(f.name)}" not in PAGES["train.md"]] == []
-    modules = robustlr, robustlr.optim, robustlr.attacks, robustlr.regularizers, models, data, training
+    modules = robustlr, robustlr.optim, robustlr.attacks, robustlr.regularizers, objectives, models, data, training
     assert [
         name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", PAGES["api.md"])
     ] == []

@@ -1,6 +1,7 @@
 """robustlr's side of the benchmark."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def peak_device_bytes() -> int | None:
 
 def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Timed:
     network = build(KEY, workload.model, x.shape[1:], CLASSES)
-    params = network.params if case == "dense" else _factors(network, workload, x)
+    params = network.params if case == "dense" else factors(network, workload, x)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     if case != "dense":
         optimizer = robustlr.optim.dlrt(optimizer, beta=0.0 if case == "dlrt" else 0.075, coefficient_steps=CYCLE - 1)
@@ -35,7 +36,7 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     return (_own_loop if case == "own-loop" else _trainer)(network, params, optimizer, *batch)
 
 
-def _factors(network: Network, workload: Workload, x: np.ndarray) -> Any:
+def factors(network: Network, workload: Workload, x: np.ndarray) -> Any:
     def capacity(layer: robustlr.Layer) -> tuple[int, int]:
         return workload.capacities(layer.n_in, layer.n_out, pointwise=not layer.window)
 
@@ -49,8 +50,12 @@ def _trainer(network: Network, params: Any, optimizer: Any, x: jax.Array, y: jax
     """The step of `robustlr train`, with its guard against non-finite gradients."""
     step = make_step(robustlr.factored(network.train), optimizer, augmentation="none")
     state = TrainState(params, network.state, optimizer.init(params), Tally.empty())
-    low_rank = params is not network.params
+    return cycle_of(step, state, x, y, low_rank=params is not network.params)
 
+
+def cycle_of(
+    step: Callable[..., TrainState], state: TrainState, x: jax.Array, y: jax.Array, *, low_rank: bool
+) -> Timed:
     def cycle() -> None:
         nonlocal state
         for index in range(CYCLE):

@@ -16,7 +16,7 @@ from typing import Any
 
 from experiments.speed.workers import ALLOCATORS, measure
 from experiments.speed.workloads import CYCLE, SCALES
-from experiments.tables import write_table
+from experiments.tables import median_and_range, write_table
 
 CASES = {
     "torch": "PyTorch, dense",
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if (name := f"{workload.name}, {allocator} allocator") not in record["results"]:
                 print(f"Timing {name}", flush=True)
                 options = {"allocator": allocator, "rounds": arguments.rounds, "source": arguments.data}
-                record["results"][name] = measure(arguments.cases, workload, **options)
+                record["results"][name] = measure(arguments.cases, workload, package="experiments.speed", **options)
                 path.with_suffix(".partial").write_text(json.dumps(record) + "\n")
                 path.with_suffix(".partial").replace(path)
     _write_tables(arguments.out, record["results"], arguments.cases)
@@ -81,8 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _write_tables(out: Path, results: dict[str, Any], cases: Sequence[str]) -> None:
     def times(result: dict[str, Any]) -> str:
-        values = result["milliseconds"]
-        return f"{statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
+        return median_and_range(result["milliseconds"], 0)
 
     def start_up(result: dict[str, Any]) -> str:
         seconds = result["first_cycle_seconds"] - CYCLE * statistics.median(result["milliseconds"]) / 1000
@@ -91,7 +90,7 @@ def _write_tables(out: Path, results: dict[str, Any], cases: Sequence[str]) -> N
     def ratio(first: dict[str, Any], second: dict[str, Any]) -> str:
         """The median over rounds, each of which timed both cases within seconds of one another."""
         values = [a / b for a, b in zip(first["milliseconds"], second["milliseconds"], strict=True)]
-        return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        return median_and_range(values, 2)
 
     for stem, title, cell in (
         ("times", "Milliseconds per step", times),

@@ -22,15 +22,18 @@ ALLOCATORS = {
 
 
 def measure(
-    cases: Sequence[str], workload: Workload, *, allocator: str, rounds: int, source: str | None
+    cases: Sequence[str], workload: Workload, *, allocator: str, rounds: int, source: str | None, package: str
 ) -> dict[str, dict[str, Any]]:
-    """For each case, the milliseconds per step in every round, the start-up time and the peak memory."""
+    """For each case, the milliseconds per step in every round, the start-up time and the peak memory.
+
+    The `package` has the modules `ours` and `peers`, which prepare the cases.
+    """
     environment = {**ALLOCATORS[allocator], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     results: dict[str, dict[str, Any]] = {}
     with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as stack:
         workers = {}
         for case in cases:  # One by one, so that none compiles while another is timed.
-            workers[case] = stack.enter_context(_worker(case, workload, source))
+            workers[case] = stack.enter_context(_worker(package, case, workload, source))
             results[case] = {"first_cycle_seconds": workers[case].recv(), "milliseconds": []}
         for _ in range(rounds):
             for case, worker in workers.items():
@@ -47,10 +50,10 @@ def peak_host_bytes() -> int:
 
 
 @contextlib.contextmanager
-def _worker(case: str, workload: Workload, source: str | None) -> Iterator[Connection]:
+def _worker(package: str, case: str, workload: Workload, source: str | None) -> Iterator[Connection]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, case, workload, source))
+    process = context.Process(target=_serve, args=(theirs, package, case, workload, source))
     process.start()
     theirs.close()
     try:
@@ -60,9 +63,9 @@ def _worker(case: str, workload: Workload, source: str | None) -> Iterator[Conne
         process.join()
 
 
-def _serve(connection: Connection, case: str, workload: Workload, source: str | None) -> None:
+def _serve(connection: Connection, package: str, case: str, workload: Workload, source: str | None) -> None:
     peer = case.startswith(("torch", "tensorly"))
-    side = importlib.import_module(f"experiments.speed.{'peers' if peer else 'ours'}")
+    side = importlib.import_module(f"{package}.{'peers' if peer else 'ours'}")
     cycle = side.prepare(case, workload, *make_batch(workload, source))
 
     def timed() -> float:

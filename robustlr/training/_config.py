@@ -7,7 +7,10 @@ from typing import Any
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks._threat import NORMS
 from robustlr.data._dataset import Dataset, channel_statistics
+from robustlr.objectives._objective import METHODS
+from robustlr.objectives._penalties import PENALTIES
 from robustlr.optim._moments import RULES
+from robustlr.training import _adversarial
 
 # The settings of the authors' code, where they differ from ours. Explicit options override them.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -22,7 +25,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.0,
         "warmup": 0.0,
         "augment": "none",
-    }
+    },
+    _adversarial.PAPER_PRESET: {},  # Its weights follow from the penalty and the radius.
 }
 _SHORT_RUN_STEPS = 1000
 _LOW_RANK_ONLY = (
@@ -36,6 +40,16 @@ _LOW_RANK_ONLY = (
     "moments",
     "idle_pass",
     "regularize_ends",
+)
+_PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup"
+_ADVERSARIAL_ONLY = (
+    "adversarial_steps",
+    "adversarial_weight",
+    "adversarial_mode",
+    "eps_warmup",
+    "penalty",
+    "monitor_examples",
+    "keep",
 )
 
 
@@ -54,11 +68,15 @@ class Config:
     data: str = _option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
     model: str | None = _option(
         str,
-        "mlp, cnn, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, a Hugging Face id, a folder, or "
-        "package.module:function (default: cnn for images of 16 pixels and up, else mlp)",
+        "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, a WideResNet "
+        "such as wrn-28-10, a Hugging Face id, a folder, or package.module:function (default: cnn for images of 16 "
+        "pixels and up, else mlp)",
+    )
+    width: float | None = _option(
+        float, "a multiplier on the channels of convnet, preact-resnet18 or a WideResNet (default: 1)", positive=True
     )
     method: str = _option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
-    preset: str | None = _option(str, "a set of defaults: paper follows the authors' code", choices=tuple(PRESETS))
+    preset: str | None = _option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
     seed: int = _option(int, "decides the splits, the initial weights and the batches", 0, low=0)
 
     rank: int | None = _option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
@@ -82,27 +100,59 @@ class Config:
     idle_pass: bool | None = _option(bool, "train nothing on the batch that augments, as the paper does")
     regularize_ends: bool | None = _option(bool, "regularise the dense first and last kernels too")
 
+    adversarial: str | None = _option(str, "train against this attack, at the radius --eps", choices=tuple(METHODS))
+    adversarial_steps: int | None = _option(int, "the steps of pgd and trades (default: 10), or free's replays (8)")
+    adversarial_weight: float | None = _option(float, "the second term's weight in trades (6), gat (10) and nuat (4.5)")
+    adversarial_mode: str | None = _option(
+        str,
+        "the model's mode under the training attack (default: inference for trades, gat and nuat, else training)",
+        choices=("training", "inference"),
+    )
+    eps_warmup: float | None = _option(float, "the first share of steps, with a rising radius (default: 0.25)", below=1)
+    penalty: str | None = _option(
+        str,
+        "a penalty against catastrophic overfitting; with -a, its weight adapts",
+        choices=(*PENALTIES, _adversarial.IMAGENET_PENALTY),
+    )
+    penalty_share: float | None = _option(
+        float,
+        f"the weighted penalty over the loss (default: {_adversarial.STEADY_SHARE}; "
+        f"with -a, {_adversarial.ADAPTIVE_SHARE} at a spike)",
+    )
+    penalty_weight: float | None = _option(float, "in place of a share, the weight itself; with -a, its peak")
+    penalty_warmup: float | None = _option(
+        float, "the first share of steps, with a rising weight (default: 0)", below=1
+    )
+    monitor_examples: int | None = _option(
+        int, "how many validation examples to attack after each epoch (default: 512); 0 for none", low=0
+    )
+    keep: str | None = _option(
+        str, "the epoch that becomes the model (default: best, by validation PGD)", choices=("best", "last")
+    )
+
     epochs: int = _option(int, "passes over the training data", 20)
     batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
     optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
     learning_rate: float | None = _option(
         float, "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05)", positive=True
     )
-    schedule: str = _option(str, "the rate after the warm-up", "cosine", choices=("cosine", "constant"))
+    schedule: str = _option(
+        str, "the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps")
+    )
     warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
     weight_decay: float | None = _option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
     clip: float = _option(float, "the largest global gradient norm; 0 for no clipping", 1.0)
     augment: str | None = _option(
         str,
         "random shifts, mirror images, or both (default: shift-flip for colour images of 24 pixels and up, else none)",
-        choices=("none", "shift", "flip", "shift-flip"),
+        choices=("none", "shift", "flip", "shift-flip", "crop-flip"),
     )
     precision: str = _option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))
     validation: float = _option(float, "the share of training examples held out", 0.1, below=1)
 
-    norm: str = _option(str, "the norm of the report's attacks", "linf", choices=NORMS)
+    norm: str = _option(str, "the norm of the attacks", "linf", choices=NORMS)
     eps: tuple[float, ...] | None = _option(
-        tuple, "their radii in the units of the data, such as 8/255 (default: four)"
+        tuple, "their radii in the units of the data, such as 8/255 (default: four); --adversarial takes one"
     )
     attack_examples: int = _option(int, "how many test examples to attack; 0 for none", 256, low=0)
 
@@ -120,6 +170,30 @@ class Config:
             raise ValueError(f"{flag(given[0])} has no meaning with --method dense. Leave one of them out.")
         if self.method == "dlrt" and (self.beta or self.regularize_ends):
             raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
+        self._check_adversarial()
+
+    def _check_adversarial(self) -> None:
+        for needed, names in (("adversarial", _ADVERSARIAL_ONLY), ("penalty", _PENALTY_ONLY)):
+            given = [name for name in names if getattr(self, name) is not None]
+            if given and getattr(self, needed) is None:
+                example = "n-fgsm" if needed == "adversarial" else "elle-a"
+                raise ValueError(f"{flag(given[0])} needs {flag(needed)}, such as {flag(needed)} {example}.")
+        if self.adversarial is None:
+            if self.preset == _adversarial.PAPER_PRESET:
+                raise ValueError(f"--preset {self.preset} needs --adversarial, such as --adversarial fgsm.")
+            return
+        if len(self.eps or ()) != 1:
+            raise ValueError(
+                f"--adversarial needs one radius to train at, such as --eps 8/255; got {len(self.eps or ())}. "
+                "`robustlr evaluate` measures a finished run at others."
+            )
+        for name, methods in (("adversarial_steps", _adversarial.STEPS), ("adversarial_weight", _adversarial.WEIGHTS)):
+            if getattr(self, name) is not None and self.adversarial not in methods:
+                raise ValueError(f"{flag(name)} is for {', '.join(methods)}; got --adversarial {self.adversarial}.")
+        if self.penalty_share is not None and self.penalty_weight is not None:
+            raise ValueError("Give --penalty-share or --penalty-weight, not both: each decides the penalty's weight.")
+        if self.adversarial == "half-batch" and self.norm != "linf":
+            raise ValueError(f"--adversarial half-batch needs --norm linf, got {self.norm}.")
 
 
 def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = None, **limits: Any) -> Any:
@@ -175,16 +249,18 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
     if config.method == "dlrt":
         defaults |= {"beta": 0.0, "regularize_ends": False}
     unused = _LOW_RANK_ONLY if config.method == "dense" else () if config.compression is None else ("rank", "tolerance")
-    config = dataclasses.replace(
-        config, **{name: v for name, v in defaults.items() if name not in unused and getattr(config, name) is None}
-    )
+    config = _filled(config, {name: value for name, value in defaults.items() if name not in unused})
     if config.augment != "none" and len(dataset.input_shape) != 3:
         raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
     if config.batch_size and config.batch_size > len(dataset.train):
         raise ValueError(
             f"--batch-size must be at most the {len(dataset.train)} training examples, got {config.batch_size}."
         )
-    return config
+    return _filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
+
+
+def _filled(config: Config, defaults: dict[str, Any]) -> Config:
+    return dataclasses.replace(config, **{name: v for name, v in defaults.items() if getattr(config, name) is None})
 
 
 def _side(dataset: Dataset) -> int:

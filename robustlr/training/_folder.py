@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from robustlr.training import _storage
 from robustlr.training._config import Config, flag
 
 FORMAT_VERSION = 1
-_KEPT_CHECKPOINTS = 2
+KEPT_CHECKPOINTS = 2
 _LOCK = ".lock"
 
 
@@ -51,6 +51,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.best = self.path / "best"
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """One of the folder's versioned JSON files, or None if it has not been written."""
@@ -99,14 +100,26 @@ class RunFolder:
     def locked(self, *, wait: bool = False) -> Iterator[None]:
         """Creates the folder, keeps other processes out, and clears what a killed one left half written."""
         with locked(self.path, "--out", wait=wait):
-            for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *self.checkpoints.glob("*-tmp*")):
+            unfinished = *self.checkpoints.glob("*-tmp*"), *self.best.glob("*-tmp*")
+            for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *unfinished):
                 shutil.rmtree(leftover)
             yield
 
     def save_checkpoint(self, step: int, state: PyTree, history: list[dict[str, Any]]) -> None:
         _storage.save(self.checkpoints / str(step), state, notes={"history": history})
-        for old in self._steps()[_KEPT_CHECKPOINTS:]:
-            shutil.rmtree((self.checkpoints / str(old)).rename(self.checkpoints / f"{old}.delete-tmp"))
+        for old in self._steps()[KEPT_CHECKPOINTS:]:
+            _remove(self.checkpoints / str(old))
+
+    def vacate_best(self, epoch: int) -> Path:
+        """The place for that epoch's model. One that a killed run stored after its last checkpoint gives way."""
+        if (path := self.best / str(epoch)).exists():
+            _remove(path)
+        return path
+
+    def prune_best(self, needed: Collection[int]) -> None:
+        for path in list(self.best.glob("*")):
+            if path.name.isdecimal() and int(path.name) not in needed:
+                _remove(path)
 
     def load_checkpoint(
         self, template: Callable[[], PyTree], say: Callable[[str], None]
@@ -137,6 +150,10 @@ class RunFolder:
             f"{str(self.path)!r} was made by another command: {difference}. "
             "Repeat that command to resume it, or choose another --out."
         )
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.delete-tmp")))
 
 
 def _spoken(value: Any) -> str:

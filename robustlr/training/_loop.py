@@ -7,20 +7,24 @@ that a resumed run repeats an unbroken one exactly.
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from robustlr import optim
+from robustlr._tree import PyTree
+from robustlr.data._dataset import Split
 from robustlr.optim._resize import end_cycle
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
-from robustlr.training._folder import RunFolder
+from robustlr.training._folder import KEPT_CHECKPOINTS, RunFolder
 from robustlr.training._measure import Meter
+from robustlr.training._monitor import History, Monitor, best_epoch
 from robustlr.training._plan import Plan
 from robustlr.training._progress import Progress
-from robustlr.training._step import Tally, TrainState, make_step
-
-History = list[dict[str, Any]]
+from robustlr.training._step import Tally, TrainState
+from robustlr.training._trained import save_model
 
 CHECKPOINT_SECONDS = 300.0  # Within an epoch; every epoch also ends with a checkpoint.
 _LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait for the devices.
@@ -35,21 +39,15 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
         progress.say(f"Resuming at step {first} of {plan.steps}.")
     folder.write_metrics(history)
     state, key = devices.replicate((state, plan.key("steps")))
-    step = make_step(
-        plan.rewritten(plan.network.train), plan.optimizer(), augmentation=config.augment, sharding=devices.replicated
-    )
-    meter = Meter(plan)
+    step, meter, monitor = plan.step(), Meter(plan), Monitor(plan) if config.monitor_examples else None
     began = saved = time.monotonic()
 
     with progress.bar(first, plan.steps) as bar:
-        for index in range(first, plan.steps):
+        for index, examples in _batches(plan, first):
             epoch, batch = divmod(index, per_epoch)
-            if batch == 0 or index == first:
-                order = np.random.default_rng([config.seed, epoch]).permutation(len(plan.dataset.train))
             if batch == 0 and epoch and plan.low_rank:
                 state = devices.replicate(refit_capacities(plan, state, index))
 
-            examples = plan.dataset.train.take(order[batch * config.batch_size : (batch + 1) * config.batch_size])
             state = step(state, key, index, *devices.divide(examples), _augments(plan, index))
             done, ends_epoch = index + 1, batch + 1 == per_epoch
             if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):
@@ -63,16 +61,43 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
             _check_finite(tally, done, ends_epoch, folder)
             bar.set_postfix_str(progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state)), refresh=False)
             if ends_epoch:
-                history.append(_summary(plan, meter, state, done) | {"seconds": round(time.monotonic() - began, 2)})
+                row = _summary(plan, meter, state, done)
+                if monitor:
+                    row["checkup"] = monitor.examine(state.params, state.model_state, history, done)
+                history.append(row | {"seconds": round(time.monotonic() - began, 2)})
                 progress.epoch(history[-1], config.epochs)
-                state = dataclasses.replace(state, tally=devices.replicate(Tally.empty()))
+                state = dataclasses.replace(state, tally=devices.replicate(plan.empty_tally()))
                 began = time.monotonic()
             if ends_epoch or (time.monotonic() - saved > CHECKPOINT_SECONDS and not tally.skipped_in_a_row):
                 _check_weights(state, done, folder)
+                if ends_epoch and config.keep == "best":
+                    _keep_best(plan, folder, state, history)
                 folder.save_checkpoint(done, state, history)
                 folder.write_metrics(history)
                 saved = time.monotonic()
     return state, history
+
+
+def compacted(plan: Plan, state: TrainState) -> PyTree:
+    return optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
+
+
+def _batches(plan: Plan, first: int) -> Iterator[tuple[int, Split]]:
+    """Each step's number and examples."""
+    train, size, shuffled = plan.dataset.train, plan.config.batch_size, None
+    for index in range(first, plan.steps):
+        sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
+        if sweep != shuffled:
+            order, shuffled = np.random.default_rng([plan.config.seed, sweep]).permutation(len(train)), sweep
+        yield index, train.take(order[batch * size : (batch + 1) * size])
+
+
+def _keep_best(plan: Plan, folder: RunFolder, state: TrainState, history: History) -> None:
+    """Stores the model if it is the best. A run may resume from any checkpoint that is left, so their bests stay."""
+    if best_epoch(plan, history) is history[-1]:
+        save_model(folder.vacate_best(history[-1]["epoch"]), compacted(plan, state), state.model_state)
+    bests = (best_epoch(plan, history[: max(len(history) - back, 0)]) for back in range(KEPT_CHECKPOINTS + 1))
+    folder.prune_best({row["epoch"] for row in bests if row})
 
 
 def _augments(plan: Plan, index: int) -> bool:
@@ -89,7 +114,7 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str
     if len(plan.dataset.validation):
         losses, correct = meter.score(state.params, state.model_state, plan.dataset.validation)
         loss, accuracy = float(losses.mean()), float(correct.mean())
-    return {
+    row: dict[str, Any] = {
         "epoch": done // plan.steps_per_epoch,
         "step": done,
         "loss": float(tally.loss / tally.taken),
@@ -101,6 +126,9 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str
         "ranks": ranks,
         "capacities": capacities_of(state),
     }
+    if tally.penalty is not None:
+        row["penalty"], row["penalty_weight"] = (tally.penalty / tally.taken).tolist()
+    return row
 
 
 def _check_finite(tally: Tally, done: int, ends_epoch: bool, folder: RunFolder) -> None:

@@ -14,7 +14,7 @@ from flax import linen, nnx
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
-from robustlr.models._zoo import create
+from robustlr.models._zoo import check_width, create
 
 # Names that a module's call may have for its mode, and their values in training.
 _MODE_FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | dict.fromkeys(
@@ -30,12 +30,14 @@ class Network:
         params: What is trained.
         state: Everything else, such as BatchNorm statistics.
         train: `train(params, state, x, key)` gives the logits and the new state.
+        steady: `train` without dropout, for penalties.
         infer: `infer(params, state, x)` gives the logits in inference mode.
     """
 
     params: PyTree
     state: PyTree
     train: Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
+    steady: Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
     infer: Callable[[PyTree, PyTree, jax.Array], jax.Array]
 
 
@@ -43,12 +45,13 @@ def is_import_path(name: str) -> bool:
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name) is not None
 
 
-def build(key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, **statistics: Any) -> Network:
-    """The network that `--model name` stands for. `statistics` are a zoo model's `mean` and `std`."""
+def build(key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, **options: Any) -> Network:
+    """The network that `--model name` stands for. `options` are a zoo model's `mean`, `std` and `width`."""
+    check_width(name, options.get("width"))
     if is_import_path(name):
         module = _import(name)(key, input_shape, num_classes)
     else:
-        module = create(key, name, input_shape, num_classes, **statistics)
+        module = create(key, name, input_shape, num_classes, **options)
     return from_module(key, module, input_shape, num_classes)
 
 
@@ -107,18 +110,30 @@ def _advanced(state: PyTree, after: PyTree) -> PyTree:
     return replace_leaves(state, named_leaves(after))
 
 
+def _drop_nothing(layer: Any) -> None:
+    """Zeroes a dropout rate, which no flag of the model's call can undo."""
+    if isinstance(layer, nnx.Dropout | linen.Dropout):
+        object.__setattr__(layer, "rate", 0.0)
+    elif isinstance(layer, nnx.MultiHeadAttention | linen.MultiHeadDotProductAttention):
+        object.__setattr__(layer, "dropout_rate", 0.0)
+
+
 def _from_nnx(module: nnx.Module) -> Network:
     graphdef, params, state = split(module)
 
-    def call(params: PyTree, state: PyTree, x: jax.Array, training: bool) -> tuple[jax.Array, PyTree]:
+    def call(params: PyTree, state: PyTree, x: jax.Array, training: bool, dropout: bool = True) -> Any:
         copy: Any = nnx.merge(graphdef, params, state, copy=True)
         copy.train() if training else copy.eval()
+        if not dropout:
+            for _, node in nnx.iter_graph(copy):
+                _drop_nothing(node)
         return copy(x, **_mode_arguments(copy, training)), _advanced(state, nnx.state(copy, nnx.Not(nnx.Param)))
 
     return Network(
         params,
         state,
         train=lambda params, state, x, key: call(params, state, x, True),  # Its random streams are in `state`.
+        steady=lambda params, state, x, key: call(params, state, x, True, dropout=False),
         infer=lambda params, state, x: call(params, state, x, False)[0],
     )
 
@@ -132,7 +147,16 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
         logits, after = module.apply({"params": params, **state}, x, rngs=rngs, mutable=list(state), **arguments)
         return logits, _advanced(state, after)
 
+    def without_dropout(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if context.module.scope is not None:  # Bound modules are this call's own copies.
+            _drop_nothing(context.module)
+        return method(*args, **kwargs)
+
+    def steady(*args: Any) -> Any:
+        with linen.intercept_methods(without_dropout):
+            return train(*args)
+
     def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
         return module.apply({"params": params, **state}, x, **_mode_arguments(module, False))
 
-    return Network(state.pop("params", {}), state, train, infer)
+    return Network(state.pop("params", {}), state, train, steady, infer)

@@ -6,6 +6,7 @@ from typing import Any
 
 from robustlr.training import _html, _plots
 from robustlr.training._config import flag
+from robustlr.training._monitor_page import monitor
 from robustlr.training._robustness_page import robustness
 from robustlr.training._wording import interval, radius
 
@@ -13,8 +14,10 @@ from robustlr.training._wording import interval, radius
 def render(report: dict[str, Any], history: list[dict[str, Any]], pictures: Mapping[str, bytes]) -> str:
     config = report["config"]
     sections = [_headline(report), robustness(report["robust_accuracy"], pictures)]
+    sections += [monitor(report, history)] if history and report.get("monitor") else []
     sections += [_training(report, history) if history else "", _layers(report), _settings(report)]
-    return _html.page(f"{config['model']} on {config['data']}, trained with {config['method']}", sections)
+    methods = " and ".join(filter(None, map(config.get, ("method", "adversarial", "penalty"))))
+    return _html.page(f"{config['model']} on {config['data']}, trained with {methods}", sections)
 
 
 def _headline(report: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -14,16 +15,21 @@ from robustlr._tree import PyTree
 from robustlr.data._dataset import channel_statistics
 from robustlr.models._pretrained import find_checkpoint
 from robustlr.models._zoo import is_pretrained
+from robustlr.objectives import Objective
+from robustlr.objectives._penalties import draws_noise
 from robustlr.training import _network
+from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
-from robustlr.training._step import Tally, TrainState
+from robustlr.training._optimizers import inner_optimizer
+from robustlr.training._step import Tally, TrainState, make_step
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, describe, plan
 from robustlr.weights._lowrank import default_min_rank
 from robustlr.weights._survey import Usage, survey
 
+_PURPOSES = "model", "factors", "steps", "attacks", "monitor"
 _CALIBRATION_EXAMPLES = 512
 _CALIBRATION_ENTRIES = 2**23  # Fewer examples of large images, which bounds the memory.
 _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
@@ -54,6 +60,11 @@ class Plan:
         return self.config.epochs * self.steps_per_epoch
 
     @property
+    def replays(self) -> int:
+        """The steps on each batch. An epoch keeps its number of steps, and so sees that much less of the data."""
+        return self.config.adversarial_steps if self.config.adversarial == "free" else 1
+
+    @property
     def adaptive_steps(self) -> int:
         """The steps before bases and ranks are fixed."""
         return self.steps - int(self.config.settle * self.steps) if self.low_rank else 0
@@ -82,18 +93,25 @@ class Plan:
         """The size of the whole model with these layers."""
         return self.dense_parameters - sum(layer.dense_parameters - layer.parameters for layer in layers)
 
-    def learning_rate(self) -> optax.Schedule:
-        peak, warmup = self.config.learning_rate, int(self.config.warmup * self.steps)
-        rest = optax.cosine_decay_schedule(peak, self.steps - warmup, alpha=float(self.config.schedule == "constant"))
-        return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), rest], [warmup])
+    def objective(self) -> Objective | None:
+        return make_objective(self.config, self.steps, self.dataset.bounds) if self.config.adversarial else None
+
+    def step(self) -> Callable[..., TrainState]:
+        network, infer = self.network, self.rewritten(self.network.infer)
+        in_inference = self.config.adversarial_mode == "inference"
+        return make_step(
+            self.rewritten(network.train),
+            self.optimizer(),
+            augmentation=self.config.augment,
+            objective=self.objective(),
+            penalty_fn=factored(network.steady),  # In float32: a penalty is a small difference of large losses.
+            attack_fn=(lambda params, state, x, key: (infer(params, state, x), state)) if in_inference else None,
+            replays=self.replays,
+            sharding=self.devices.replicated,
+        )
 
     def optimizer(self) -> optax.GradientTransformation:
-        config, rate = self.config, self.learning_rate()
-        if config.optimizer == "adamw":
-            rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
-        else:
-            rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), optax.sgd(rate, 0.9))
-        inner = optax.chain(optax.clip_by_global_norm(config.clip), rule) if config.clip else rule
+        config, inner = self.config, inner_optimizer(self.config, self.steps)
         if not self.low_rank:
             return inner
         layers = self.layers()
@@ -122,8 +140,13 @@ class Plan:
         """The structure of the state, for restoring a checkpoint into."""
         return jax.eval_shape(lambda: self._state_of(self._first_params("scratch"), self.network.state))
 
+    def empty_tally(self) -> Tally:
+        return Tally.empty(penalty=self.config.penalty is not None)
+
     def _state_of(self, params: PyTree, model_state: PyTree) -> TrainState:
-        return TrainState(params, model_state, self.optimizer().init(params), Tally.empty())
+        objective, batch = self.objective(), jnp.zeros((self.config.batch_size, *self.dataset.input_shape), "float32")
+        objective_state = objective.init(batch) if objective else None
+        return TrainState(params, model_state, self.optimizer().init(params), self.empty_tally(), objective_state)
 
     def _first_params(self, start: str | None) -> PyTree:
         network, train = self.network, self.dataset.train
@@ -153,9 +176,21 @@ def make_plan(config: Config) -> Plan:
 
     mean, std = channel_statistics(dataset.train)
     network = _network.build(
-        _key(config.seed, "model"), name, dataset.input_shape, len(dataset.classes), mean=mean, std=std
+        _key(config.seed, "model"),
+        name,
+        dataset.input_shape,
+        len(dataset.classes),
+        mean=mean,
+        std=std,
+        width=config.width,
     )
-    usages = survey(network.infer, network.params, (network.state, dataset.train.take(slice(1)).inputs()))
+    example = dataset.train.take(slice(1)).inputs()
+    if config.penalty and draws_noise(network.steady, network.params, network.state, example, _key(0, "steps")):
+        raise ValueError(
+            "The model draws noise other than Flax's dropout in training, which --penalty would count as curvature. "
+            "Remove that noise, or leave out --penalty."
+        )
+    usages = survey(network.infer, network.params, (network.state, example))
     result = Plan(config, dataset, checkpoint.architecture if checkpoint else name, network, usages, devices)
     if config.compression is not None:
         result = _reaching_compression(result)
@@ -187,8 +222,4 @@ def _smallest(run: Plan) -> int:
 
 
 def _key(seed: int, purpose: str) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(np.uint32(seed)), ("model", "factors", "steps", "attacks").index(purpose))
-
-
-def _is_kernel(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+    return jax.random.fold_in(jax.random.key(np.uint32(seed)), _PURPOSES.index(purpose))

@@ -42,7 +42,7 @@ def learning_curve(axes: Axes, history: Rows, measure: str) -> None:
             axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], marker=".", label=label)
     if measure == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _by_epoch(axes, measure)
+    by_epoch(axes, measure)
     axes.legend()
 
 
@@ -50,14 +50,14 @@ def ranks(axes: Axes, history: Rows, layers: Rows) -> None:
     epochs = [row["epoch"] for row in history]
     lines = {layer["path"]: (epochs, [np.mean(row["ranks"][layer["path"]]) for row in history]) for layer in layers}
     _per_layer(axes, lines)
-    _by_epoch(axes, "rank (mean of both sides)")
+    by_epoch(axes, "rank (mean of both sides)")
     axes.set_ylim(bottom=0)
 
 
 def size(axes: Axes, history: Rows) -> None:
     axes.plot([row["epoch"] for row in history], [row["parameters"] for row in history], marker=".")
     axes.yaxis.set_major_formatter("{x:,.0f}")
-    _by_epoch(axes, "parameters")
+    by_epoch(axes, "parameters")
     axes.set_ylim(0, 1.05 * max(row["parameters"] for row in history))
 
 
@@ -117,7 +117,7 @@ def _by_radius(axes: Axes, rows: Rows) -> None:
     axes.set(xlabel=f"{NORM_NAMES[rows[0]['norm']]} radius", ylabel="accuracy", ylim=(0, 1.02))
 
 
-def _by_epoch(axes: Axes, label: str) -> None:
+def by_epoch(axes: Axes, label: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="epoch", ylabel=label)
 

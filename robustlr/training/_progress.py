@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+_FAILURES = {"overfitted": ", catastrophic overfitting", "collapsed": ", collapsed to one class"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -34,6 +36,8 @@ class Progress:
         facts = [self.status(row["loss"], row["ranks"]), f"{row['parameters']:,} parameters"]
         if row["validation_accuracy"] is not None:
             facts.append(f"validation {row['validation_accuracy']:.1%}")
+        if checkup := row.get("checkup"):
+            facts.append(f"FGSM {checkup['fgsm']:.1%}, PGD {checkup['pgd']:.1%}{_FAILURES.get(checkup['verdict'], '')}")
         if row["skipped_steps"]:
             facts.append(f"{row['skipped_steps']} non-finite steps skipped")
         self.say(f"Epoch {row['epoch']}/{epochs}: {', '.join(facts)} ({row['seconds']:.1f} s)")

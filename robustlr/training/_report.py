@@ -9,6 +9,7 @@ import numpy as np
 
 from robustlr._tree import PyTree, named_leaves
 from robustlr.training._measure import Meter
+from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
 from robustlr.weights._lowrank import factors_in
 from robustlr.weights._structured import is_structured
@@ -27,7 +28,7 @@ def make_report(plan: Plan, params: PyTree, model_state: PyTree, history: list[d
     return {
         "config": dataclasses.asdict(config),
         "clean_accuracy": float(meter.score(params, model_state, dataset.test)[1].mean()),
-        "validation_accuracy": history[-1]["validation_accuracy"],
+        "validation_accuracy": kept_epoch(plan, history)["validation_accuracy"],
         "robust_accuracy": meter.robustness(params, model_state, attacked) if len(attacked) else [],
         "compression": {
             "rate": 1 - parameters / plan.dense_parameters,
@@ -42,6 +43,7 @@ def make_report(plan: Plan, params: PyTree, model_state: PyTree, history: list[d
             ),
         },
         "privacy": None,
+        "monitor": summarize(plan, history),
         "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
         "skipped_steps": sum(row["skipped_steps"] for row in history),

@@ -10,24 +10,43 @@ import optax
 
 from robustlr._tree import PyTree
 from robustlr.data._dataset import as_inputs
+from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
 from robustlr.training._augment import augment
 from robustlr.weights._lowrank import freeze_bases
+
+Forward = Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
+
+_STANDARD = Objective("clean", eps=0.0, bounds=None)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    """Sums over the steps of an epoch so far. Skipped steps add nothing to the loss and the accuracy."""
+    """Sums over the steps of an epoch so far. Skipped steps add only to their own counts.
+
+    Attributes:
+        penalty: In a run that has one, the sums of its value and of its weight.
+    """
 
     loss: jax.Array
     accuracy: jax.Array
     taken: jax.Array
     skipped: jax.Array
     skipped_in_a_row: jax.Array
+    penalty: jax.Array | None = None
 
     @classmethod
-    def empty(cls) -> Self:
-        return cls(*(jnp.zeros((), dtype) for dtype in ("float32", "float32", "int32", "int32", "int32")))
+    def empty(cls, *, penalty: bool = False) -> Self:
+        loss, accuracy, *counts = (jnp.zeros((), dtype) for dtype in ("float32", "float32", "int32", "int32", "int32"))
+        return cls(loss, accuracy, *counts, penalty=jnp.zeros(2, "float32") if penalty else None)  # type: ignore[misc]
+
+    def after(self, info: ObjectiveInfo, y: jax.Array) -> "Tally":
+        accuracy = self.accuracy + jnp.mean(info.logits.argmax(-1) == y)
+        penalty = None if self.penalty is None else self.penalty + jnp.stack([info.penalty, info.weight])
+        return Tally(self.loss + info.loss, accuracy, self.taken + 1, self.skipped, 0 * self.skipped, penalty)
+
+    def after_skipping(self) -> Self:
+        return dataclasses.replace(self, skipped=self.skipped + 1, skipped_in_a_row=self.skipped_in_a_row + 1)
 
 
 @jax.tree_util.register_dataclass
@@ -37,13 +56,18 @@ class TrainState:
     model_state: PyTree
     optimizer_state: optax.OptState
     tally: Tally
+    objective_state: ObjectiveState | None = None
 
 
 def make_step(
-    forward: Callable[..., tuple[jax.Array, PyTree]],
+    forward: Forward,
     optimizer: optax.GradientTransformation,
     *,
     augmentation: str,
+    objective: Objective | None = None,
+    penalty_fn: Forward | None = None,
+    attack_fn: Forward | None = None,
+    replays: int = 1,
     sharding: jax.sharding.Sharding | None = None,
 ) -> Callable[..., TrainState]:
     """Compiles `step(state, key, index, x, y, basis_gradients)`, which consumes `state`.
@@ -54,6 +78,9 @@ def make_step(
         forward: `forward(params, model_state, x, key)` gives the logits and the new model state.
         optimizer: Any Optax transform.
         augmentation: See `augment`.
+        objective: By default the cross-entropy on clean inputs, which has no state.
+        penalty_fn, attack_fn: Other modes of `forward`; see `Objective.grad`.
+        replays: How many steps in a row get one batch, and so one augmentation.
         sharding: Where the state lives.
     """
     transform = optax.with_extra_args_support(optimizer)
@@ -61,28 +88,35 @@ def make_step(
     def step(
         state: TrainState, key: jax.Array, index: int, x: jax.Array, y: jax.Array, basis_gradients: bool
     ) -> TrainState:
-        augment_key, model_key = jax.random.split(jax.random.fold_in(key, index))
+        augment_key, _ = jax.random.split(jax.random.fold_in(key, index // replays))
+        _, model_key = jax.random.split(jax.random.fold_in(key, index))
         x = as_inputs(augment(augment_key, x, augmentation))
 
-        def objective(params: PyTree) -> tuple[jax.Array, Any]:
-            logits, model_state = forward(
-                params if basis_gradients else freeze_bases(params), state.model_state, x, model_key
-            )
-            loss = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y).mean()
-            return loss, (jnp.mean(logits.argmax(-1) == y), model_state)
+        def bound(fn: Forward | None) -> Any:
+            if fn is None:
+                return None
+            return lambda params, rest, x: fn(params if basis_gradients else freeze_bases(params), rest, x, model_key)
 
-        (loss, (accuracy, model_state)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
+        grads, objective_state, info = (objective or _STANDARD).grad(
+            jax.random.fold_in(model_key, 2**31 - 1),
+            bound(forward),
+            state.params,
+            state.objective_state or _STANDARD.init(x),
+            x,
+            y,
+            model_state=state.model_state,
+            penalty_fn=bound(penalty_fn),
+            attack_fn=bound(attack_fn),
+        )
         updates, optimizer_state = transform.update(
             grads, state.optimizer_state, state.params, basis_gradients=basis_gradients
         )
-        tally = state.tally
-        taken = Tally(tally.loss + loss, tally.accuracy + accuracy, tally.taken + 1, tally.skipped, 0 * tally.skipped)
-        skipped = dataclasses.replace(tally, skipped=tally.skipped + 1, skipped_in_a_row=tally.skipped_in_a_row + 1)
-        finite = jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
+        params, tally = optax.apply_updates(state.params, updates), state.tally.after(info, y)
+        finite = jnp.isfinite(info.loss + info.penalty) & jnp.isfinite(optax.tree.norm(grads))
         return jax.tree.map(
             lambda new, old: jnp.where(finite, new, old),
-            TrainState(optax.apply_updates(state.params, updates), model_state, optimizer_state, taken),
-            dataclasses.replace(state, tally=skipped),
+            TrainState(params, info.model_state, optimizer_state, tally, objective_state if objective else None),
+            dataclasses.replace(state, tally=state.tally.after_skipping()),
         )
 
     return jax.jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=sharding)

@@ -4,16 +4,16 @@ import dataclasses
 import os
 from typing import Any
 
-from robustlr import optim
 from robustlr.data._dataset import fingerprint
 from robustlr.training._config import Config
 from robustlr.training._folder import RunFolder
-from robustlr.training._loop import fit
+from robustlr.training._loop import compacted, fit
+from robustlr.training._monitor import kept_epoch
 from robustlr.training._plan import Plan, make_plan
 from robustlr.training._progress import Progress
 from robustlr.training._publish import publish
 from robustlr.training._report import make_report
-from robustlr.training._trained import save_model
+from robustlr.training._trained import restore_model, save_model
 
 
 def train(config: Config, out: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Any]:
@@ -70,18 +70,22 @@ def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
         f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, in {len(dataset.classes)} classes."
     )
-    model = f"{config.model}: {plan.dense_parameters:,} parameters"
+    size = f"{config.model}: {plan.dense_parameters:,} parameters"
     if plan.low_rank:
         count = sum(layer.rank is not None for layer in layers)
-        model += f"; {plan.parameters(layers):,} with {count} of {len(layers)} kernels at rank {config.rank} or less"
-        model += f", from {config.start}"
-    progress.say(f"{model}.")
+        size += f"; {plan.parameters(layers):,} with {count} of {len(layers)} kernels at rank {config.rank} or less"
+        size += f", from {config.start}"
+    progress.say(f"{size}.")
     if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:
         progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
 
     state, history = fit(plan, folder, progress)
-    params = optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
+    model = compacted(plan, state), state.model_state
+    if (kept := kept_epoch(plan, history)) is not history[-1]:
+        progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under PGD.")
+        model = restore_model(folder.best / str(kept["epoch"]), *model)
     if not folder.model.exists():
-        save_model(folder, params, state.model_state)
+        save_model(folder.model, *model)
     progress.say("Measuring the model on the test split.")
-    publish(folder, make_report(plan, plan.devices.replicate(params), state.model_state, history))
+    params, model_state = plan.devices.replicate(model)
+    publish(folder, make_report(plan, params, model_state, history))

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 
@@ -35,8 +36,14 @@ class Trained:
         return self.apply_fn(self.params, x)
 
 
-def save_model(folder: RunFolder, params: PyTree, model_state: PyTree) -> None:
-    _storage.save(folder.model, {"params": params, "state": model_state})
+def save_model(path: Path, params: PyTree, model_state: PyTree) -> None:
+    _storage.save(path, {"params": params, "state": model_state})
+
+
+def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTree, PyTree]:
+    """What `save_model` wrote, given a model like it at any ranks."""
+    stored = _storage.restore(path, {"params": params, "state": model_state})
+    return stored["params"], stored["state"]
 
 
 def load(run: str | os.PathLike[str]) -> Trained:
@@ -54,7 +61,7 @@ def load(run: str | os.PathLike[str]) -> Trained:
     if name != description["config"]["model"]:
         built_for = pretrained_input_shape(name, shape)
     key = jax.random.key(0)
-    network = _network.build(key, name, built_for, len(classes))
+    network = _network.build(key, name, built_for, len(classes), width=description["config"].get("width"))
 
     def template() -> PyTree:
         if not checkpoint.layouts:

@@ -57,4 +57,33 @@ def summary(report: dict[str, Any]) -> str:
         lines.append(
             f"Under PGD      {figures} ({NORM_NAMES[rows[0]['norm']]}, {rows[0]['examples']} examples; upper bounds)"
         )
+    if report.get("monitor"):
+        lines.append(f"Monitor        {monitor_summary(report['monitor'])} {monitor_advice(report)}".rstrip())
     return "\n".join(lines)
+
+
+def monitor_summary(monitor: dict[str, Any]) -> str:
+    return (
+        f"{monitor['split'].capitalize()} PGD accuracy was {monitor['best_pgd']:.1%} at its best, after epoch "
+        f"{monitor['best_epoch']}, and {monitor['last_pgd']:.1%} at the end. The model is that of epoch "
+        f"{monitor['kept_epoch']}."
+    )
+
+
+def monitor_advice(report: dict[str, Any]) -> str:
+    """What to do about a run that ended badly; empty for any other."""
+    monitor, config = report["monitor"], report["config"]
+    strength = "--penalty-share" if config["penalty_weight"] is None else "--penalty-weight"
+    if monitor["verdict"] == "overfitted":
+        remedy = f"Raise {strength}" if config["penalty"] else "Add --penalty elle-a"
+        return (
+            f"Training overfitted catastrophically, first in epoch {monitor['overfitted_epochs'][0]}. "
+            f"{remedy}, or take more steps with --adversarial pgd."
+        )
+    if monitor["verdict"] == "collapsed":
+        remedy = f"Lower {strength}" if config["penalty"] else "Lower --eps"
+        return (
+            f"The model collapsed to one class, first in epoch {monitor['collapsed_epochs'][0]}. "
+            f"{remedy}, or lengthen --eps-warmup."
+        )
+    return ""

@@ -84,6 +84,25 @@ def test_the_benchmark_s_two_sides_have_the_same_kernels_and_size(name):
     assert sorted(leaf.size for leaf in ours) == sorted(p.numel() for p in peers.MODELS[name]().parameters())
 
 
+def test_the_pre_activation_network_matches_pytorch_s_in_training_mode():
+    from experiments.elle import peers
+
+    ours, theirs, x = (
+        create(KEY, "preact-resnet18", (9, 8, 3), 10),
+        peers.preact_resnet18(),
+        np.array(normal(6, 9, 8, 3)),
+    )
+    names = "conv1", "conv2", "shortcut"
+    layers = [ours.stem, *(getattr(block, n) for block in ours.blocks for n in names if hasattr(block, n)), ours.head]
+    with peers.torch.no_grad():
+        for layer, weight in zip(layers, (p for p in theirs.parameters() if p.ndim > 1), strict=True):
+            kernel = np.array(layer.kernel[...])
+            weight.copy_(peers.torch.from_numpy(kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T))
+        theirs[-1].bias.zero_()
+        expected = theirs(peers.torch.from_numpy(x).permute(0, 3, 1, 2)).numpy()
+    assert_close(nnx.jit(lambda model: model(x))(ours), expected, 1e-3)
+
+
 @pytest.fixture
 def compile_quickly(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -97,6 +116,13 @@ def test_the_benchmark_runs_and_resumes(tmp_path, compile_quickly):
     (results,) = json.loads((tmp_path / "steps.json").read_text())["results"].values()
     assert list(results) == cases and all(r["milliseconds"][0] > 0 and r["peak_bytes"] > 0 for r in results.values())
     assert "Timing" not in run(command, cwd=ROOT).stdout
+
+
+def test_the_timing_of_penalties_runs(tmp_path, compile_quickly):
+    options = ["--scale", "smoke", "--rounds", 1, "--cases", "elle", "torch-elle", "--out", tmp_path]
+    assert "Over PyTorch" in run([sys.executable, "-m", "experiments.elle.step_times", *options], cwd=ROOT).stdout
+    (results,) = json.loads((tmp_path / "step-times.json").read_text())["results"].values()
+    assert all(result["milliseconds"][0] > 0 for result in results.values())
 
 
 def test_the_comparison_of_attacks_runs_and_resumes_on_one_network(tmp_path, compile_quickly):

@@ -4,6 +4,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
+from robustlr.objectives._penalties import draws_noise
 from robustlr.training._network import from_module
 from tests.helpers import KEY, normal
 
@@ -44,3 +45,32 @@ def test_statistics_held_still_by_an_unknown_flag_are_refused():
 
     with pytest.raises(ValueError, match="statistics do not move.*'learning'"):
         from_module(KEY, Net(), (4,), 2)
+
+
+class DroppingLinen(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.MultiHeadDotProductAttention(1, dropout_rate=0.5)(x[..., None], deterministic=not train)[..., 0]
+        return nn.Dense(2)(nn.Dropout(0.5)(nn.BatchNorm(not train)(x), deterministic=not train))
+
+
+class DroppingNNX(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.attention = nnx.MultiHeadAttention(1, 1, dropout_rate=0.5, decode=False, keep_rngs=True, rngs=rngs)
+        self.norm, self.drop, self.head = (
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.Dropout(0.5, rngs=rngs),
+            nnx.Linear(4, 2, rngs=rngs),
+        )
+
+    def __call__(self, x, train):
+        return self.head(self.drop(self.norm(self.attention(x[..., None])[..., 0]), deterministic=not train))
+
+
+@pytest.mark.parametrize("make", [DroppingLinen, DroppingNNX])
+def test_the_steady_mode_has_batch_statistics_and_no_dropout(make):
+    network = from_module(KEY, make(), (4,), 2)
+    arguments = network.params, network.state, X
+    assert [draws_noise(fn, *arguments, KEY) for fn in (network.steady, network.train)] == [False, True]
+    assert not np.allclose(jax.jit(network.steady)(*arguments, KEY)[0], jax.jit(network.infer)(*arguments))

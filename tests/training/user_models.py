@@ -1,5 +1,6 @@
 """Models as a user would pass them to `--model`."""
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
@@ -36,6 +37,13 @@ class Fragile(nn.Module):
         return nn.Dense(2)(x * jnp.sqrt(x[:, :1]))
 
 
+class Noisy(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = x + jax.random.normal(self.make_rng("dropout"), x.shape) if train else x
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
 def small(key, input_shape, num_classes):
     return Small(input_shape[-1], num_classes, nnx.Rngs(key))
 
@@ -50,3 +58,7 @@ def fragile(key, input_shape, num_classes):
 
 def misshapen(key, input_shape, num_classes):
     return Stack(num_classes + 1)
+
+
+def noisy(key, input_shape, num_classes):
+    return Noisy()

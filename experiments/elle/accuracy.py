@@ -1,0 +1,96 @@
+"""Trains with and without ELLE, and writes each study's table, its curves, and accuracy against radius.
+
+    python -m experiments.elle.accuracy --scale cpu --data mnist=mnist.npz cifar10=cifar10/ --out runs/elle
+
+The same command again resumes. Processes and hosts that share --out divide the runs among themselves, and each
+writes the tables of all that are finished.
+"""
+
+import argparse
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from experiments.elle import plots
+from experiments.elle.studies import SCALES, Study
+from experiments.elle.trials import Record, Trial, attack_name, carry_out
+from experiments.tables import percentages, write_table
+from robustlr.attacks._ensemble import LABELS
+from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._wording import ATTACK_NAMES, radius
+
+HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Best PGD-20 %", "Last PGD-20 %", "Last FGSM %", "Ends"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="where each data set is")
+    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
+    parser.add_argument("--tables-only", action="store_true", help="train nothing")
+    parser.add_argument("--out", type=Path, default=Path("runs/elle"))
+    arguments = parser.parse_args(argv)
+    known = SCALES[arguments.scale]()
+    if unknown := set(arguments.studies or ()) - set(known):
+        parser.error(f"--studies must be among {', '.join(known)}; got {', '.join(sorted(unknown))}")
+    studies = {name: known[name] for name in arguments.studies or known}
+    needed = {trial.dataset for study in studies.values() for trial in study.trials}
+    sources = {"digits": "digits"}
+    for entry in arguments.data:
+        name, named, path = entry.partition("=")
+        sources |= {name: path} if named else dict.fromkeys(needed if len(needed) == 1 else (), entry)
+    if missing := sorted(needed - set(sources)):
+        parser.error(f"--data must say where the data is: {' '.join(f'{name}=PATH' for name in missing)}")
+
+    retain_freed_memory()
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    for name, study in studies.items():
+        try:
+            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+                records = [carry_out(trial, sources[trial.dataset], arguments.out, work=work) for trial in study.trials]
+        except ValueError as error:
+            parser.error(str(error))
+        _publish(arguments.out / name, study, records)
+
+
+def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:
+    groups: plots.Groups = {}
+    for trial, record in zip(study.trials, records, strict=True):
+        if record:
+            model = record["config"]["model"] + (f" x{w:g}" if (w := record["config"].get("width")) else "")
+            groups.setdefault((trial.dataset, model, record["config"]["eps"][0], trial.label), []).append(record)
+    finished = f"{sum(map(len, groups.values()))} of {len(records)} runs are finished."
+    attack = study.trials[0].attack
+    header = [*HEADER, "Parameters", "Minutes"]
+    if attack:
+        header += ["Test %", f"{ATTACK_NAMES[LABELS[attack[0]]]} on {attack[1]:,} %"]
+    table = write_table(stem, header, [_row(key, group, study.trials[0]) for key, group in groups.items()])
+    stem.with_suffix(".md").write_text(f"{study.description} {finished}\n\n{table}", encoding="utf-8")
+    print(f"{stem.name}: {finished}\n{table}")
+    if groups:
+        plots.curves(stem.with_name(f"{stem.name}-curves.png"), groups)
+    if attack and len({key[2] for key in groups}) > 1:
+        plots.against_radius(stem.with_name(f"{stem.name}-accuracy.png"), groups, attack_name(attack), header[-1])
+
+
+def _row(key: plots.Key, records: list[Record], trial: Trial) -> list[str]:
+    verdicts = [record["monitor"]["verdict"] for record in records]
+    row = [key[0], key[1], radius(key[2]), key[3], str(len(records))]
+    row += [percentages([record["monitor"][name] for record in records]) for name in ("best_pgd", "last_pgd")]
+    row += [
+        percentages([record["curves"]["fgsm"][-1] for record in records]),
+        ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))),
+        f"{statistics.mean(record['compression']['parameters'] for record in records):,.0f}",
+        f"{statistics.mean(record['training_seconds'] for record in records) / 60:.1f}",
+    ]
+    if trial.attack:
+        attacked = [record["test"][attack_name(trial.attack)] for record in records]
+        warned = ", ".join(sorted({name for result in attacked for name in result["warnings"]}))
+        row.append(percentages([record["test"]["clean"] for record in records]))
+        row.append(percentages([result["accuracy"] for result in attacked]) + (f" ({warned})" if warned else ""))
+    return row
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""What each scale trains."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from experiments.elle.trials import Trial
+from robustlr.objectives._objective import METHODS
+
+Options = dict[str, Any]
+Attack = tuple[str, int] | None
+
+_SEEDS = 0, 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """One table. All its trials have one attack."""
+
+    description: str
+    trials: list[Trial]
+
+
+def _arm(name: str, **options: Any) -> tuple[str, Options]:
+    """The label and the options of `objective` or `objective + penalty`, with any others."""
+    objective, _, penalty = name.partition(" + ")
+    label = ", ".join([name, *(f"{option.replace('_', ' ')} {value}" for option, value in options.items())])
+    return label, {"adversarial": objective, "penalty": penalty or None, **options}
+
+
+def _grid(
+    dataset: str,
+    base: Options,
+    arms: Iterable[str | tuple[str, Options]],
+    attack: Attack,
+    radii: Iterable[float] | None = None,
+    seeds: Iterable[int] = (0,),
+) -> list[Trial]:
+    pairs = [_arm(arm) if isinstance(arm, str) else arm for arm in arms]
+    return [
+        Trial(dataset, label, base | options | {"eps": eps, "seed": seed}, attack)
+        for seed, eps, (label, options) in itertools.product(seeds, radii or [base["eps"]], pairs)
+    ]
+
+
+def _smoke() -> dict[str, Study]:
+    base = {"model": "convnet", "method": "dense", "epochs": 2, "monitor_examples": 32}
+    return {"radii": Study("A check of the script.", _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), (0, 0.1)))}
+
+
+# Every run is measured as it ends, so that a failure shows.
+_SMALL: Options = {"model": "convnet", "method": "dense", "epochs": 10, "keep": "last"}
+_MNIST = _SMALL | {"eps": 0.3, "batch_size": 100}
+_CIFAR = _SMALL | {"eps": 16 / 255, "batch_size": 128, "width": 3.5, "learning_rate": 1e-3, "augment": "flip"}
+
+
+def _cpu() -> dict[str, Study]:
+    return {}
+
+
+# The authors' short schedule.
+_PAPER: Options = {
+    "method": "dense",
+    "preset": "elle-paper",
+    "epochs": 30,
+    "batch_size": 128,
+    "optimizer": "sgd",
+    "learning_rate": 0.2,
+    "schedule": "cyclic",
+    "warmup": 0.5,
+    "clip": 0.0,
+    "augment": "crop-flip",
+    "validation": 1024 / 50_000,
+    "monitor_examples": 1024,
+    "keep": "last",
+}
+_SVHN = {"augment": "none", "warmup": 0.4, "eps_warmup": 5 / 30, "validation": 1024 / 73_257}
+_LONG = {"epochs": 200, "learning_rate": 0.1, "schedule": "steps", "warmup": 0.0}
+_IMAGENET = {"model": "resnet50", "epochs": 15, "batch_size": 512, "learning_rate": 0.4, "warmup": 1 / 15}
+_IMAGENET |= {"weight_decay": 1e-4, "validation": 0.005}
+_DIFFERENCES = (
+    "The paper's own accuracies were not available to us, so none stands beside ours. Unlike in its code, the optimizer "
+    "is applied once a step, the models standardise their inputs, only kernels decay, and attacks are clipped."
+)
+
+
+def _paper() -> dict[str, Study]:
+    def grid(dataset: str, arms: Iterable[Any], levels: Iterable[int], **changes: Any) -> list[Trial]:
+        base = _PAPER | {"model": "preact-resnet18"} | (_SVHN if dataset == "svhn" else {}) | changes
+        return _grid(dataset, base, arms, ("standard", 10_000), [level / 255 for level in levels], _SEEDS)
+
+    def study(description: str, trials: list[Trial]) -> Study:
+        return Study(f"{description} {_DIFFERENCES}", trials)
+
+    ours = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
+    rivals = ["fgsm + gradalign", "fgsm + cure", _arm("fgsm + llr", penalty_share=0.01)]
+    arms = ["fgsm", "rs-fgsm", "n-fgsm", "pgd", *ours, *rivals]
+    studies = {
+        f"{dataset}-{model}": study(
+            "Accuracy against radius. Every data set and network takes the weights for CIFAR-10 and PreActResNet-18.",
+            grid(dataset, arms, range(2, 27, 2), model=model),
+        )
+        for dataset, model in itertools.product(("cifar10", "cifar100", "svhn"), ("preact-resnet18", "wrn-28-10"))
+    }
+    objectives = [
+        _arm(name + penalty, **({"learning_rate": 0.04, "epochs": 96} if name == "free" else {}))
+        for name, penalty in itertools.product(METHODS, ("", " + elle-a"))
+        if name != "clean"
+    ]
+    weights = [_arm("fgsm + llr", penalty_weight=weight) for weight in (1, 10, 50, 200, 500, 1000, 2000, 5000)]
+    rates = [_arm(name, learning_rate=rate) for name in ours for rate in (0.2, 0.4)]
+    imagenet = ["fgsm", "n-fgsm", "fgsm + elle-a-imagenet", "n-fgsm + elle-a-imagenet"]
+    return studies | {
+        "objectives": study("Every objective, with and without ELLE-A.", grid("cifar10", objectives, (8, 16))),
+        "long": study("The step schedule over 200 epochs.", grid("cifar10", arms, (8, 16), **_LONG)),
+        "llr": study("LLR's weight, for per-example gradients.", grid("cifar10", weights, (8, 16))),
+        "rates": study("Twice the rate stands in for the code's double step.", grid("cifar10", rates, (8, 16))),
+        "imagenet": study(
+            "The Huber variant. The images keep one size and the rate falls in one line, where the authors have three "
+            "phases of 128, 224 and 288 pixels.",
+            grid("imagenet", imagenet, (2, 8, 16), **_IMAGENET),
+        ),
+    }
+
+
+SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}

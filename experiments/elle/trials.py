@@ -1,0 +1,110 @@
+"""Runs one training and its attack, and keeps the figures in a small file. Studies share the runs that coincide."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from robustlr import data, training
+from robustlr.training._config import with_defaults
+from robustlr.training._folder import write_whole
+
+Record = dict[str, Any]
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One run of a study.
+
+    Attributes:
+        dataset: The name of its data.
+        label: Its row in the table, which the trials that differ only in seed share.
+        options: For `training.Config`.
+        attack: The ensemble and the number of test images. None keeps the test split out of the record.
+    """
+
+    dataset: str
+    label: str
+    options: dict[str, Any]
+    attack: tuple[str, int] | None
+
+    def config(self, source: str) -> training.Config:
+        return training.Config(data=source, attack_examples=0, **self.options)
+
+
+def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Record | None:
+    """The trial's record. None if it is unfinished, and either `work` is off or another process has it in hand."""
+    config = _filled(trial.config(source))
+    settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+    settings["data"] = trial.dataset
+    parts = (
+        trial.dataset,
+        config.adversarial,
+        config.penalty,
+        hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8],
+    )
+    name = "-".join(filter(None, parts))
+    path, run = out / "records" / f"{name}.json", out / "runs" / name
+    if (record := _finished(trial, path)) or not work:
+        return record
+    for folder in (path.parent, run.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(run.parent / f".{name}.lock", blocking=False):
+            return _finished(trial, path) or _work(trial, config, settings, run, path)
+    except filelock.Timeout:
+        return None
+
+
+def attack_name(attack: tuple[str, int]) -> str:
+    return f"{attack[0]}-{attack[1]}"
+
+
+def _work(trial: Trial, config: training.Config, settings: Record, run: Path, path: Path) -> Record:
+    print(f"{trial.label} on {trial.dataset}, seed {config.seed}: {run}", flush=True)
+    report = training.train(config, run)
+    epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    record = _read(path) or {
+        "format_version": FORMAT_VERSION,
+        "config": settings,
+        "compression": report["compression"],
+        "monitor": report["monitor"],
+        "curves": {
+            name: [row["checkup"][name] for row in epochs] for name in epochs[0]["checkup"] if name != "examples"
+        },
+        "training_seconds": report["training_seconds"],
+        "environment": report["environment"],
+        "test": {},
+    }
+    if trial.attack:
+        ((row,),) = training.evaluate_runs(run, ensemble=trial.attack[0], limit=trial.attack[1])
+        warnings = [finding["name"] for finding in row["warnings"]]
+        record["test"]["clean"] = report["clean_accuracy"]
+        record["test"][attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}
+    write_whole(path, (json.dumps(record) + "\n").encode())
+    return record
+
+
+def _read(path: Path) -> Record | None:
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def _finished(trial: Trial, path: Path) -> Record | None:
+    record = _read(path)
+    return record if record and (trial.attack is None or attack_name(trial.attack) in record["test"]) else None
+
+
+def _filled(config: training.Config) -> training.Config:
+    return with_defaults(config, _dataset(config.data, config.validation), pretrained=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _dataset(source: str, validation: float) -> data.Dataset:
+    """For its sizes and shape, which the seed does not change."""
+    return data.load(source, validation=validation)

@@ -1,0 +1,75 @@
+"""The part of report.html about the course of adversarial training."""
+
+from html import escape
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from robustlr.training import _html
+from robustlr.training._plots import Rows, by_epoch
+from robustlr.training._wording import monitor_advice, monitor_summary
+
+_SHADES = {"overfitted": ("catastrophic overfitting", "#d62728"), "collapsed": ("collapse to one class", "#555555")}
+
+
+def monitor(report: dict[str, Any], history: Rows) -> str:
+    summary = report["monitor"]
+    plots = [
+        _html.plot("Accuracy under attack over time", _accuracies, history, summary),
+        _html.plot("Linearity error over time", _linearity, history),
+        _html.plot("Gradient alignment and the commonest answer over time", _alignment, history),
+    ]
+    if report["config"]["penalty"]:
+        plots.append(_html.plot("The penalty's weight over time", _weight, history))
+    advice = monitor_advice(report)
+    return (
+        f"<h2>Adversarial training</h2>{_html.warning(advice) if advice else ''}"
+        f"<p>{escape(monitor_summary(summary))} These figures are on {summary['examples']:,} {summary['split']} "
+        "examples. In catastrophic overfitting PGD accuracy falls while FGSM's stays, and the linearity error jumps. "
+        f"In a collapse that error vanishes, as the model gives one answer everywhere.</p>{_html.row(plots)}"
+    )
+
+
+def _accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
+    for name, label in (("clean", "clean"), ("fgsm", "FGSM"), ("pgd", "PGD-20")):
+        _line(axes, history, name, label)
+    kept = next(row for row in history if row["epoch"] == summary["kept_epoch"])
+    axes.plot(kept["epoch"], kept["checkup"]["pgd"], "k*", markersize=11, label="kept")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(0, 1.02)
+    _finish(axes, history, f"{summary['split']} accuracy")
+
+
+def _linearity(axes: Axes, history: Rows) -> None:
+    _line(axes, history, "linearity_error", "E")
+    if any(row["checkup"]["linearity_error"] for row in history):
+        axes.set_yscale("log")
+    _finish(axes, history, "local linearity error")
+
+
+def _alignment(axes: Axes, history: Rows) -> None:
+    _line(axes, history, "alignment", "gradient alignment")
+    _line(axes, history, "commonest_answer", "share of the commonest answer")
+    axes.set_ylim(top=1.02)
+    _finish(axes, history, "")
+
+
+def _weight(axes: Axes, history: Rows) -> None:
+    weights = [row["penalty_weight"] for row in history]
+    axes.plot([row["epoch"] for row in history], weights, marker=".", label="mean over the epoch")
+    if any(weights):
+        axes.set_yscale("log")
+    _finish(axes, history, "the penalty's weight")
+
+
+def _line(axes: Axes, history: Rows, name: str, label: str) -> None:
+    axes.plot([row["epoch"] for row in history], [row["checkup"][name] for row in history], marker=".", label=label)
+
+
+def _finish(axes: Axes, history: Rows, label: str) -> None:
+    for verdict, (meaning, colour) in _SHADES.items():
+        for count, epoch in enumerate(row["epoch"] for row in history if row["checkup"]["verdict"] == verdict):
+            axes.axvspan(epoch - 0.5, epoch + 0.5, color=colour, alpha=0.15, lw=0, label=None if count else meaning)
+    by_epoch(axes, label)
+    axes.legend(fontsize=8)

@@ -1,0 +1,44 @@
+"""The optimizer that the options name, before any low-rank wrapping."""
+
+from typing import Any
+
+import jax
+import optax
+
+from robustlr._tree import PyTree
+
+_MOMENTUM, _MOMENTUM_AT_PEAK = 0.9, 0.8
+
+
+def inner_optimizer(config: Any, steps: int) -> optax.GradientTransformation:
+    rate = learning_rate(config, steps)
+    if config.optimizer == "adamw":
+        rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
+    else:
+        rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), _sgd(config, rate))
+    return optax.chain(optax.clip_by_global_norm(config.clip), rule) if config.clip else rule
+
+
+def learning_rate(config: Any, steps: int) -> optax.Schedule:
+    peak, warmup = config.learning_rate, int(config.warmup * steps)
+    if config.schedule == "cyclic":
+        rest = optax.linear_schedule(peak, 0.0, steps - warmup)
+    elif config.schedule == "steps":
+        rest = optax.piecewise_constant_schedule(peak, {max(steps * n // 4 - warmup, n): 0.1 for n in (2, 3)})
+    else:
+        rest = optax.cosine_decay_schedule(peak, steps - warmup, alpha=float(config.schedule == "constant"))
+    return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), rest], [warmup])
+
+
+def _sgd(config: Any, rate: optax.Schedule) -> optax.GradientTransformation:
+    if config.schedule != "cyclic":
+        return optax.sgd(rate, _MOMENTUM)
+
+    def momentum(count: Any) -> Any:
+        return _MOMENTUM + (_MOMENTUM_AT_PEAK - _MOMENTUM) * rate(count) / config.learning_rate
+
+    return optax.inject_hyperparams(optax.sgd)(rate, momentum)
+
+
+def _is_kernel(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
