@@ -50,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
 
     settings = {name: getattr(arguments, name) for name in ("scale", "data", "cases", "rounds")}
-    settings["versions"] = {name: metadata.version(name) for name in ("jax", "torch")}
+    libraries = {"torch" if case.startswith("torch") else "jax" for case in arguments.cases}
+    settings["versions"] = {name: metadata.version(name) for name in sorted(libraries)}
     path, workload = arguments.out / "step-times.json", SCALES[arguments.scale]
     record: Any = {"format_version": 1, "settings": settings, "results": {}}
     if path.exists() and (record := json.loads(path.read_text()))["settings"] != settings:

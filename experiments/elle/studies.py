@@ -12,6 +12,7 @@ Options = dict[str, Any]
 Attack = tuple[str, int] | None
 
 _SEEDS = 0, 1, 2
+_DEFAULT = "rs-fgsm + elle-a"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,34 @@ _CIFAR = _SMALL | {"eps": 16 / 255, "batch_size": 128, "width": 3.5, "learning_r
 
 
 def _cpu() -> dict[str, Study]:
-    return {}
+    short, quick = _MNIST | {"epochs": 4}, ("quick", 500)
+    weights = [
+        "rs-fgsm",
+        *(_arm(f"rs-fgsm + {name}", penalty_share=share) for name in ("elle", "elle-a") for share in (0.01, 0.03)),
+        *(_arm("rs-fgsm + elle", penalty_weight=weight) for weight in (100, 5000)),
+        _arm("rs-fgsm + elle-a", penalty_weight=500),
+        "fgsm",
+        *(_arm(f"fgsm + {name}", penalty_share=share) for name in ("elle", "elle-a") for share in (0.01, 0.03)),
+        "n-fgsm",
+    ]
+    sweep = [name + penalty for name in ("fgsm", "n-fgsm") for penalty in ("", " + elle", " + elle-a")]
+    twins = [_arm(_DEFAULT), _arm(_DEFAULT, method="robust-dlrt", compression=0.8)]
+
+    def overfitting(dataset: str, base: Options, repeated: list[str]) -> list[Trial]:
+        once = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
+        return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
+
+    return {
+        "weights": Study("The choice of the default, over 4 epochs.", _grid("mnist", short, weights, None)),
+        "mnist": Study("Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"])),
+        "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
+        "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
+        "twins": Study(
+            "A dense and a low-rank model. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this network "
+            "after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 and no warm-up of the radius.",
+            _grid("mnist", _MNIST, twins, ("standard", 1000)),
+        ),
+    }
 
 
 # The authors' short schedule.
@@ -80,7 +108,7 @@ _LONG = {"epochs": 200, "learning_rate": 0.1, "schedule": "steps", "warmup": 0.0
 _IMAGENET = {"model": "resnet50", "epochs": 15, "batch_size": 512, "learning_rate": 0.4, "warmup": 1 / 15}
 _IMAGENET |= {"weight_decay": 1e-4, "validation": 0.005}
 _DIFFERENCES = (
-    "The paper's own accuracies were not available to us, so none stands beside ours. Unlike in its code, the optimizer "
+    "The paper's accuracies were not available to us, so none stands beside ours. Unlike in its code, the optimizer "
     "is applied once a step, the models standardise their inputs, only kernels decay, and attacks are clipped."
 )
 

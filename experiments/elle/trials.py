@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from robustlr import data, training
+from robustlr.data._dataset import fingerprint
 from robustlr.training._config import with_defaults
 from robustlr.training._folder import write_whole
 
@@ -51,6 +52,8 @@ def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Rec
     )
     name = "-".join(filter(None, parts))
     path, run = out / "records" / f"{name}.json", out / "runs" / name
+    if (stored := _read(path)) and stored["data_sha256"] != _fingerprint(source):
+        raise ValueError(f"{path} was measured on other data than {source}; choose another --out")
     if (record := _finished(trial, path)) or not work:
         return record
     for folder in (path.parent, run.parent):
@@ -73,6 +76,7 @@ def _work(trial: Trial, config: training.Config, settings: Record, run: Path, pa
     record = _read(path) or {
         "format_version": FORMAT_VERSION,
         "config": settings,
+        "data_sha256": _fingerprint(config.data),
         "compression": report["compression"],
         "monitor": report["monitor"],
         "curves": {
@@ -102,6 +106,11 @@ def _finished(trial: Trial, path: Path) -> Record | None:
 
 def _filled(config: training.Config) -> training.Config:
     return with_defaults(config, _dataset(config.data, config.validation), pretrained=False)
+
+
+@functools.cache
+def _fingerprint(source: str) -> str:
+    return fingerprint(data.load(source, validation=0))
 
 
 @functools.lru_cache(maxsize=1)

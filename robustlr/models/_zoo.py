@@ -106,7 +106,7 @@ def pretrained_input_shape(name: str, input_shape: Sequence[int]) -> tuple[int, 
 
 
 def _entry(name: str) -> _Entry | None:
-    if Path(name).is_dir() or not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
+    if Path(name, "config.json").is_file() or not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
         return ZOO.get(name)
     depth, factor = map(int, sizes.groups())
     if depth < 10 or depth % 6 != 4:

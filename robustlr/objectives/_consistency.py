@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.attacks._losses import check_logits
 from robustlr.objectives._method import Method, Scalar, Scheduled, Step, Terms, at, check_scheduled
 
 # Of clean and adversarial logits, a sum over the batch.
@@ -99,6 +100,7 @@ class NuAT(Method):
 
 def _consistent(step: Step, u: jax.Array, distance: Distance, weight: Scalar, *, loss_at_u: bool = False) -> Terms:
     clean, (logits, model_state) = step.train(step.threat.x)[0], step.train(u)
+    check_logits(logits, len(u))  # Whatever the loss: the softmax of a lone logit never changes.
     loss = step.losses(logits if loss_at_u else clean).mean() + weight * distance(clean, logits) / len(u)
     return Terms(loss, logits, model_state, u)
 

@@ -86,11 +86,13 @@ class Objective:
         norm: `"linf"` or `"l2"`.
         bounds: The lowest and highest valid input, which attacks are clipped to; None for no clipping.
         loss: A function of `(logits, y)` with one value for each example. By default the cross-entropy, for
-            integer labels. With a loss of your own, the outputs and `y` may be any arrays that it takes.
+            integer labels. With a loss of your own, the outputs and `y` may be any arrays that it takes; but
+            TRADES, GAT and AdvMixUp need a logit for each class, and AdvMixUp integer labels too.
         penalty: `"elle"`, `"gradalign"`, `"llr"` or `"cure"`, with `-a` for ELLE-A's adaptive weight (`"elle-a"`);
-            or a function called as `regularizers.elle` is. One that has an argument `adversarial` gets those inputs.
-        weight: The penalty's weight (with `-a`, its peak) or a `regularizers.Controller`. By default it is set
-            relative to the loss, as fixed weights do not carry over between data sets.
+            or a function called as `regularizers.elle` is. One that has an argument `adversarial` gets those inputs,
+            if there is an attack.
+        weight: The penalty's weight (with `-a`, its peak) or a `regularizers.Controller`. By default it is
+            relative, 1% of the loss, as fixed weights do not carry over between data sets.
     """
 
     def __init__(
@@ -104,6 +106,8 @@ class Objective:
         penalty: str | _penalties.Penalty | None = None,
         weight: Scalar | Controller | None = None,
     ) -> None:
+        if isinstance(method, type):
+            raise TypeError(f"method must be a name or an instance, got a class. Write {method.__name__}().")
         if not isinstance(method, Method):
             check_choice("method", method, METHODS)
         check_scheduled("eps", eps)

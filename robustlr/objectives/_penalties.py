@@ -17,8 +17,7 @@ Penalty = Callable[..., jax.Array]
 _FUNCTIONS: dict[str, Penalty] = {name: getattr(regularizers, name) for name in ("elle", "gradalign", "llr", "cure")}
 PENALTIES = {name + ending: function for name, function in _FUNCTIONS.items() for ending in ("", "-a")}
 
-# The weighted penalty as a share of the loss: always, and at a spike.
-STEADY_SHARE, ADAPTIVE_SHARE = 0.03, 0.1
+DEFAULT_SHARE = 0.01  # The weighted penalty over the loss.
 
 
 def is_adaptive(penalty: Any) -> bool:
@@ -35,9 +34,9 @@ def as_penalty(penalty: str | Penalty) -> Penalty:
 def as_controller(penalty: str | Penalty, weight: Scalar | Controller | None) -> Controller:
     if isinstance(weight, Controller):
         return weight
-    rule, share = (adaptive_weight, ADAPTIVE_SHARE) if is_adaptive(penalty) else (steady_weight, STEADY_SHARE)
+    rule = adaptive_weight if is_adaptive(penalty) else steady_weight
     if weight is None:
-        return rule(share, relative=True)
+        return rule(DEFAULT_SHARE, relative=True)
     check_number("weight", weight)
     return rule(weight)
 
@@ -50,7 +49,7 @@ def measure(
     options: dict[str, Any] = {"eps": threat.eps}
     if threat.norm != "linf":
         options["norm"] = threat.norm
-    if "adversarial" in inspect.signature(penalty).parameters:
+    if adversarial is not threat.x and "adversarial" in inspect.signature(penalty).parameters:
         options["adversarial"] = jax.lax.stop_gradient(adversarial)
     value = penalty(key, loss_fn, threat.x, step.y, **options)
     if (shape := getattr(value, "shape", None)) != ():

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from robustlr._checks import check_integer, check_number
+from robustlr._checks import check_integer, check_number, is_concrete
 from robustlr._linalg import widen
+from robustlr.attacks._losses import check_labels, check_logits
 from robustlr.attacks._problem import finite_part
 from robustlr.attacks._threat import Threat, by_largest, choose, each
 from robustlr.objectives._method import Method, Scalar, Step, Terms
@@ -34,7 +36,7 @@ class FGSM(Method):
         project: Whether to project the point on the ball. It is always clipped to the bounds.
     """
 
-    noise: float = 0.0
+    noise: Scalar = 0.0
     step: Scalar = 1.0
     project: bool = True
 
@@ -44,7 +46,8 @@ class FGSM(Method):
 
     def _attack(self, step: Step) -> jax.Array:
         threat = step.threat
-        u = step.ascend(step.losses, step.noise(self.noise) if self.noise else threat.x, self.step)
+        start = threat.x if is_concrete(self.noise) and not self.noise else step.noise(self.noise)
+        u = step.ascend(step.losses, start, self.step)
         return threat.project(u) if self.project else threat.clip(u)
 
     def _terms(self, step: Step) -> Terms:
@@ -130,6 +133,8 @@ class AdvMixUp(Method):
         share = jax.random.uniform(jax.random.fold_in(step.key, 2), (len(x),), x.dtype)
         u = x + each(share, x) * (far - x)
         logits, model_state = step.train(u)
+        check_logits(logits, len(u))
+        check_labels(step.y, len(u), logits.shape[1])
         smoothing = self.near_smoothing + share[:, None] * (self.far_smoothing - self.near_smoothing)
         labels = (1 - smoothing) * jax.nn.one_hot(step.y, logits.shape[-1]) + smoothing / logits.shape[-1]
         return Terms(optax.softmax_cross_entropy(logits, labels).mean(), logits, model_state, u)
@@ -146,6 +151,10 @@ class HalfBatch(Method):
     """
 
     std: Any = 1.0
+
+    def __post_init__(self) -> None:
+        for value in np.ravel(self.std) if is_concrete(self.std) else ():
+            check_number("std", value, positive=True)
 
     def _terms(self, step: Step) -> Terms:
         threat, std = step.threat, jnp.asarray(self.std, step.threat.x.dtype)

@@ -12,7 +12,7 @@ from robustlr.attacks._threat import Bounds, oversized_radius
 from robustlr.data._dataset import Dataset
 from robustlr.objectives._method import Method
 from robustlr.objectives._objective import METHODS
-from robustlr.objectives._penalties import ADAPTIVE_SHARE, PENALTIES, STEADY_SHARE, is_adaptive
+from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES, is_adaptive
 
 IMAGENET_PENALTY = "elle-a-imagenet"
 PAPER_PRESET = "elle-paper"
@@ -38,14 +38,15 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
     can_choose = len(dataset.validation) > 0 and config.monitor_examples != 0
     if config.keep == "best" and not can_choose:
         raise ValueError("--keep best chooses by validation PGD, so --validation and --monitor-examples cannot be 0.")
-    paper = config.preset == PAPER_PRESET
+    paper, half_batch = config.preset == PAPER_PRESET, config.adversarial == "half-batch"
+    for_robustness = config.adversarial not in ("clean", "half-batch")
     chosen: dict[str, Any] = {
         "adversarial_steps": STEPS.get(config.adversarial),
         "adversarial_weight": WEIGHTS.get(config.adversarial),
-        "adversarial_mode": "inference" if config.adversarial in WEIGHTS else "training",
-        "eps_warmup": 0.0 if paper else 0.25,
+        "adversarial_mode": "inference" if config.adversarial in WEIGHTS or half_batch else "training",
+        "eps_warmup": 0.0 if paper or half_batch else 0.25,
         "monitor_examples": 512,
-        "keep": "best" if can_choose else "last",
+        "keep": "best" if can_choose and for_robustness else "last",
     }
     if config.penalty is None:
         return chosen
@@ -55,7 +56,7 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
         if paper:
             chosen["penalty_weight"] = _paper_weight(config.penalty, config.eps[0])
         else:
-            chosen["penalty_share"] = ADAPTIVE_SHARE if is_adaptive(config.penalty) else STEADY_SHARE
+            chosen["penalty_share"] = DEFAULT_SHARE
     return chosen
 
 

@@ -8,7 +8,7 @@ from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks._threat import NORMS
 from robustlr.data._dataset import Dataset, channel_statistics
 from robustlr.objectives._objective import METHODS
-from robustlr.objectives._penalties import PENALTIES
+from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
 from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial
 
@@ -105,7 +105,7 @@ class Config:
     adversarial_weight: float | None = _option(float, "the second term's weight in trades (6), gat (10) and nuat (4.5)")
     adversarial_mode: str | None = _option(
         str,
-        "the model's mode under the training attack (default: inference for trades, gat and nuat, else training)",
+        "the model's mode under the training attack (default: inference for trades, gat, nuat and half-batch)",
         choices=("training", "inference"),
     )
     eps_warmup: float | None = _option(float, "the first share of steps, with a rising radius (default: 0.25)", below=1)
@@ -114,11 +114,7 @@ class Config:
         "a penalty against catastrophic overfitting; with -a, its weight adapts",
         choices=(*PENALTIES, _adversarial.IMAGENET_PENALTY),
     )
-    penalty_share: float | None = _option(
-        float,
-        f"the weighted penalty over the loss (default: {_adversarial.STEADY_SHARE}; "
-        f"with -a, {_adversarial.ADAPTIVE_SHARE} at a spike)",
-    )
+    penalty_share: float | None = _option(float, f"the weighted penalty over the loss (default: {DEFAULT_SHARE})")
     penalty_weight: float | None = _option(float, "in place of a share, the weight itself; with -a, its peak")
     penalty_warmup: float | None = _option(
         float, "the first share of steps, with a rising weight (default: 0)", below=1

@@ -30,7 +30,7 @@ class Network:
         params: What is trained.
         state: Everything else, such as BatchNorm statistics.
         train: `train(params, state, x, key)` gives the logits and the new state.
-        steady: `train` without dropout, for penalties.
+        steady: `train` without dropout and with finer products, for penalties.
         infer: `infer(params, state, x)` gives the logits in inference mode.
     """
 
@@ -110,6 +110,20 @@ def _advanced(state: PyTree, after: PyTree) -> PyTree:
     return replace_leaves(state, named_leaves(after))
 
 
+def _finely(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` without a TPU's bfloat16 products, whose rounding a penalty would count as curvature.
+
+    The setting also keeps a jitted layer from reusing a trace that was made with its dropout.
+    """
+
+    def wrapped(*args: Any) -> Any:
+        finest = jax.config.jax_default_matmul_precision in ("highest", "float32")
+        with jax.default_matmul_precision("float32" if finest else "tensorfloat32"):
+            return fn(*args)
+
+    return wrapped
+
+
 def _drop_nothing(layer: Any) -> None:
     """Zeroes a dropout rate, which no flag of the model's call can undo."""
     if isinstance(layer, nnx.Dropout | linen.Dropout):
@@ -133,7 +147,7 @@ def _from_nnx(module: nnx.Module) -> Network:
         params,
         state,
         train=lambda params, state, x, key: call(params, state, x, True),  # Its random streams are in `state`.
-        steady=lambda params, state, x, key: call(params, state, x, True, dropout=False),
+        steady=_finely(lambda params, state, x, key: call(params, state, x, True, dropout=False)),
         infer=lambda params, state, x: call(params, state, x, False)[0],
     )
 
@@ -152,6 +166,7 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
             _drop_nothing(context.module)
         return method(*args, **kwargs)
 
+    @_finely
     def steady(*args: Any) -> Any:
         with linen.intercept_methods(without_dropout):
             return train(*args)

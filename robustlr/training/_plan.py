@@ -184,13 +184,13 @@ def make_plan(config: Config) -> Plan:
         std=std,
         width=config.width,
     )
-    example = dataset.train.take(slice(1)).inputs()
-    if config.penalty and draws_noise(network.steady, network.params, network.state, example, _key(0, "steps")):
+    pair = dataset.train.take(slice(2)).inputs()  # The shape at which the training mode has been traced.
+    if config.penalty and draws_noise(network.steady, network.params, network.state, pair, _key(0, "steps")):
         raise ValueError(
             "The model draws noise other than Flax's dropout in training, which --penalty would count as curvature. "
             "Remove that noise, or leave out --penalty."
         )
-    usages = survey(network.infer, network.params, (network.state, example))
+    usages = survey(network.infer, network.params, (network.state, pair[:1]))
     result = Plan(config, dataset, checkpoint.architecture if checkpoint else name, network, usages, devices)
     if config.compression is not None:
         result = _reaching_compression(result)

@@ -83,7 +83,11 @@ def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
     model = compacted(plan, state), state.model_state
     if (kept := kept_epoch(plan, history)) is not history[-1]:
         progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under PGD.")
-        model = restore_model(folder.best / str(kept["epoch"]), *model)
+        if not (stored := folder.model if folder.model.exists() else folder.best / str(kept["epoch"])).exists():
+            raise ValueError(
+                f"{str(stored)!r} is missing. Put it back, or remove the run's checkpoints to train again."
+            )
+        model = restore_model(stored, *model)
     if not folder.model.exists():
         save_model(folder.model, *model)
     progress.say("Measuring the model on the test split.")

@@ -76,9 +76,10 @@ def monitor_advice(report: dict[str, Any]) -> str:
     strength = "--penalty-share" if config["penalty_weight"] is None else "--penalty-weight"
     if monitor["verdict"] == "overfitted":
         remedy = f"Raise {strength}" if config["penalty"] else "Add --penalty elle-a"
+        steps = "--adversarial-steps" if config["adversarial"] in ("pgd", "trades") else "--adversarial pgd"
         return (
             f"Training overfitted catastrophically, first in epoch {monitor['overfitted_epochs'][0]}. "
-            f"{remedy}, or take more steps with --adversarial pgd."
+            f"{remedy}, or take more steps with {steps}."
         )
     if monitor["verdict"] == "collapsed":
         remedy = f"Lower {strength}" if config["penalty"] else "Lower --eps"

@@ -126,3 +126,9 @@ def test_bad_checkpoint_folders_are_refused(tmp_path):
     refused("weights.*damaged")
     safetensors.numpy.save_file({"other": np.ones(1)}, tmp_path / "model.safetensors")
     refused("needs the tensor bn1.bias.*missing")
+
+
+def test_a_run_folder_named_like_a_wide_resnet_does_not_hide_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wrn-10-1").mkdir()
+    assert len(nnx.eval_shape(lambda: create(KEY, "wrn-10-1", (8, 8, 3), 2)).blocks) == 3

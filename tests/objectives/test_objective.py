@@ -10,12 +10,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import robustlr
 from robustlr import regularizers
-from robustlr.objectives import FGSM, PGD, Objective
+from robustlr.objectives import FGSM, PGD, HalfBatch, Objective
 from robustlr.objectives._objective import METHODS
 from tests.helpers import KEY, assert_close, normal
 from tests.objectives.problems import EPS, PARAMS, X, Y, cross_entropy, first_step, model, plain_gradient
 
 PENALTIES = ["elle", "gradalign", "llr", "cure"]
+LONE_LOGIT = {"apply_fn": lambda params, x: model(params, x)[:, :1], "loss": lambda z, y: (z[:, 0] - y) ** 2}
 
 
 class Stateful(nnx.Module):
@@ -61,7 +62,7 @@ def test_statistics_move_once_a_step_on_factors_and_a_penalty_adds_to_the_gradie
     assert_close((info.logits, statistics(info.model_state)), (logits, statistics(once)))
     assert statistics(once)[2] == 1
     added = optax.tree.norm(optax.tree.sub(step(1e3)[0], grads))
-    assert added > 1e-4 or (method, penalty) in [("free", "cure"), ("clean", "cure")]  # Their first points are clean.
+    assert added > 1e-4
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -103,6 +104,14 @@ def test_the_attack_may_see_another_mode_and_the_radius_may_rise():
     for eps in (0, EPS / 2, EPS):
         _, state, info = objective.grad(KEY, model, PARAMS, state, X, Y, attack_fn=lambda _, x: x[:, :3])
         assert_close(info.adversarial - X, eps * np.pad(1 - 2 * np.eye(3)[Y], [(0, 0), (0, 2)]))
+
+
+def test_the_noise_may_be_traced():
+    points = jax.jit(
+        lambda noise: Objective(FGSM(noise=noise, step=1.25), eps=EPS).grad(KEY, model, PARAMS, state, X, Y)
+    )
+    state = Objective("fgsm", eps=EPS).init(X)
+    assert_close(points(1.0)[2].adversarial, first_step("rs-fgsm")[1].adversarial)
 
 
 def test_a_loss_of_one_s_own_may_be_a_regression():
@@ -158,6 +167,10 @@ def test_a_sharded_batch_gives_the_same_step(method, axes):
         (lambda: first_step("fgsm", 255 * X), "divide them by 255"),
         (lambda: first_step("fgsm", penalty=lambda key, fn, x, y, eps: fn(x, y)), "must return a scalar"),
         (lambda: Objective("fgsm", eps=EPS).grad(KEY, model, PARAMS, None, X, Y), "this objective's init"),
+        (lambda: first_step("gat", **LONE_LOGIT), "classes >= 2"),
+        (lambda: first_step("advmixup", **LONE_LOGIT), "classes >= 2"),
+        (lambda: Objective(PGD, eps=EPS), r"Write PGD\(\)"),
+        (lambda: HalfBatch(std=[1, -1]), "std must be above 0"),
         (lambda: PGD(steps=0), "steps must be at least 1"),
         (lambda: FGSM(noise=-1), "noise must be at least 0"),
     ],

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -78,6 +79,9 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
     assert metrics(tmp_path / "broken") == rows
     assert_close(training.load(tmp_path / "broken").params, model.params, 0)
     assert [path.name for path in (tmp_path / "broken" / "best").iterdir()] == ["2"]
+    shutil.rmtree(tmp_path / "broken" / "best")
+    (tmp_path / "broken" / "report.html").unlink()
+    assert train(FREE, tmp_path / "broken")["clean_accuracy"] == report["clean_accuracy"]
 
 
 def test_too_heavy_a_penalty_is_reported_as_a_collapse(tmp_path):

@@ -68,7 +68,13 @@ class DroppingNNX(nnx.Module):
         return self.head(self.drop(self.norm(self.attention(x[..., None])[..., 0]), deterministic=not train))
 
 
-@pytest.mark.parametrize("make", [DroppingLinen, DroppingNNX])
+class JittedLinen(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.jit(DroppingLinen, static_argnums=2)()(x, train)
+
+
+@pytest.mark.parametrize("make", [DroppingLinen, DroppingNNX, JittedLinen])
 def test_the_steady_mode_has_batch_statistics_and_no_dropout(make):
     network = from_module(KEY, make(), (4,), 2)
     arguments = network.params, network.state, X
