@@ -2,9 +2,16 @@ import csv
 import json
 import re
 
+import numpy as np
+import pytest
+
 from experiments import summarize
+from experiments.elle import studies
+from experiments.elle.accuracy import _publish, main
 from experiments.speed import wide_layer
 from experiments.tables import write_table
+from robustlr import data, training
+from robustlr.training._config import with_defaults
 
 
 def test_text_stays_text_in_every_format(tmp_path):
@@ -41,3 +48,34 @@ def test_the_wide_layer_learns(capsys):
     wide_layer.main(["--scale", "smoke"])
     before, after = map(float, re.search(r"loss (\S+) to (\S+)", capsys.readouterr().out).groups())
     assert after < 0.5 * before
+
+
+@pytest.mark.parametrize("scale", studies.SCALES)
+def test_every_run_of_the_elle_studies_has_valid_options(scale):
+    images = data.Split(np.broadcast_to(np.uint8(0), (1024, 32, 32, 3)), np.arange(1024) % 2)
+    dataset = data.Dataset(images, images, images, ("a", "b"), (0.0, 1.0))
+    for study in studies.SCALES[scale]().values():
+        trials = [trial for trial in study.trials if trial.options["seed"] == 0]
+        configs = {with_defaults(trial.config(trial.dataset), dataset, pretrained=False) for trial in trials}
+        assert len(configs) == len(trials) > 0 and len({trial.attack for trial in trials}) == 1
+
+
+@pytest.mark.slow
+def test_the_elle_script_writes_its_tables_and_resumes_from_its_records_alone(tmp_path, capsys, monkeypatch):
+    arguments = ["--scale", "smoke", "--out", str(tmp_path)]
+    main(arguments)
+    table = (tmp_path / "radii.md").read_text()
+    assert "1 of 1 runs" in table and "| 0.1 | fgsm + elle-a | 1 |" in table
+    (record,) = (json.loads(path.read_text()) for path in (tmp_path / "records").iterdir())
+    twice = studies.Study("", 2 * studies.SCALES["smoke"]()["radii"].trials)
+    _publish(tmp_path / "two", twice, [record, record | {"config": record["config"] | {"eps": [0.2]}}])
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"radii-curves", "two-curves", "two-accuracy"}
+    monkeypatch.delattr(training, "train")
+    main(arguments)
+    assert (tmp_path / "radii.md").read_text() == table
+
+    digits = data.load("digits").train
+    np.savez(tmp_path / "other.npz", x=digits.x, y=digits.y)
+    with pytest.raises(SystemExit):
+        main([*arguments, "--data", str(tmp_path / "other.npz")])
+    assert "measured on other data" in capsys.readouterr().err

@@ -47,7 +47,7 @@ def _grid(
 
 def _smoke() -> dict[str, Study]:
     base = {"model": "convnet", "method": "dense", "epochs": 2, "monitor_examples": 32}
-    return {"radii": Study("A check of the script.", _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), (0, 0.1)))}
+    return {"radii": Study("A check of the script.", _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), [0.1]))}
 
 
 # Every run is measured as it ends, so that a failure shows.
@@ -80,8 +80,9 @@ def _cpu() -> dict[str, Study]:
         "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
         "twins": Study(
-            "A dense and a low-rank model. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this network "
-            "after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 and no warm-up of the radius.",
+            "A dense and a low-rank model. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this "
+            "network after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 and no warm-up of "
+            "the radius.",
             _grid("mnist", _MNIST, twins, ("standard", 1000)),
         ),
     }

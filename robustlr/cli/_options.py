@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from importlib import metadata
 from typing import Any, NoReturn
 
@@ -12,6 +13,10 @@ from robustlr.training._evaluate_runs import RUN_ENSEMBLES
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-[\d.]")  # So that -8/255 is a bad radius, not an unknown flag.
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"robustlr: error: {message}. See `{self.prog} --help`.\n")
 

@@ -4,7 +4,7 @@ from html import escape
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from robustlr.training import _html
 from robustlr.training._plots import Rows, by_epoch
@@ -26,8 +26,8 @@ def monitor(report: dict[str, Any], history: Rows) -> str:
     return (
         f"<h2>Adversarial training</h2>{_html.warning(advice) if advice else ''}"
         f"<p>{escape(monitor_summary(summary))} These figures are on {summary['examples']:,} {summary['split']} "
-        "examples. In catastrophic overfitting PGD accuracy falls while FGSM's stays, and the linearity error jumps. "
-        f"In a collapse that error vanishes, as the model gives one answer everywhere.</p>{_html.row(plots)}"
+        "examples. In catastrophic overfitting PGD accuracy falls while FGSM's stays, and the linearity error often "
+        f"jumps. In a collapse that error vanishes, as the model gives one answer everywhere.</p>{_html.row(plots)}"
     )
 
 
@@ -43,8 +43,7 @@ def _accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
 
 def _linearity(axes: Axes, history: Rows) -> None:
     _line(axes, history, "linearity_error", "E")
-    if any(row["checkup"]["linearity_error"] for row in history):
-        axes.set_yscale("log")
+    _logarithmic(axes, [row["checkup"]["linearity_error"] for row in history])
     _finish(axes, history, "local linearity error")
 
 
@@ -58,13 +57,21 @@ def _alignment(axes: Axes, history: Rows) -> None:
 def _weight(axes: Axes, history: Rows) -> None:
     weights = [row["penalty_weight"] for row in history]
     axes.plot([row["epoch"] for row in history], weights, marker=".", label="mean over the epoch")
-    if any(weights):
-        axes.set_yscale("log")
+    _logarithmic(axes, weights)
     _finish(axes, history, "the penalty's weight")
 
 
 def _line(axes: Axes, history: Rows, name: str, label: str) -> None:
     axes.plot([row["epoch"] for row in history], [row["checkup"][name] for row in history], marker=".", label=label)
+
+
+def _logarithmic(axes: Axes, values: list[float | None]) -> None:
+    """For values that span a decade. The usual labels are formulas, which the report's style does not parse."""
+    positive = [value for value in values if value]
+    if positive and max(positive) > 10 * min(positive):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _finish(axes: Axes, history: Rows, label: str) -> None:

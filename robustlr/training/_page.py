@@ -16,7 +16,7 @@ def render(report: dict[str, Any], history: list[dict[str, Any]], pictures: Mapp
     sections = [_headline(report), robustness(report["robust_accuracy"], pictures)]
     sections += [monitor(report, history)] if history and report.get("monitor") else []
     sections += [_training(report, history) if history else "", _layers(report), _settings(report)]
-    methods = " and ".join(filter(None, map(config.get, ("method", "adversarial", "penalty"))))
+    methods = " + ".join(filter(None, map(config.get, ("method", "adversarial", "penalty"))))
     return _html.page(f"{config['model']} on {config['data']}, trained with {methods}", sections)
 
 

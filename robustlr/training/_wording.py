@@ -76,6 +76,8 @@ def monitor_advice(report: dict[str, Any]) -> str:
     strength = "--penalty-share" if config["penalty_weight"] is None else "--penalty-weight"
     if monitor["verdict"] == "overfitted":
         remedy = f"Raise {strength}" if config["penalty"] else "Add --penalty elle-a"
+        if config["adversarial"] == "fgsm":
+            remedy = "Start from noise with --adversarial rs-fgsm or n-fgsm"
         steps = "--adversarial-steps" if config["adversarial"] in ("pgd", "trades") else "--adversarial pgd"
         return (
             f"Training overfitted catastrophically, first in epoch {monitor['overfitted_epochs'][0]}. "

@@ -1,3 +1,4 @@
+import base64
 import dataclasses
 import json
 import re
@@ -8,13 +9,15 @@ import numpy as np
 import pytest
 
 from robustlr import data, training
+from robustlr.data._dataset import fingerprint
 from robustlr.objectives._objective import METHODS
 from robustlr.training import Config, _loop, _monitor
 from robustlr.training._folder import RunFolder
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._plan import make_plan
+from robustlr.training._trained import restore_model
 from robustlr.training._wording import summary
-from tests.helpers import KEY, assert_close
+from tests.helpers import KEY, ROOT, assert_close
 
 MODELS = "tests.training.user_models"
 BASE = Config(model=f"{MODELS}:stack", adversarial="n-fgsm", eps=0.1, epochs=3, learning_rate=0.01, attack_examples=0)
@@ -61,7 +64,8 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
     assert rows[1]["penalty"] > 0 and rows[1]["penalty_weight"] > 0 and rows[1]["checkup"]["pgd"] > 0.2
     page = (tmp_path / "whole" / "report.html").read_text()
     assert "overfitted catastrophically, first in epoch 3. Raise --penalty-share" in summary(report)
-    assert "overfitted catastrophically" in page and len(re.findall('alt="[^"]*over time', page)) == 6
+    plots = [base64.b64decode(svg) for svg in re.findall('alt="[^"]*over time" src="[^,]*,([^"]*)', page)]
+    assert "overfitted catastrophically" in page and len(plots) == 6 and not any(b"mathdefault" in p for p in plots)
 
     save = RunFolder.save_checkpoint
 
@@ -82,6 +86,18 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
     shutil.rmtree(tmp_path / "broken" / "best")
     (tmp_path / "broken" / "report.html").unlink()
     assert train(FREE, tmp_path / "broken")["clean_accuracy"] == report["clean_accuracy"]
+
+
+def test_an_adversarial_run_stored_in_format_1_opens_with_its_controller_and_its_best_model(tmp_path):
+    folder = RunFolder(shutil.copytree(ROOT / "tests/stored/adversarial-run-1", tmp_path / "run"))
+    run = make_plan(FREE)
+    folder.check_is_ours(run.config, fingerprint(run.dataset))
+    step, state, history = folder.load_checkpoint(run.state_template, print)
+    assert step == state.objective_state.count == state.objective_state.controller.count == 80
+    assert 0.09 < abs(state.objective_state.perturbation).max() < 0.101
+    kept = _monitor.kept_epoch(run, history)
+    params, _ = restore_model(folder.best / str(kept["epoch"]), state.params, state.model_state)
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == kept["parameters"]
 
 
 def test_too_heavy_a_penalty_is_reported_as_a_collapse(tmp_path):
