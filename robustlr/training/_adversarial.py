@@ -50,14 +50,13 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
     }
     if config.penalty is None:
         return chosen
-    steps = config.epochs * (len(dataset.train) // config.batch_size)
-    chosen["penalty_warmup"] = min(_IMAGENET_WARMUP / max(steps, 1), 0.5) if config.penalty == IMAGENET_PENALTY else 0.0
     if config.penalty_weight is None and config.penalty_share is None:
-        if paper:
-            chosen["penalty_weight"] = _paper_weight(config.penalty, config.eps[0])
-        else:
-            chosen["penalty_share"] = DEFAULT_SHARE
-    return chosen
+        chosen |= {"penalty_weight": _paper_weight(config)} if paper else {"penalty_share": DEFAULT_SHARE}
+    # Relative to a penalty that is still tiny, as it is at a small radius, the weight is huge and stalls learning.
+    warmup = 0.5 if "penalty_share" in chosen or config.penalty_share is not None else 0.0
+    if config.penalty == IMAGENET_PENALTY:
+        warmup = min(_IMAGENET_WARMUP / (config.epochs * (len(dataset.train) // config.batch_size)), 0.5)
+    return chosen | {"penalty_warmup": warmup}
 
 
 def make_objective(config: Any, steps: int, bounds: Bounds) -> objectives.Objective:
@@ -92,7 +91,8 @@ def _penalty(config: Any, steps: int, bounds: Bounds) -> dict[str, Any]:
     return {"penalty": function, "weight": rule(size, relative=relative, warmup=int(config.penalty_warmup * steps))}
 
 
-def _paper_weight(penalty: str, eps: float) -> float:
+def _paper_weight(config: Any) -> float:
+    penalty, (eps,) = config.penalty, config.eps
     if penalty not in _PAPER_WEIGHTS:
         raise ValueError(f"--preset {PAPER_PRESET} has no weight for --penalty {penalty}. Give --penalty-weight.")
     levels, weights = zip(*_PAPER_WEIGHTS[penalty].items(), strict=True)

@@ -117,7 +117,7 @@ class Config:
     penalty_share: float | None = _option(float, f"the weighted penalty over the loss (default: {DEFAULT_SHARE})")
     penalty_weight: float | None = _option(float, "in place of a share, the weight itself; with -a, its peak")
     penalty_warmup: float | None = _option(
-        float, "the first share of steps, with a rising weight (default: 0)", below=1
+        float, "the first share of steps, with a rising weight (default: 0.5; for --penalty-weight, 0)", below=1
     )
     monitor_examples: int | None = _option(
         int, "how many validation examples to attack after each epoch (default: 512); 0 for none", low=0
