@@ -54,8 +54,9 @@ class Step:
         return jax.lax.fori_loop(0, steps, lambda _, u: looped.climb(losses, u, size, 1), u)
 
     def noise(self, size: Scalar) -> jax.Array:
-        """A uniform point within `size` radii of each example, and in the box."""
-        return dataclasses.replace(self.threat, eps=size * self.threat.eps).sample(self.key)
+        """A uniform point within `size` radii of each example, not clipped."""
+        threat = self.threat
+        return Threat.around(threat.x, threat.norm, size * threat.eps, None).sample(self.key)
 
     def trained_on(self, u: jax.Array) -> "Terms":
         logits, model_state = self.train(u)

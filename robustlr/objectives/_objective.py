@@ -27,7 +27,7 @@ ApplyFn = Callable[..., Any]
 METHODS: dict[str, Method] = {
     "fgsm": FGSM(),
     "rs-fgsm": FGSM(noise=1, step=1.25),
-    "n-fgsm": FGSM(noise=2, project=False),
+    "n-fgsm": FGSM(noise=2, clip_noise=True, project=False),
     "pgd": PGD(),
     "free": Free(),
     "trades": TRADES(),

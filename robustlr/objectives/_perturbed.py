@@ -28,15 +28,18 @@ class FGSM(Method):
     """Training on one steepest step from a random start. The defaults are plain FGSM (Goodfellow et al., 2015).
 
     `"rs-fgsm"` (Wong et al., 2020) is `FGSM(noise=1, step=1.25)`, and `"n-fgsm"` (de Jorge et al., 2022) is
-    `FGSM(noise=2, project=False)`, which reaches three radii.
+    `FGSM(noise=2, clip_noise=True, project=False)`, which reaches three radii.
 
     Attributes:
         noise: How far the uniform start may be, in radii.
+        clip_noise: Whether to clip the start to the bounds. For pixels at a bound, a long step then always ends at
+            a corner of the box, and the model never sees the inside.
         step: The step's length, in radii.
         project: Whether to project the point on the ball. It is always clipped to the bounds.
     """
 
     noise: Scalar = 0.0
+    clip_noise: bool = False
     step: Scalar = 1.0
     project: bool = True
 
@@ -47,7 +50,7 @@ class FGSM(Method):
     def _attack(self, step: Step) -> jax.Array:
         threat = step.threat
         start = threat.x if is_concrete(self.noise) and not self.noise else step.noise(self.noise)
-        u = step.ascend(step.losses, start, self.step)
+        u = step.ascend(step.losses, threat.clip(start) if self.clip_noise else start, self.step)
         return threat.project(u) if self.project else threat.clip(u)
 
     def _terms(self, step: Step) -> Terms:
@@ -71,7 +74,8 @@ class PGD(Method):
             check_number("step", self.step)
 
     def _attack(self, step: Step) -> jax.Array:
-        return step.climb(step.losses, step.noise(1), 2.5 / self.steps if self.step is None else self.step, self.steps)
+        size = 2.5 / self.steps if self.step is None else self.step
+        return step.climb(step.losses, step.threat.clip(step.noise(1)), size, self.steps)
 
     def _terms(self, step: Step) -> Terms:
         return step.trained_on(self._attack(step))

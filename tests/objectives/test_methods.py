@@ -68,7 +68,8 @@ def test_the_single_steps_follow_the_gradient_at_their_start():
     start = first_step(FGSM(noise=2, step=0, project=False))[1].adversarial
     assert abs(start - X).max() > 1.8 * EPS
     assert_close(first_step("n-fgsm")[1].adversarial, np.clip(start + EPS * np.sign(input_gradient(start)), 0, 1))
-    start = first_step(FGSM(noise=1, step=0))[1].adversarial
+    start = first_step(FGSM(noise=1, step=0), bounds=None)[1].adversarial
+    assert start.min() < 0
     moved = np.clip(start + 1.25 * EPS * np.sign(input_gradient(start)), X - EPS, X + EPS)
     assert_close(first_step("rs-fgsm")[1].adversarial, np.clip(moved, 0, 1))
 
