@@ -58,32 +58,35 @@ _CIFAR = _SMALL | {"eps": 16 / 255, "batch_size": 128, "width": 3.5, "learning_r
 
 def _cpu() -> dict[str, Study]:
     short, quick = _MNIST | {"epochs": 4}, ("quick", 500)
-    weights = [
+    choices = [
         "rs-fgsm",
-        *(_arm(f"rs-fgsm + {name}", penalty_share=share) for name in ("elle", "elle-a") for share in (0.01, 0.03)),
-        *(_arm("rs-fgsm + elle", penalty_weight=weight) for weight in (100, 5000)),
-        _arm("rs-fgsm + elle-a", penalty_weight=500),
-        "fgsm",
-        *(_arm(f"fgsm + {name}", penalty_share=share) for name in ("elle", "elle-a") for share in (0.01, 0.03)),
+        _DEFAULT,
+        _arm("rs-fgsm + elle", penalty_weight=5000),
         "n-fgsm",
+        "fgsm",
+        _arm("fgsm + elle", penalty_share=0.03, penalty_warmup=0),
+        *(_arm("fgsm + elle-a", penalty_share=share, penalty_warmup=0) for share in (0.01, 0.03)),
+        "fast-trades",
+        _arm("gat", adversarial_weight=15),
+        "nuat",
     ]
     sweep = [name + penalty for name in ("fgsm", "n-fgsm") for penalty in ("", " + elle", " + elle-a")]
-    twins = [_arm(_DEFAULT), _arm(_DEFAULT, method="robust-dlrt", compression=0.8)]
+    twins = ["rs-fgsm", _arm("rs-fgsm", method="robust-dlrt", compression=0.8)]
 
     def overfitting(dataset: str, base: Options, repeated: list[str]) -> list[Trial]:
         once = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
         return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
 
     return {
-        "weights": Study("The choice of the default, over 4 epochs.", _grid("mnist", short, weights, None)),
+        "choices": Study("Single-step methods over 4 epochs, on validation.", _grid("mnist", short, choices, None)),
         "mnist": Study("Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"])),
         "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
         "twins": Study(
-            "A dense and a low-rank model. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this "
+            "A dense and a low-rank model after 20 epochs. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this "
             "network after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 and no warm-up of "
             "the radius.",
-            _grid("mnist", _MNIST, twins, ("standard", 1000)),
+            _grid("mnist", _MNIST | {"epochs": 20}, twins, ("standard", 1000)),
         ),
     }
 
