@@ -25,4 +25,4 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     forward, steady = robustlr.factored(network.train), robustlr.factored(network.steady)
     step = make_step(forward, optimizer, augmentation="none", objective=objective, penalty_fn=steady)
     state = TrainState(params, network.state, optimizer.init(params), Tally.empty(), objective.init(jax.device_put(x)))
-    return cycle_of(step, state, *jax.device_put((x, y)), low_rank=low_rank)
+    return cycle_of(step, state, *jax.device_put((x, y)), low_rank=low_rank, steps=CYCLE if low_rank else 1)

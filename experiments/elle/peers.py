@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from experiments.speed.peers import DEVICE, device, peak_device_bytes, vgg11
-from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
+from experiments.speed.workloads import CLASSES, Timed, Workload
 
 __all__ = ["device", "peak_device_bytes", "prepare"]
 
@@ -45,17 +45,16 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
 
     penalty = elle if "elle" in case else gradalign
 
-    def cycle() -> float:
-        for _ in range(CYCLE):
-            optimizer.zero_grad()
-            here = input_gradient(images, create_graph=False)
-            loss = nn.functional.cross_entropy(model((images + _EPS * here.sign()).clamp(0, 1)), labels)
-            (loss + _WEIGHT * penalty(here)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
+    def step() -> float:
+        optimizer.zero_grad()
+        here = input_gradient(images, create_graph=False)
+        loss = nn.functional.cross_entropy(model((images + _EPS * here.sign()).clamp(0, 1)), labels)
+        (loss + _WEIGHT * penalty(here)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
         return loss.item()
 
-    return cycle
+    return step
 
 
 class PreActivated(nn.Module):

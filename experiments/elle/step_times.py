@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", help="images to time on (default: random ones)")
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=["default"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=3, help=f"timings of {CYCLE} steps for each case")
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each case")
     parser.add_argument("--out", type=Path, default=Path("runs/elle-steps"))
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for allocator in arguments.allocators:
         if allocator not in record["results"]:
             options = {"allocator": allocator, "rounds": arguments.rounds, "source": arguments.data}
-            record["results"][allocator] = measure(arguments.cases, workload, package="experiments.elle", **options)
+            steps = {case: CYCLE if case.endswith("low-rank") else 1 for case in arguments.cases}
+            record["results"][allocator] = measure(steps, workload, package="experiments.elle", **options)
             path.with_suffix(".partial").write_text(json.dumps(record) + "\n")
             path.with_suffix(".partial").replace(path)
 

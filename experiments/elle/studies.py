@@ -69,23 +69,27 @@ def _cpu() -> dict[str, Study]:
         "fast-trades",
         _arm("gat", adversarial_weight=15),
         "nuat",
+        _arm("rs-fgsm", epochs=20),
+        _arm("rs-fgsm", epochs=20, method="robust-dlrt", compression=0.8),
     ]
     sweep = [name + penalty for name in ("fgsm", "n-fgsm") for penalty in ("", " + elle", " + elle-a")]
-    twins = ["rs-fgsm", _arm("rs-fgsm", method="robust-dlrt", compression=0.8)]
+    twins = [_arm(_DEFAULT), _arm(_DEFAULT, method="robust-dlrt", compression=0.8)]
 
     def overfitting(dataset: str, base: Options, repeated: list[str]) -> list[Trial]:
         once = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
         return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
 
     return {
-        "choices": Study("Single-step methods over 4 epochs, on validation.", _grid("mnist", short, choices, None)),
+        "choices": Study(
+            "Single-step methods on validation, by default over 4 epochs.", _grid("mnist", short, choices, None)
+        ),
         "mnist": Study("Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"])),
         "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
         "twins": Study(
-            "A dense and a low-rank model after 20 epochs. Wong et al. publish 98.50% clean and 82.93% under AutoAttack for this "
-            "network after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 and no warm-up of "
-            "the radius.",
+            "A dense and a low-rank model after 20 epochs. Wong et al. publish 98.50% clean and 82.93% under "
+            "AutoAttack for this network after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 "
+            "and no warm-up of the radius.",
             _grid("mnist", _MNIST | {"epochs": 20}, twins, ("standard", 1000)),
         ),
     }

@@ -54,11 +54,17 @@ def _trainer(network: Network, params: Any, optimizer: Any, x: jax.Array, y: jax
 
 
 def cycle_of(
-    step: Callable[..., TrainState], state: TrainState, x: jax.Array, y: jax.Array, *, low_rank: bool
+    step: Callable[..., TrainState],
+    state: TrainState,
+    x: jax.Array,
+    y: jax.Array,
+    *,
+    low_rank: bool,
+    steps: int = CYCLE,
 ) -> Timed:
     def cycle() -> None:
         nonlocal state
-        for index in range(CYCLE):
+        for index in range(steps):
             state = step(state, KEY, index, x, y, low_rank and index == 0)
         jax.block_until_ready(state)
         if state.tally.skipped:

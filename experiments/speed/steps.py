@@ -72,7 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             if (name := f"{workload.name}, {allocator} allocator") not in record["results"]:
                 print(f"Timing {name}", flush=True)
                 options = {"allocator": allocator, "rounds": arguments.rounds, "source": arguments.data}
-                record["results"][name] = measure(arguments.cases, workload, package="experiments.speed", **options)
+                record["results"][name] = measure(
+                    dict.fromkeys(arguments.cases, CYCLE), workload, package="experiments.speed", **options
+                )
                 path.with_suffix(".partial").write_text(json.dumps(record) + "\n")
                 path.with_suffix(".partial").replace(path)
     _write_tables(arguments.out, record["results"], arguments.cases)

@@ -7,12 +7,12 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
-from experiments.speed.workloads import CYCLE, Workload, make_batch
+from experiments.speed.workloads import Workload, make_batch
 
 # glibc hands large blocks back to the system when they are freed, so every step pays for fresh pages.
 ALLOCATORS = {
@@ -22,11 +22,11 @@ ALLOCATORS = {
 
 
 def measure(
-    cases: Sequence[str], workload: Workload, *, allocator: str, rounds: int, source: str | None, package: str
+    cases: Mapping[str, int], workload: Workload, *, allocator: str, rounds: int, source: str | None, package: str
 ) -> dict[str, dict[str, Any]]:
     """For each case, the milliseconds per step in every round, the start-up time and the peak memory.
 
-    The `package` has the modules `ours` and `peers`, which prepare the cases.
+    `cases` gives the steps in one timing of each. The `package` has the modules `ours` and `peers`, which prepare them.
     """
     environment = {**ALLOCATORS[allocator], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     results: dict[str, dict[str, Any]] = {}
@@ -38,7 +38,7 @@ def measure(
         for _ in range(rounds):
             for case, worker in workers.items():
                 worker.send("time")
-                results[case]["milliseconds"].append(round(1000 * worker.recv() / CYCLE, 2))
+                results[case]["milliseconds"].append(round(1000 * worker.recv() / cases[case], 2))
         for case, worker in workers.items():
             worker.send("finish")
             results[case] |= worker.recv()

@@ -8,7 +8,7 @@ import numpy as np
 CLASSES = 10
 CYCLE = 10  # Batches in one cycle of RobustDLRT, and so in one timing.
 
-Timed = Callable[[], object]  # Runs `CYCLE` steps and waits for them.
+Timed = Callable[[], object]  # Runs one timing's steps and waits for them.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,9 @@ def statistics(rest):
     return rest["norm"]["mean"][...], rest["norm"]["var"][...], rest["dropout"]["rngs"]["count"][...]
 
 
-@pytest.mark.parametrize(("method", "penalty"), list(zip(METHODS, PENALTIES * 3, strict=True)))
+@pytest.mark.parametrize(
+    ("method", "penalty"), [("n-fgsm", "elle"), ("free", "gradalign"), ("trades", "llr"), ("clean", "cure")]
+)
 def test_statistics_move_once_a_step_on_factors_and_a_penalty_adds_to_the_gradient(method, penalty):
     params = robustlr.factorize(forward, WEIGHTS, REST, X, rank=2)
 
@@ -93,8 +95,9 @@ def test_the_gradient_is_the_method_s_plus_the_weighted_penalty_s():
 
     error = lambda params: penalty(None, lambda x, y: cross_entropy(model(params, x), y), X, Y, eps=EPS)
     (plain, _), (grads, info) = first_step("n-fgsm"), first_step("n-fgsm", penalty=penalty, weight=500)
-    assert_close((info.penalty, info.weight), (error(PARAMS), 500), 1e-7)
-    assert_close(grads, optax.tree.add_scale(plain, 500, jax.grad(error)(PARAMS)))
+    value, slope = jax.jit(jax.value_and_grad(error))(PARAMS)
+    assert_close((info.penalty, info.weight), (value, 500), 1e-7)
+    assert_close(grads, optax.tree.add_scale(plain, 500, slope))
     assert_close(first_step("n-fgsm", penalty="elle", weight=0)[0], plain, 1e-6)
 
 

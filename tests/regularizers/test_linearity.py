@@ -112,13 +112,13 @@ def test_gradalign_of_a_two_class_linear_classifier_is_zero():
 
 def test_the_clean_gradient_is_a_constant_in_gradalign_and_cure():
     x, far = normal(4, 3), normal(4, 3, seed=1)
-    ours = jax.grad(lambda s: cure(KEY, lambda x: s * quadratic(x), x, eps=1.0, adversarial=far))(1.0)
+    ours = jax.jit(jax.grad(lambda s: cure(KEY, lambda x: s * quadratic(x), x, eps=1.0, adversarial=far)))(1.0)
     assert_close(ours, np.mean(np.sum(2 * ((far - x) @ H) * (far @ H), 1)))
 
     a = seen_by(gradalign, x, eps=1.0)[1][1][0]
     cosine = lambda shift: 1 - optax.cosine_similarity(x @ H, a @ H + shift).mean()
-    ours = jax.grad(lambda shift: gradalign(KEY, lambda x: quadratic(x) + x @ shift, x, eps=1.0))(jnp.zeros(3))
-    assert_close(ours, jax.grad(cosine)(jnp.zeros(3)))
+    ours = lambda shift: gradalign(KEY, lambda x: quadratic(x) + x @ shift, x, eps=1.0)
+    assert_close(*(jax.jit(jax.grad(fn))(jnp.zeros(3)) for fn in (ours, cosine)))
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
