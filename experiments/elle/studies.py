@@ -58,7 +58,7 @@ _CIFAR = _SMALL | {"eps": 16 / 255, "batch_size": 128, "width": 3.5, "learning_r
 
 def _cpu() -> dict[str, Study]:
     short, quick = _MNIST | {"epochs": 4}, ("quick", 500)
-    choices = [
+    choices: list[Any] = [
         "rs-fgsm",
         _DEFAULT,
         _arm("rs-fgsm + elle", penalty_weight=5000),

@@ -117,7 +117,7 @@ def _finely(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def wrapped(*args: Any) -> Any:
-        finest = jax.config.jax_default_matmul_precision in ("highest", "float32")
+        finest = jax.default_matmul_precision.value in ("highest", "float32")
         with jax.default_matmul_precision("float32" if finest else "tensorfloat32"):
             return fn(*args)
 
