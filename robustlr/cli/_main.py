@@ -11,13 +11,14 @@ from robustlr import training
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
 from robustlr.training import _comparison
+from robustlr.training._federation._page import summary as federated_summary
 from robustlr.training._wording import summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 2 for a mistake in the input, and 1 for a run that failed."""
     options = vars(parser().parse_args(argv))
-    commands: dict[str, Callable[..., str]] = {"train": _train, "evaluate": _evaluate}
+    commands: dict[str, Callable[..., str]] = {"train": _train, "federate": _federate, "evaluate": _evaluate}
     retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own defaults.
@@ -36,6 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(out: str, **options: Any) -> str:
     report = training.train(training.Config(**options), out)
     return f"{summary(report)}\nReport         {os.path.join(out, 'report.html')}"
+
+
+def _federate(out: str, **options: Any) -> str:
+    report = training.federate(training.FederateConfig(**options), out)
+    lines = [federated_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
+    adapter = os.path.join(out, "adapter")
+    return "\n".join(lines + [f"PEFT adapter   {adapter}"] * os.path.isdir(os.path.expanduser(adapter)))
 
 
 def _evaluate(runs: list[str], out: str | None = None, **options: Any) -> str:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from robustlr import training
 from robustlr.attacks._threat import NORMS
-from robustlr.training._config import flag
 from robustlr.training._evaluate_runs import RUN_ENSEMBLES
+from robustlr.training._options import PrivacyOptions, flag
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,12 +22,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="robustlr", description="Make a model small and robust, and measure both.", allow_abbrev=False)
+    top = _Parser(prog="robustlr", description="Make a model small, robust and private.", allow_abbrev=False)
     top.add_argument("--version", action="version", version=metadata.version("robustlr"))
     commands = top.add_subparsers(dest="command", required=True)
     shared: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
     description = "Train a model and report its size, accuracy and robustness. The same command again resumes."
-    _train(commands.add_parser("train", help="train a model and write its report", description=description, **shared))
+    train = commands.add_parser("train", help="train a model and write its report", description=description, **shared)
+    _run_options(train, training.Config, "runs/train")
+    description = "Fine-tune a model on clients' rows, with differential privacy. The same command again resumes."
+    federate = commands.add_parser("federate", help="train privately over clients", description=description, **shared)
+    _run_options(federate, training.FederateConfig, "runs/federate")
     description = "Attack finished runs and add the figures to their reports. The same command again resumes."
     _evaluate(
         commands.add_parser("evaluate", help="run AutoAttack on finished runs", description=description, **shared)
@@ -35,16 +39,24 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _train(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--out", default="runs/train", metavar="RUN", help="the run folder (default: runs/train)")
-    forms: dict[type, dict[str, Any]] = {bool: {"action": argparse.BooleanOptionalAction}, tuple: _RADII}
-    for field in dataclasses.fields(training.Config):
-        kind, text = field.metadata["kind"], field.metadata["help"]
+def _run_options(command: argparse.ArgumentParser, config: type, out: str) -> None:
+    command.add_argument("--out", default=out, metavar="RUN", help=f"the run folder (default: {out})")
+    private, privacy = (
+        {field.name for field in dataclasses.fields(PrivacyOptions)},
+        command.add_argument_group("privacy"),
+    )
+    for field in dataclasses.fields(config):
+        kind, text, many = field.metadata["kind"], field.metadata["help"], field.metadata.get("many")
         metavar = None if "choices" in field.metadata else {int: "N", float: "X"}.get(kind)
-        form = forms.get(kind, {"type": kind, "choices": field.metadata.get("choices"), "metavar": metavar})
-        command.add_argument(
-            flag(field.name), help=text if field.default is None else f"{text} (default: {field.default})", **form
-        )
+        form = {"type": kind, "choices": field.metadata.get("choices"), "metavar": metavar}
+        if kind is bool:
+            form = {"action": "store_true" if field.name.startswith("no_") else argparse.BooleanOptionalAction}
+        elif many or kind is tuple:
+            form = form | {"nargs": "+", "action": "extend"} if many else _RADII
+        if field.default is not None:
+            text += f" (default: {' '.join(field.default) if many else field.default})"  # type: ignore[arg-type]
+        group = privacy if field.name in (*private, "no_privacy") else command
+        group.add_argument(flag(field.name), help=text, **form)
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:

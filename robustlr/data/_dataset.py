@@ -80,3 +80,8 @@ def hold_out(split: Split, share: float, rng: np.random.Generator) -> tuple[Spli
         members = rng.permutation(np.flatnonzero(split.y == label))
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True
     return split.take(~held), split.take(held)
+
+
+def public_view(dataset: Dataset) -> Dataset:
+    """`dataset` with held-out examples in place of the training ones, for what must not depend on those."""
+    return dataclasses.replace(dataset, train=dataset.validation if len(dataset.validation) else dataset.test)

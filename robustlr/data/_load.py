@@ -30,17 +30,14 @@ def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int =
     """
     check_number("validation", validation, below=1)
     check_integer("seed", seed, low=0)
-    shards = [_checked(shard) for shard in _read(source)]
-    for shard in shards:
-        if shard.x.shape[1:] != shards[0].x.shape[1:]:
-            raise ValueError(
-                f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
-                f"{shard.x.shape[1:]} in {shard.origin}."
-            )
-    _check_scales(shards)
+    return divided(source, read(source), validation, seed)
+
+
+def divided(source: object, shards: list[Shard], validation: float, seed: int) -> Dataset:
+    shards = checked_together(shards)
     parts = _parts(shards)
-    inputs, bounds = _common_inputs(shards)
-    labels, classes = _class_indices(shards)
+    inputs, bounds = common_inputs(shards)
+    labels, classes = class_indices(shards)
 
     def gather(part: str) -> Split | None:
         members = [i for i, name in enumerate(parts) if name == part]
@@ -60,7 +57,7 @@ def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int =
     return Dataset(train, held, test, classes, bounds)
 
 
-def _read(source: str | os.PathLike[str]) -> list[Shard]:
+def read(source: str | os.PathLike[str]) -> list[Shard]:
     if source == "digits":
         from sklearn.datasets import load_digits  # Slow to import.
 
@@ -73,13 +70,30 @@ def _read(source: str | os.PathLike[str]) -> list[Shard]:
 
 
 def _parts(shards: list[Shard]) -> list[str]:
-    """Each shard's split. A `dev` part is the test split, unless there is one."""
+    """Each shard's split."""
     names = {shard.part for shard in shards}
     if None in names and "train" in names:
         stray = next(shard for shard in shards if shard.part is None)
         raise ValueError(f"Cannot tell which split {stray.origin} belong to. Put train or test in the name.")
-    meaning = {None: "train", "dev": "validation" if "test" in names else "test"}
-    return [meaning.get(shard.part) or str(shard.part) for shard in shards]
+    return meanings([shard.part for shard in shards])
+
+
+def meanings(parts: list[str | None]) -> list[str]:
+    """A `dev` part is the test split, unless there is one."""
+    meaning = {None: "train", "dev": "validation" if "test" in parts else "test"}
+    return [meaning.get(part) or str(part) for part in parts]
+
+
+def checked_together(shards: list[Shard]) -> list[Shard]:
+    shards = [_checked(shard) for shard in shards]
+    for shard in shards:
+        if shard.x.shape[1:] != shards[0].x.shape[1:]:
+            raise ValueError(
+                f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
+                f"{shard.x.shape[1:]} in {shard.origin}."
+            )
+    _check_scales(shards)
+    return shards
 
 
 def _checked(shard: Shard) -> Shard:
@@ -130,7 +144,7 @@ def _check_scales(shards: list[Shard]) -> None:
         )
 
 
-def _common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
+def common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
     """All inputs in one type, and their bounds: images in [0, 1] or with whole values to 255 are pixels."""
     xs = [shard.x for shard in shards]
     low, high = min(x.min() for x in xs), max(x.max() for x in xs)
@@ -142,7 +156,7 @@ def _common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, 
     return [x.astype(np.float32, copy=False) for x in xs], None
 
 
-def _class_indices(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[str, ...]]:
+def class_indices(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[str, ...]]:
     if len({shard.y.dtype.kind for shard in shards}) > 1:
         raise ValueError(f"Labels must be all numbers or all words; {shards[0].origin} differ from other parts.")
     values = np.unique(np.concatenate([shard.y for shard in shards]))

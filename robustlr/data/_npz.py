@@ -5,6 +5,7 @@ import re
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,12 +46,17 @@ def read_shards(path: Path) -> list[Shard]:
     """All shards of a file, or of a folder and its `train`, `test` and like subfolders."""
     if not path.is_dir():
         return _read_file(path, set())
-    folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in _PARTS)]
-    files = [f for folder in folders for f in folder.iterdir() if f.suffix.lower() == ".npz" and f.name[0] != "."]
-    if not files:
+    if not (files := data_files(path, lambda file: file.suffix.lower() == ".npz")):
         raise ValueError(f"The data folder {str(path)!r} holds no .npz file. Expected train*.npz and test*.npz.")
+    return [shard for file, parts in files for shard in _read_file(file, parts)]
+
+
+def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:
+    """A folder's files in their natural order, each with the parts that its name tells."""
+    folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in _PARTS)]
+    files = [f for folder in folders for f in folder.iterdir() if wanted(f) and f.name[0] != "."]
     files.sort(key=lambda f: re.sub(r"\d+", lambda number: number[0].zfill(12), f.relative_to(path).as_posix()))
-    return [shard for file in files for shard in _read_file(file, _parts_named(file.relative_to(path)))]
+    return [(file, _parts_named(file.relative_to(path))) for file in files]
 
 
 def _parts_named(relative: Path) -> set[str]:

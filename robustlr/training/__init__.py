@@ -3,8 +3,21 @@
 from robustlr.training._config import Config
 from robustlr.training._evaluate import evaluate
 from robustlr.training._evaluate_runs import evaluate_runs
+from robustlr.training._federation._config import FederateConfig
+from robustlr.training._federation._federate import federate
 from robustlr.training._storage import restore, save
 from robustlr.training._train import train
 from robustlr.training._trained import Trained, load
 
-__all__ = ["Config", "Trained", "evaluate", "evaluate_runs", "load", "restore", "save", "train"]
+__all__ = [
+    "Config",
+    "FederateConfig",
+    "Trained",
+    "evaluate",
+    "evaluate_runs",
+    "federate",
+    "load",
+    "restore",
+    "save",
+    "train",
+]

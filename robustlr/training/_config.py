@@ -1,16 +1,24 @@
 """The options of a training run: their meaning, their limits, and the defaults that follow from the data."""
 
 import dataclasses
-import os
 from typing import Any
 
-from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks._threat import NORMS
-from robustlr.data._dataset import Dataset, channel_statistics
+from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
 from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial
+from robustlr.training._options import (
+    PRIVATE_DEFAULTS,
+    PRIVATE_ONLY,
+    PrivacyOptions,
+    check_fields,
+    filled,
+    flag,
+    option,
+    refuse,
+)
 
 # The settings of the authors' code, where they differ from ours. Explicit options override them.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -53,120 +61,114 @@ _ADVERSARIAL_ONLY = (
 )
 
 
-def _option(kind: type, text: str, default: Any = None, **limits: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(PrivacyOptions):
     """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer."""
 
-    data: str = _option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
-    model: str | None = _option(
+    data: str = option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
+    model: str | None = option(
         str,
         "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, a WideResNet "
         "such as wrn-28-10, a Hugging Face id, a folder, or package.module:function (default: cnn for images of 16 "
         "pixels and up, else mlp)",
     )
-    width: float | None = _option(
+    width: float | None = option(
         float, "a multiplier on the channels of convnet, preact-resnet18 or a WideResNet (default: 1)", positive=True
     )
-    method: str = _option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
-    preset: str | None = _option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
-    seed: int = _option(int, "decides the splits, the initial weights and the batches", 0, low=0)
+    method: str = option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
+    preset: str | None = option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
+    seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
 
-    rank: int | None = _option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
-    tolerance: float | None = _option(
+    rank: int | None = option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
+    tolerance: float | None = option(
         float, "the share of a core's norm that truncation may drop (default: 0.1)", below=1
     )
-    compression: float | None = _option(
-        float, "in place of a tolerance, the share of all parameters to remove", below=1
-    )
-    beta: float | None = _option(float, "the spectral regulariser's weight (default: 0.075; from scratch: 0.003)")
-    start: str | None = _option(
+    compression: float | None = option(float, "in place of a tolerance, the share of all parameters to remove", below=1)
+    beta: float | None = option(float, "the spectral regulariser's weight (default: 0.075; from scratch: 0.003)")
+    start: str | None = option(
         str,
         "the first factors (default: calibration for a pretrained model, else scratch)",
         choices=("scratch", "svd", "calibration"),
     )
-    coefficient_steps: int | None = _option(int, "the steps between augmentation and truncation (default: 9)")
-    settle: float | None = _option(float, "the last share of steps, at fixed bases and ranks (default: 0.1)", below=1)
-    moments: str | None = _option(
+    coefficient_steps: int | None = option(int, "the steps between augmentation and truncation (default: 9)")
+    settle: float | None = option(float, "the last share of steps, at fixed bases and ranks (default: 0.1)", below=1)
+    moments: str | None = option(
         str, "how the optimizer's moments follow the bases (default: transport)", choices=RULES[:2]
     )
-    idle_pass: bool | None = _option(bool, "train nothing on the batch that augments, as the paper does")
-    regularize_ends: bool | None = _option(bool, "regularise the dense first and last kernels too")
+    idle_pass: bool | None = option(bool, "train nothing on the batch that augments, as the paper does")
+    regularize_ends: bool | None = option(bool, "regularise the dense first and last kernels too")
 
-    adversarial: str | None = _option(str, "train against this attack, at the radius --eps", choices=tuple(METHODS))
-    adversarial_steps: int | None = _option(int, "the steps of pgd and trades (default: 10), or free's replays (8)")
-    adversarial_weight: float | None = _option(float, "the second term's weight in trades (6), gat (10) and nuat (4.5)")
-    adversarial_mode: str | None = _option(
+    adversarial: str | None = option(str, "train against this attack, at the radius --eps", choices=tuple(METHODS))
+    adversarial_steps: int | None = option(int, "the steps of pgd and trades (default: 10), or free's replays (8)")
+    adversarial_weight: float | None = option(float, "the second term's weight in trades (6), gat (10) and nuat (4.5)")
+    adversarial_mode: str | None = option(
         str,
         "the model's mode under the training attack (default: inference for trades, gat, nuat and half-batch)",
         choices=("training", "inference"),
     )
-    eps_warmup: float | None = _option(float, "the first share of steps, with a rising radius (default: 0.25)", below=1)
-    penalty: str | None = _option(
+    eps_warmup: float | None = option(float, "the first share of steps, with a rising radius (default: 0.25)", below=1)
+    penalty: str | None = option(
         str,
         "a penalty against catastrophic overfitting; with -a, its weight adapts",
         choices=(*PENALTIES, _adversarial.IMAGENET_PENALTY),
     )
-    penalty_share: float | None = _option(float, f"the weighted penalty over the loss (default: {DEFAULT_SHARE})")
-    penalty_weight: float | None = _option(float, "in place of a share, the weight itself; with -a, its peak")
-    penalty_warmup: float | None = _option(
+    penalty_share: float | None = option(float, f"the weighted penalty over the loss (default: {DEFAULT_SHARE})")
+    penalty_weight: float | None = option(float, "in place of a share, the weight itself; with -a, its peak")
+    penalty_warmup: float | None = option(
         float, "the first share of steps, with a rising weight (default: 0.5; for --penalty-weight, 0)", below=1
     )
-    monitor_examples: int | None = _option(
+    monitor_examples: int | None = option(
         int, "how many validation examples to attack after each epoch (default: 512); 0 for none", low=0
     )
-    keep: str | None = _option(
+    keep: str | None = option(
         str, "the epoch that becomes the model (default: best, by validation PGD)", choices=("best", "last")
     )
 
-    epochs: int = _option(int, "passes over the training data", 20)
-    batch_size: int | None = _option(int, "examples per step, over all devices (default: 32; 64 from 10,000 examples)")
-    optimizer: str = _option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
-    learning_rate: float | None = _option(
+    epochs: int = option(int, "passes over the training data", 20)
+    batch_size: int | None = option(
+        int, "examples per step, over all devices (default: 32; 64 from 10,000 examples; more with --epsilon)"
+    )
+    optimizer: str = option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
+    learning_rate: float | None = option(
         float, "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05)", positive=True
     )
-    schedule: str = _option(
+    schedule: str = option(
         str, "the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps")
     )
-    warmup: float | None = _option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
-    weight_decay: float | None = _option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
-    clip: float = _option(float, "the largest global gradient norm; 0 for no clipping", 1.0)
-    augment: str | None = _option(
+    warmup: float | None = option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
+    weight_decay: float | None = option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
+    clip: float = option(
+        float, "the largest norm of the gradient or, with --epsilon, of each example's; 0 for none", 1.0
+    )
+    augment: str | None = option(
         str,
         "random shifts, mirror images, or both (default: shift-flip for colour images of 24 pixels and up, else none)",
         choices=("none", "shift", "flip", "shift-flip", "crop-flip"),
     )
-    precision: str = _option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))
-    validation: float = _option(float, "the share of training examples held out", 0.1, below=1)
+    precision: str = option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))
+    validation: float = option(float, "the share of training examples held out", 0.1, below=1)
 
-    norm: str = _option(str, "the norm of the attacks", "linf", choices=NORMS)
-    eps: tuple[float, ...] | None = _option(
+    norm: str = option(str, "the norm of the attacks", "linf", choices=NORMS)
+    eps: tuple[float, ...] | None = option(
         tuple, "their radii in the units of the data, such as 8/255 (default: four); --adversarial takes one"
     )
-    attack_examples: int = _option(int, "how many test examples to attack; 0 for none", 256, low=0)
+    attack_examples: int = option(int, "how many test examples to attack; 0 for none", 256, low=0)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, _checked(flag(field.name), value, **field.metadata))
-        if self.seed >= 2**32:
-            raise ValueError(f"--seed must be below 2^32, got {self.seed}.")
+        check_fields(self)
         if self.tolerance is not None and self.compression is not None:
             raise ValueError("Give --tolerance or --compression, not both: each decides the ranks.")
-        given = [name for name in _LOW_RANK_ONLY if getattr(self, name) is not None]
-        if self.method == "dense" and given:
-            raise ValueError(f"{flag(given[0])} has no meaning with --method dense. Leave one of them out.")
+        if self.method == "dense":
+            refuse(self, _LOW_RANK_ONLY, "has no meaning with --method dense. Leave one of them out.")
         if self.method == "dlrt" and (self.beta or self.regularize_ends):
             raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
         self._check_adversarial()
+        if self.epsilon is None:
+            refuse(self, (*PRIVATE_ONLY, "microbatch"), "needs a privacy budget, such as --epsilon 6.")
+        elif not self.clip:
+            raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
+        else:
+            refuse(self, ["adversarial"], "cannot go with --epsilon: its objectives and weights couple a batch's rows.")
 
     def _check_adversarial(self) -> None:
         for needed, names in (("adversarial", _ADVERSARIAL_ONLY), ("penalty", _PENALTY_ONLY)):
@@ -192,25 +194,6 @@ class Config:
             raise ValueError(f"--adversarial half-batch needs --norm linf, got {self.norm}.")
 
 
-def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = None, **limits: Any) -> Any:
-    if choices:
-        check_choice(name, value, choices)
-    elif kind is int:
-        check_integer(name, value, **limits)
-    elif kind is float:
-        check_number(name, value, **limits)
-    elif kind is tuple:
-        radii = value if isinstance(value, tuple | list) else [value]
-        for radius in radii:
-            check_number(name, radius)
-        return tuple(sorted(set(map(float, radii))))
-    elif isinstance(value, os.PathLike) and kind is str:
-        return os.fspath(value)
-    elif not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, got {value!r}.")
-    return kind(value)
-
-
 def default_model(dataset: Dataset) -> str:
     return "cnn" if _side(dataset) >= 16 else "mlp"
 
@@ -219,6 +202,8 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
     """`config` with every choice made, but for a rank that `compression` decides."""
     sgd = config.optimizer == "sgd"
     batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
+    if config.epsilon:  # Noise is added once a step, so large batches pay.
+        batch_size = config.batch_size or min(2 ** (len(dataset.train) // 8).bit_length(), 512, len(dataset.train))
     fine_tuning = config.start != "scratch" if config.start else pretrained
     long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
     # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
@@ -228,7 +213,7 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
         "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
-        "eps": default_radii(dataset, config.norm),
+        "eps": default_radii(public_view(dataset) if config.epsilon else dataset, config.norm),
         "rank": 32,
         "tolerance": 0.1,
         "beta": 0.075 if fine_tuning else 0.003,
@@ -238,6 +223,7 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
         "moments": "transport",
         "idle_pass": False,
         "regularize_ends": False,
+        **(PRIVATE_DEFAULTS if config.epsilon else {}),
         **PRESETS.get(config.preset or "", {}),
     }
     if not pretrained:
@@ -245,18 +231,14 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
     if config.method == "dlrt":
         defaults |= {"beta": 0.0, "regularize_ends": False}
     unused = _LOW_RANK_ONLY if config.method == "dense" else () if config.compression is None else ("rank", "tolerance")
-    config = _filled(config, {name: value for name, value in defaults.items() if name not in unused})
+    config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
     if config.augment != "none" and len(dataset.input_shape) != 3:
         raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
     if config.batch_size and config.batch_size > len(dataset.train):
         raise ValueError(
             f"--batch-size must be at most the {len(dataset.train)} training examples, got {config.batch_size}."
         )
-    return _filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
-
-
-def _filled(config: Config, defaults: dict[str, Any]) -> Config:
-    return dataclasses.replace(config, **{name: v for name, v in defaults.items() if getattr(config, name) is None})
+    return filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
 
 
 def _side(dataset: Dataset) -> int:

@@ -17,13 +17,13 @@ class Devices:
         mesh = jax.sharding.Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
         self.count, self.platform = len(devices), devices[0].platform
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self._divided = NamedSharding(mesh, PartitionSpec("data"))
+        self.divided = NamedSharding(mesh, PartitionSpec("data"))
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self.replicated)
 
     def spread(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._divided)
+        return jax.device_put(tree, self.divided)
 
     def divide(self, split: Split) -> tuple[jax.Array, jax.Array]:
         return self.spread((split.x, split.y))

@@ -13,11 +13,12 @@ from robustlr import data
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks._ensemble import LABELS, EnsembleResult
 from robustlr.attacks._threat import NORMS, oversized_radius
-from robustlr.data._dataset import fingerprint
+from robustlr.data._dataset import public_view
 from robustlr.training import _pictures
 from robustlr.training._config import default_radii
 from robustlr.training._evaluate import evaluate
 from robustlr.training._folder import RunFolder, write_whole
+from robustlr.training._private import data_digest, load_data
 from robustlr.training._progress import Progress
 from robustlr.training._publish import EVALUATIONS, publish, read_evaluation
 from robustlr.training._trained import Trained, load
@@ -89,17 +90,19 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     description = folder.read_json("run.json")
     if description is None:
         raise ValueError(f"{str(path)!r} is not a run folder. Name the --out of a `robustlr train` command.")
+    if description.get("command") == "federate":
+        raise ValueError(f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate.")
     if folder.read_json("report.json") is None:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
     config = description["config"]
     source = config["data"] if source is None else os.fspath(source)
     if source != "digits" and not os.path.exists(os.path.expanduser(source)):
         raise ValueError(f"The data of {str(path)!r} is not at {source!r}. Say where it is with --data.")
-    dataset = data.load(source, validation=config["validation"], seed=config["seed"])
-    if fingerprint(dataset) != description["data"]["sha256"]:
+    dataset = load_data(source, config)
+    if data_digest(dataset, config) != description["data"]["sha256"]:
         raise ValueError(f"{source!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
     examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])
-    radii = {norm: default_radii(dataset, norm) for norm in NORMS}
+    radii = {norm: default_radii(public_view(dataset) if config.get("epsilon") else dataset, norm) for norm in NORMS}
     if own := tuple(eps for eps in config["eps"] if eps):
         radii[config["norm"]] = own
     return _Run(folder, config, load(path), examples, dataset.bounds, radii)

@@ -13,7 +13,7 @@ import filelock
 
 from robustlr._tree import PyTree
 from robustlr.training import _storage
-from robustlr.training._config import Config, flag
+from robustlr.training._options import flag
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
@@ -47,8 +47,8 @@ def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], command: str = "train") -> None:
+        self.path, self._command = Path(path).expanduser(), command
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.best = self.path / "best"
@@ -77,7 +77,7 @@ class RunFolder:
         rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
         self.write("metrics.jsonl", "".join(rows))
 
-    def check_is_ours(self, config: Config, fingerprint: str | None = None) -> None:
+    def check_is_ours(self, config: Any, fingerprint: str | None = None) -> None:
         """Refuses a folder that holds anything but this same run.
 
         Without a `fingerprint` of the data, only the options that `config` has already decided are compared.
@@ -89,12 +89,14 @@ class RunFolder:
             if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise ValueError(f"{str(self.path)!r} holds files that are not a run. Choose an empty or new --out.")
             return
+        if (command := stored.get("command", "train")) != self._command:
+            raise self._foreign(f"it is a run of `robustlr {command}`")
         for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
             before = stored["config"].get(name)
             if name != "data" and value != before and (fingerprint or value is not None):
                 raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
         if fingerprint and fingerprint != stored["data"]["sha256"]:
-            raise self._foreign(f"its --data was {stored['config']['data']}, with other contents")
+            raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
@@ -157,4 +159,4 @@ def _remove(folder: Path) -> None:
 
 
 def _spoken(value: Any) -> str:
-    return "not set" if value is None else str(value)
+    return "not set" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)

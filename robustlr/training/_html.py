@@ -39,6 +39,10 @@ def row(items: Iterable[str]) -> str:
     return f'<div class="row">{"".join(items)}</div>'
 
 
+def cards(figures: Iterable[tuple[str, str]]) -> str:
+    return row(f'<div class="card"><b>{escape(figure)}</b>{escape(text)}</div>' for figure, text in figures)
+
+
 def warning(text: str) -> str:
     return f'<p class="warning">{escape(text)}</p>'
 

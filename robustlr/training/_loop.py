@@ -1,10 +1,12 @@
 """The training loop.
 
 What happens at a step depends only on the step's number and the checkpointed state, never on the clock, so
-that a resumed run repeats an unbroken one exactly.
+that a resumed run repeats an unbroken one exactly. Under a privacy budget it does not: its key is new, and steps
+that were charged are never repeated.
 """
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -15,10 +17,10 @@ import numpy as np
 
 from robustlr import optim
 from robustlr._tree import PyTree
-from robustlr.data._dataset import Split
 from robustlr.optim._resize import end_cycle
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
 from robustlr.training._folder import KEPT_CHECKPOINTS, RunFolder
+from robustlr.training._guarantee import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import History, Monitor, best_epoch
 from robustlr.training._plan import Plan
@@ -31,15 +33,22 @@ _LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait f
 _MOST_SKIPS_IN_A_ROW = 20
 
 
-def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, History]:
+def fit(
+    plan: Plan, folder: RunFolder, key: jax.Array, guarantee: Guarantee | None, progress: Progress
+) -> tuple[TrainState, History]:
     """Trains to the last step, from the folder's newest checkpoint if it has one."""
     config, devices, per_epoch = plan.config, plan.devices, plan.steps_per_epoch
     first, state, history = folder.load_checkpoint(plan.state_template, progress.say) or (0, plan.first_state(), [])
+    state, key = devices.replicate((state, key))
+    step, meter = plan.step(guarantee.ledger if guarantee else None), Meter(plan)
+    monitor = Monitor(plan) if config.monitor_examples else None
+    if guarantee and guarantee.resume(first) > first:
+        progress.say(f"{guarantee.released - first} steps were charged but not stored. They stay counted.")
+        first = guarantee.released
+        history += [] if first % per_epoch else [_summary(plan, meter, state, first, guarantee) | {"seconds": None}]
     if first:
         progress.say(f"Resuming at step {first} of {plan.steps}.")
     folder.write_metrics(history)
-    state, key = devices.replicate((state, plan.key("steps")))
-    step, meter, monitor = plan.step(), Meter(plan), Monitor(plan) if config.monitor_examples else None
     began = saved = time.monotonic()
 
     with progress.bar(first, plan.steps) as bar:
@@ -48,7 +57,7 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
             if batch == 0 and epoch and plan.low_rank:
                 state = devices.replicate(refit_capacities(plan, state, index))
 
-            state = step(state, key, index, *devices.divide(examples), _augments(plan, index))
+            state = step(state, key, index, *examples, _augments(plan, index))
             done, ends_epoch = index + 1, batch + 1 == per_epoch
             if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):
                 params, optimizer_state = end_cycle(state.params, state.optimizer_state)
@@ -59,16 +68,21 @@ def fit(plan: Plan, folder: RunFolder, progress: Progress) -> tuple[TrainState, 
                 continue
             tally = jax.device_get(state.tally)
             _check_finite(tally, done, ends_epoch, folder)
-            bar.set_postfix_str(progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state)), refresh=False)
+            stores = ends_epoch or (time.monotonic() - saved > CHECKPOINT_SECONDS and not tally.skipped_in_a_row)
+            if not guarantee:
+                status = progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state))
+                bar.set_postfix_str(status, refresh=False)
+            elif stores:
+                guarantee.charge([0], done - guarantee.released, done)
             if ends_epoch:
-                row = _summary(plan, meter, state, done)
+                row = _summary(plan, meter, state, done, guarantee)
                 if monitor:
                     row["checkup"] = monitor.examine(state.params, state.model_state, history, done)
-                history.append(row | {"seconds": round(time.monotonic() - began, 2)})
+                history.append(row | {"seconds": round(time.monotonic() - began, 2) if plan.open else None})
                 progress.epoch(history[-1], config.epochs)
                 state = dataclasses.replace(state, tally=devices.replicate(plan.empty_tally()))
                 began = time.monotonic()
-            if ends_epoch or (time.monotonic() - saved > CHECKPOINT_SECONDS and not tally.skipped_in_a_row):
+            if stores:
                 _check_weights(state, done, folder)
                 if ends_epoch and config.keep == "best":
                     _keep_best(plan, folder, state, history)
@@ -82,14 +96,17 @@ def compacted(plan: Plan, state: TrainState) -> PyTree:
     return optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
 
 
-def _batches(plan: Plan, first: int) -> Iterator[tuple[int, Split]]:
-    """Each step's number and examples."""
+def _batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.Array]]]:
+    """Each step's number and examples. A private step draws its own from all."""
     train, size, shuffled = plan.dataset.train, plan.config.batch_size, None
+    if plan.config.epsilon:
+        yield from zip(range(first, plan.steps), itertools.repeat(plan.devices.replicate((train.x, train.y))))
+        return
     for index in range(first, plan.steps):
         sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
         if sweep != shuffled:
             order, shuffled = np.random.default_rng([plan.config.seed, sweep]).permutation(len(train)), sweep
-        yield index, train.take(order[batch * size : (batch + 1) * size])
+        yield index, plan.devices.divide(train.take(order[batch * size : (batch + 1) * size]))
 
 
 def _keep_best(plan: Plan, folder: RunFolder, state: TrainState, history: History) -> None:
@@ -108,7 +125,7 @@ def _augments(plan: Plan, index: int) -> bool:
     return batch % (plan.config.coefficient_steps + 1) == 0
 
 
-def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str, Any]:
+def _summary(plan: Plan, meter: Meter, state: TrainState, done: int, guarantee: Guarantee | None) -> dict[str, Any]:
     tally, ranks = jax.device_get(state.tally), ranks_of(plan, state)
     loss = accuracy = None
     if len(plan.dataset.validation):
@@ -117,8 +134,8 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str
     row: dict[str, Any] = {
         "epoch": done // plan.steps_per_epoch,
         "step": done,
-        "loss": float(tally.loss / tally.taken),
-        "accuracy": float(tally.accuracy / tally.taken),
+        "loss": float(tally.loss / tally.taken) if plan.open and tally.taken else None,
+        "accuracy": None if guarantee else float(tally.accuracy / tally.taken),
         "validation_loss": loss if loss is not None and math.isfinite(loss) else None,
         "validation_accuracy": accuracy,
         "skipped_steps": int(tally.skipped),
@@ -126,6 +143,8 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int) -> dict[str
         "ranks": ranks,
         "capacities": capacities_of(state),
     }
+    if guarantee:
+        (row["epsilon"],) = guarantee.ledger.spent()
     if tally.penalty is not None:
         row["penalty"], row["penalty_weight"] = (tally.penalty / tally.taken).tolist()
     return row

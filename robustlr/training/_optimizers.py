@@ -16,7 +16,7 @@ def inner_optimizer(config: Any, steps: int) -> optax.GradientTransformation:
         rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
     else:
         rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), _sgd(config, rate))
-    return optax.chain(optax.clip_by_global_norm(config.clip), rule) if config.clip else rule
+    return optax.chain(optax.clip_by_global_norm(config.clip), rule) if config.clip and not config.epsilon else rule
 
 
 def learning_rate(config: Any, steps: int) -> optax.Schedule:

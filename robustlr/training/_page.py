@@ -5,17 +5,19 @@ from html import escape
 from typing import Any
 
 from robustlr.training import _html, _plots
-from robustlr.training._config import flag
 from robustlr.training._monitor_page import monitor
+from robustlr.training._options import flag
+from robustlr.training._privacy_page import privacy
 from robustlr.training._robustness_page import robustness
 from robustlr.training._wording import interval, radius
 
 
 def render(report: dict[str, Any], history: list[dict[str, Any]], pictures: Mapping[str, bytes]) -> str:
     config = report["config"]
-    sections = [_headline(report), robustness(report["robust_accuracy"], pictures)]
+    sections = [_headline(report), privacy(report) if report["privacy"] else ""]
+    sections += [robustness(report["robust_accuracy"], pictures)]
     sections += [monitor(report, history)] if history and report.get("monitor") else []
-    sections += [_training(report, history) if history else "", _layers(report), _settings(report)]
+    sections += [_training(report, history) if history else "", _layers(report), settings(report)]
     methods = " + ".join(filter(None, map(config.get, ("method", "adversarial", "penalty"))))
     return _html.page(f"{config['model']} on {config['data']}, trained with {methods}", sections)
 
@@ -37,7 +39,7 @@ def _headline(report: dict[str, Any]) -> str:
             f"multiply-adds per example; the dense model takes {size['dense_multiply_adds']:,}",
         ),
     ]
-    return _html.row(f'<div class="card"><b>{figure}</b>{text}</div>' for figure, text in cards)
+    return _html.cards(cards)
 
 
 def _training(report: dict[str, Any], history: list[dict[str, Any]]) -> str:
@@ -48,11 +50,11 @@ def _training(report: dict[str, Any], history: list[dict[str, Any]]) -> str:
             _html.plot("Ranks over time", _plots.ranks, history, factorised),
             _html.plot("Size over time", _plots.size, history),
         ]
-    return (
-        f"<h2>Training</h2><p>{examples['train']:,} training and {examples['validation']:,} validation examples; "
-        f"{report['training_seconds']:,.0f} s on {escape(report['environment']['devices'])}, compilation included; "
-        f"{report['skipped_steps']} non-finite steps skipped.</p>{_html.row(images)}"
-    )
+    facts = f"{examples['train']:,} training and {examples['validation']:,} validation examples"
+    if report["training_seconds"] is not None:
+        facts += f"; {report['training_seconds']:,.0f} s on {report['environment']['devices']}, compilation included"
+    facts += "" if report["privacy"] else f"; {report['skipped_steps']} non-finite steps skipped"
+    return f"<h2>Training</h2><p>{escape(facts)}.</p>{_html.row(images)}"
 
 
 def _layers(report: dict[str, Any]) -> str:
@@ -81,8 +83,14 @@ def _layers(report: dict[str, Any]) -> str:
     )
 
 
-def _settings(report: dict[str, Any]) -> str:
-    config = report["config"] | {"eps": " ".join(map(radius, report["config"]["eps"]))}
-    rows = [[flag(name), value] for name, value in config.items() if value is not None]
+def settings(report: dict[str, Any]) -> str:
+    rows = [
+        [
+            flag(name),
+            " ".join(map(radius if name == "eps" else str, value)) if isinstance(value, list | tuple) else value,
+        ]
+        for name, value in report["config"].items()
+        if value is not None
+    ]
     versions = ", ".join(f"{name} {version}" for name, version in report["environment"]["versions"].items())
     return f"<h2>Settings</h2>{_html.table(['Option', 'Value'], rows)}<p>{escape(versions)}</p>"

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from robustlr import data, optim
+from robustlr import data, optim, privacy
 from robustlr._tree import PyTree
-from robustlr.data._dataset import channel_statistics
+from robustlr.data._dataset import channel_statistics, public_view
 from robustlr.models._pretrained import find_checkpoint
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
@@ -22,6 +22,7 @@ from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
 from robustlr.training._optimizers import inner_optimizer
+from robustlr.training._private import load_data, make_private_step, plan_ledger
 from robustlr.training._step import Tally, TrainState, make_step
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
@@ -70,14 +71,20 @@ class Plan:
         return self.steps - int(self.config.settle * self.steps) if self.low_rank else 0
 
     @property
+    def open(self) -> bool:
+        """Whether figures of the training rows may be recorded."""
+        return self.config.epsilon is None or bool(self.config.unprotected)
+
+    @property
     def dense_parameters(self) -> int:
         return sum(math.prod(usage.shape) for usage in self.usages)
 
     def key(self, purpose: str) -> jax.Array:
         return _key(self.config.seed, purpose)
 
-    def rewritten(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return factored(fn, compute_dtype=None if self.config.precision == "float32" else self.config.precision)
+    def rewritten(self, fn: Callable[..., Any], convolutions: str = "auto") -> Callable[..., Any]:
+        dtype = None if self.config.precision == "float32" else self.config.precision
+        return factored(fn, convolutions=convolutions, compute_dtype=dtype)
 
     def layers(self, ranks: dict[str, Any] | None = None) -> list[Layer]:
         """The kernels at their starting ranks, or at `ranks`."""
@@ -96,7 +103,13 @@ class Plan:
     def objective(self) -> Objective | None:
         return make_objective(self.config, self.steps, self.dataset.bounds) if self.config.adversarial else None
 
-    def step(self) -> Callable[..., TrainState]:
+    def ledger(self) -> privacy.Ledger | None:
+        return plan_ledger(self.config, len(self.dataset.train), self.steps) if self.config.epsilon else None
+
+    def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
+        if ledger:
+            infer = self.rewritten(self.network.infer, convolutions="patches")
+            return make_private_step(infer, self.optimizer(), self.config, ledger.accounts[0], self.devices)
         network, infer = self.network, self.rewritten(self.network.infer)
         in_inference = self.config.adversarial_mode == "inference"
         return make_step(
@@ -149,7 +162,7 @@ class Plan:
         return TrainState(params, model_state, self.optimizer().init(params), self.empty_tally(), objective_state)
 
     def _first_params(self, start: str | None) -> PyTree:
-        network, train = self.network, self.dataset.train
+        network, train = self.network, _readable(self.config, self.dataset)
         if not self.low_rank:
             return network.params
         model = network.infer, network.params, network.state, train.take(slice(1)).inputs()
@@ -165,7 +178,7 @@ class Plan:
 def make_plan(config: Config) -> Plan:
     pretrained = config.model is not None and not _network.is_import_path(config.model) and is_pretrained(config.model)
     checkpoint = find_checkpoint(config.model) if config.model and pretrained else None
-    dataset = data.load(config.data, validation=config.validation, seed=config.seed)
+    dataset = load_data(config.data, dataclasses.asdict(config))
     if pretrained and dataset.bounds is None:
         raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
     name = config.model or default_model(dataset)
@@ -174,7 +187,7 @@ def make_plan(config: Config) -> Plan:
     if config.batch_size and config.batch_size % devices.count:
         raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
 
-    mean, std = channel_statistics(dataset.train)
+    mean, std = channel_statistics(_readable(config, dataset))
     network = _network.build(
         _key(config.seed, "model"),
         name,
@@ -197,7 +210,13 @@ def make_plan(config: Config) -> Plan:
     if result.low_rank and not any(layer.rank for layer in result.layers()):
         reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
         raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
+    result.ledger()  # Refuses a budget that cannot be met.
     return result
+
+
+def _readable(config: Config, dataset: data.Dataset) -> data.Split:
+    """The examples that statistics and calibration may read."""
+    return (public_view(dataset) if config.epsilon else dataset).train
 
 
 def _reaching_compression(run: Plan) -> Plan:

@@ -43,7 +43,8 @@ def learning_curve(axes: Axes, history: Rows, measure: str) -> None:
     if measure == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     by_epoch(axes, measure)
-    axes.legend()
+    if axes.lines:
+        axes.legend()
 
 
 def ranks(axes: Axes, history: Rows, layers: Rows) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from robustlr.training._wording import budget
+
 _FAILURES = {"overfitted": ", catastrophic overfitting", "collapsed": ", collapsed to one class"}
 
 
@@ -17,10 +19,10 @@ class Progress:
         if self.enabled:
             tqdm.write(message, file=sys.stderr)
 
-    def bar(self, done: int, total: int) -> tqdm:
+    def bar(self, done: int, total: int, unit: str = "step") -> tqdm:
         """A bar on a terminal; logs get only the line of each epoch."""
         hidden = None if self.enabled else True
-        return tqdm(initial=done, total=total, unit="step", leave=False, dynamic_ncols=True, disable=hidden)
+        return tqdm(initial=done, total=total, unit=unit, leave=False, dynamic_ncols=True, disable=hidden)
 
     def share_bar(self, total: int) -> tqdm:
         """A bar whose units mean nothing to the user, and whose total may shrink."""
@@ -28,9 +30,10 @@ class Progress:
         hidden = None if self.enabled else True
         return tqdm(total=total, bar_format=layout, smoothing=0.05, leave=False, dynamic_ncols=True, disable=hidden)
 
-    def status(self, loss: float, ranks: dict[str, list[int]]) -> str:
+    def status(self, loss: float | None, ranks: dict[str, list[int]]) -> str:
         sides = [rank for pair in ranks.values() for rank in pair]
-        return f"loss {loss:.4f}" + (f", ranks {min(sides)} to {max(sides)}" if sides else "")
+        facts = [] if loss is None else [f"loss {loss:.4f}"]
+        return ", ".join(facts + ([f"ranks {min(sides)} to {max(sides)}"] if sides else []))
 
     def epoch(self, row: dict[str, Any], epochs: int) -> None:
         facts = [self.status(row["loss"], row["ranks"]), f"{row['parameters']:,} parameters"]
@@ -40,4 +43,7 @@ class Progress:
             facts.append(f"FGSM {checkup['fgsm']:.1%}, PGD {checkup['pgd']:.1%}{_FAILURES.get(checkup['verdict'], '')}")
         if row["skipped_steps"]:
             facts.append(f"{row['skipped_steps']} non-finite steps skipped")
-        self.say(f"Epoch {row['epoch']}/{epochs}: {', '.join(facts)} ({row['seconds']:.1f} s)")
+        if "epsilon" in row:
+            facts.append(f"epsilon {budget(row['epsilon'])}")
+        time = "" if row["seconds"] is None else f" ({row['seconds']:.1f} s)"
+        self.say(f"Epoch {row['epoch']}/{epochs}: {', '.join(filter(None, facts))}{time}")

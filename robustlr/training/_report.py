@@ -8,14 +8,19 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves
+from robustlr.training._guarantee import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
 from robustlr.weights._lowrank import factors_in
 from robustlr.weights._structured import is_structured
 
+_PUBLIC = ["the validation and test rows", "the number of training rows", "their shape, range and classes"]
 
-def make_report(plan: Plan, params: PyTree, model_state: PyTree, history: list[dict[str, Any]]) -> dict[str, Any]:
+
+def make_report(
+    plan: Plan, params: PyTree, model_state: PyTree, history: list[dict[str, Any]], guarantee: Guarantee | None
+) -> dict[str, Any]:
     """The report on compact `params`. Nothing else reads the test split."""
     config, dataset, meter = plan.config, plan.dataset, Meter(plan)
     attacked = dataset.test.take(
@@ -42,16 +47,21 @@ def make_report(plan: Plan, params: PyTree, model_state: PyTree, history: list[d
                 else None
             ),
         },
-        "privacy": None,
+        "privacy": guarantee
+        and guarantee.report([len(dataset.train)], _PUBLIC, ["training losses", "times"] if plan.open else []),
         "monitor": summarize(plan, history),
         "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
         "skipped_steps": sum(row["skipped_steps"] for row in history),
-        "training_seconds": round(sum(row["seconds"] for row in history), 2),
-        "environment": {
-            "devices": f"{plan.devices.count} x {jax.local_devices()[0].device_kind}",
-            "versions": {name: metadata.version(name) for name in ("robustlr", "jax", "flax", "optax")},
-        },
+        "training_seconds": round(sum(row["seconds"] or 0 for row in history), 2) if plan.open else None,
+        "environment": environment(plan.devices.count),
+    }
+
+
+def environment(devices: int) -> dict[str, Any]:
+    return {
+        "devices": f"{devices} x {jax.local_devices()[0].device_kind}",
+        "versions": {name: metadata.version(name) for name in ("robustlr", "jax", "flax", "optax")},
     }
 
 

@@ -4,19 +4,22 @@ import dataclasses
 import os
 from typing import Any
 
-from robustlr.data._dataset import fingerprint
 from robustlr.training._config import Config
 from robustlr.training._folder import RunFolder
+from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._loop import compacted, fit
 from robustlr.training._monitor import kept_epoch
 from robustlr.training._plan import Plan, make_plan
+from robustlr.training._private import data_digest
 from robustlr.training._progress import Progress
 from robustlr.training._publish import publish
 from robustlr.training._report import make_report
 from robustlr.training._trained import restore_model, save_model
 
 
-def train(config: Config, out: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Any]:
+def train(
+    config: Config, out: str | os.PathLike[str], *, secret: str | bytes | None = None, progress: bool = True
+) -> dict[str, Any]:
     """Trains a model on all local devices, measures it, and writes the run folder: `robustlr train` in Python.
 
     The same call again resumes an interrupted run, and returns a finished one's report. `load` gives the model.
@@ -24,6 +27,7 @@ def train(config: Config, out: str | os.PathLike[str], *, progress: bool = True)
     Args:
         config: The options.
         out: The run folder: new, empty, or made by the same options and data.
+        secret: With `epsilon`, as in `federate`.
         progress: Whether to show progress on standard error.
 
     Returns:
@@ -35,16 +39,16 @@ def train(config: Config, out: str | os.PathLike[str], *, progress: bool = True)
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
-    folder = RunFolder(out)
+    folder, source = RunFolder(out), Secret(secret) if config.epsilon else None
     folder.check_is_ours(config)
     plan = make_plan(config)
-    digest = fingerprint(plan.dataset)
+    digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))
     with folder.locked():
         folder.check_is_ours(plan.config, digest)
         if folder.read_json("run.json") is None:
             folder.write_json("run.json", _description(plan, digest))
         if not all((folder.path / name).exists() for name in ("model", "report.html", "report.json")):
-            _finish(plan, folder, Progress(progress))
+            _finish(plan, folder, source, Progress(progress))
         report = folder.read_json("report.json")
     assert report is not None
     return report
@@ -64,7 +68,7 @@ def _description(plan: Plan, digest: str) -> dict[str, Any]:
     }
 
 
-def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
+def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Progress) -> None:
     config, dataset, layers = plan.config, plan.dataset, plan.layers()
     progress.say(
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
@@ -79,7 +83,14 @@ def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
     if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:
         progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
 
-    state, history = fit(plan, folder, progress)
+    guarantee, key = None, plan.key("steps")
+    if (ledger := plan.ledger()) and secret:
+        guarantee = Guarantee(folder, ledger)
+        key = secret.key(dataclasses.asdict(config) | {"data": None}, guarantee.released)
+        progress.say(
+            f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
+        )
+    state, history = fit(plan, folder, key, guarantee, progress)
     model = compacted(plan, state), state.model_state
     if (kept := kept_epoch(plan, history)) is not history[-1]:
         progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under PGD.")
@@ -92,4 +103,4 @@ def _finish(plan: Plan, folder: RunFolder, progress: Progress) -> None:
         save_model(folder.model, *model)
     progress.say("Measuring the model on the test split.")
     params, model_state = plan.devices.replicate(model)
-    publish(folder, make_report(plan, params, model_state, history))
+    publish(folder, make_report(plan, params, model_state, history, guarantee))

@@ -53,8 +53,10 @@ def load(run: str | os.PathLike[str]) -> Trained:
     """
     folder = RunFolder(run)
     description = folder.read_json("run.json")
+    if (adapter := folder.path / "adapter").exists():
+        raise ValueError(f"{str(run)!r} holds a text model. Use robustlr.models.load_adapter({str(adapter)!r}).")
     if description is None or not folder.model.exists():
-        raise ValueError(f"{str(run)!r} is not a finished run. Run its `robustlr train` command to the end.")
+        raise ValueError(f"{str(run)!r} is not a finished run. Run the command that made it to the end.")
     checkpoint = _storage.read(folder.model)
     name, classes = description["architecture"], tuple(description["data"]["classes"])
     shape = built_for = tuple(description["data"]["input_shape"])

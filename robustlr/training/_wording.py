@@ -1,5 +1,6 @@
 """A report's figures in words, for the terminal and the page alike."""
 
+import decimal
 import math
 from typing import Any
 
@@ -57,9 +58,32 @@ def summary(report: dict[str, Any]) -> str:
         lines.append(
             f"Under PGD      {figures} ({NORM_NAMES[rows[0]['norm']]}, {rows[0]['examples']} examples; upper bounds)"
         )
+    if report["privacy"]:
+        lines.append(privacy_summary(report["privacy"]))
     if report.get("monitor"):
         lines.append(f"Monitor        {monitor_summary(report['monitor'])} {monitor_advice(report)}".rstrip())
     return "\n".join(lines)
+
+
+def budget(epsilon: float) -> str:
+    """Rounded up, so that it is still a bound."""
+    return f"{decimal.Context(3, decimal.ROUND_CEILING).create_decimal(repr(epsilon)).normalize():f}"
+
+
+def privacy_summary(terms: dict[str, Any] | None) -> str:
+    if terms is None:
+        return "Privacy        No guarantee."
+    line = f"epsilon {budget(terms['epsilon'])} at delta {terms['delta']:g}, for one row. Another run spends more."
+    return f"Privacy        {' '.join([line, *privacy_warnings(terms)])}"
+
+
+def privacy_warnings(terms: dict[str, Any]) -> list[str]:
+    warnings, rows = [], max(client["rows"] for client in terms["clients"])
+    if terms["not_private"]:
+        warnings.append(f"NOT private, because of --unprotected: {', '.join(terms['not_private'])}.")
+    if terms["delta"] * rows >= 1:
+        warnings.append(f"Delta is not below 1 / {rows:,} rows, which weakens the guarantee. Consider a lower --delta.")
+    return warnings
 
 
 def monitor_summary(monitor: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 def factored(
     apply_fn: Callable[..., T], *, convolutions: str = "auto", compute_dtype: jax.typing.DTypeLike | None = None
 ) -> Callable[..., T]:
-    """Makes `apply_fn(params, *args, **kwargs)` accept `LowRank` and `Tucker` weights.
+    """Makes `apply_fn(params, *args, **kwargs)` accept `LowRank`, `Tucker`, `LoRA` and `DoRA` weights.
 
     The model is traced with dense shapes and replayed with the factors, so no dense kernel is formed. Use
     the result under `jax.jit`, as it traces on every call. Wrapping it again replaces its options.

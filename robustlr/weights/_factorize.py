@@ -12,9 +12,10 @@ from robustlr._checks import check_number, check_trainable, is_concrete
 from robustlr._linalg import mode_svd, orthonormalize, precise, project, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._calibration import calibrate, calibration_inputs
-from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan
+from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
 from robustlr.weights._layout import Layout
-from robustlr.weights._lowrank import Factors, Ranks, assemble, factors_in, with_capacity
+from robustlr.weights._lowrank import Factors, Ranks, assemble, with_capacity
+from robustlr.weights._structured import is_structured
 from robustlr.weights._survey import Usage, survey
 
 _NEEDS_ONES = {"mul", "div", "log", "sqrt", "rsqrt"}
@@ -126,8 +127,8 @@ def _choose(
     check_trainable(params)
     if rank is None:
         raise TypeError("rank must be a whole number or a function of a Layer, got None.")
-    if factors_in(params):
-        raise ValueError("params are already factorised. Pass robustlr.densify(params) to start again.")
+    if any(map(is_structured, jax.tree.leaves(params, is_leaf=is_structured))):
+        raise ValueError("params are already factorised or adapted. Pass robustlr.densify(params) to start again.")
     usages = survey(apply_fn, params, inputs)
     by_path = {usage.path: usage for usage in usages}
     planned = plan(usages, rank, where)
@@ -137,10 +138,8 @@ def _choose(
         if layer.rank is not None and (usage := by_path[layer.path])
     }
     if not chosen:
-        reasons = [f"{layer.path}: {layer.reason}" for layer in planned]
-        listed = "; ".join(reasons[:6] + ["..."] * (len(reasons) > 6)) or "params holds no kernel"
         raise ValueError(
-            f"No kernel was factorised ({listed}). Lower the rank, or choose kernels with `where`; "
+            f"No kernel was factorised ({reasons_for(planned)}). Lower the rank, or choose kernels with `where`; "
             "robustlr.layers lists them all."
         )
     return usages, chosen

@@ -120,6 +120,12 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
     return [decide(usage) for usage in kernels]
 
 
+def reasons_for(layers: Sequence[Layer]) -> str:
+    """Why the first few stay dense, for an error message."""
+    reasons = [f"{layer.path}: {layer.reason}" for layer in layers]
+    return "; ".join(reasons[:6] + ["..."] * (len(reasons) > 6)) or "params holds no kernel"
+
+
 def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = None) -> Layer:
     layout, size = usage.layout, math.prod(usage.shape)
     pairs = list(zip(usage.sites, usage.positions, strict=True))

@@ -1,0 +1,51 @@
+"""The rows of one source or of several sites, text or arrays, before they are divided."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from robustlr.data import _load
+from robustlr.data._npz import data_files
+from robustlr.data._tables import table_kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Columns of one length.
+
+    Attributes:
+        task: `"classification"`, `"multiple-choice"` or `"language-model"`.
+        columns: `part`, `site`, and whichever apply of `x`, `text`, `pair`, `choices`, `label`, `client` and `stratum`.
+            Labels are text, and `part` is `train`, `validation` or `test`.
+        bounds: As in `Dataset`.
+    """
+
+    task: str
+    columns: dict[str, np.ndarray]
+    bounds: tuple[float, float] | None = None
+
+    def __len__(self) -> int:
+        return len(self.columns["part"])
+
+    def take(self, index: np.ndarray) -> "Pool":
+        return dataclasses.replace(self, columns={name: column[index] for name, column in self.columns.items()})
+
+
+def table_files(source: str) -> list[tuple[Path, set[str]]]:
+    """The tables of a file or a folder, each with the parts that its name tells."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return data_files(path, lambda file: table_kind(file) is not None)
+    return [(path, set())] if path.exists() and table_kind(path) else []
+
+
+def array_pool(sources: Sequence[str]) -> Pool:
+    sited = [(site, shard) for site, source in enumerate(sources) for shard in _load.read(source)]
+    shards = _load.checked_together([shard for _, shard in sited])
+    (inputs, bounds), (labels, classes) = _load.common_inputs(shards), _load.class_indices(shards)
+    sizes = [len(x) for x in inputs]
+    columns = {"x": np.concatenate(inputs), "label": np.array(classes)[np.concatenate(labels)]}
+    columns |= {"part": np.repeat(_load.meanings([shard.part for shard in shards]), sizes)}
+    return Pool("classification", columns | {"site": np.repeat([site for site, _ in sited], sizes)}, bounds)

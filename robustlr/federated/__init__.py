@@ -1,0 +1,9 @@
+"""Federated training as pure functions: who holds which rows, who takes part, and the steps of a round."""
+
+from robustlr.federated._federation import Federation
+from robustlr.federated._fedlrt import FeDLRT
+from robustlr.federated._message import Message
+from robustlr.federated._population import partition, schedule
+from robustlr.federated._rules import Rule
+
+__all__ = ["FeDLRT", "Federation", "Message", "Rule", "partition", "schedule"]

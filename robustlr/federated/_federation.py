@@ -1,0 +1,168 @@
+"""Federated training of adapters: the client's step and the server's, which share only their messages."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import check_choice, check_integer, check_trainable
+from robustlr._linalg import orthonormalize, precise
+from robustlr._tree import PyTree, replace_leaves
+from robustlr.federated._message import Gradient, Message, descend, gathered, mean, restricted
+from robustlr.federated._rules import RULES, Round, Rule
+from robustlr.privacy._gradient import ExampleLoss
+from robustlr.weights._adapters import LoRA, adapters_in
+from robustlr.weights._structured import is_structured
+from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
+
+
+class Federation:
+    """Rounds of federated LoRA. All methods but `init` are pure, and run under `jit`.
+
+    Every party holds `params`, the common start, which never changes. A round is `client_step` on each chosen client
+    and then `server_step`. A client needs only the newest message, whatever rounds it has missed.
+
+    Args:
+        rule: `"fedsvd"` (Lee et al., 2025), the name of a baseline or a variant, or a `Rule`.
+        also: A regular expression for plain parameters that are trained and averaged too, such as a head.
+        period: The rule goes beyond averaging in every round whose number is a multiple of this; with 0, never.
+        warmup: And only after this many rounds.
+    """
+
+    def __init__(
+        self, rule: str | Rule = "fedsvd", *, also: str | None = None, period: int = 1, warmup: int = 0
+    ) -> None:
+        if not isinstance(rule, Rule):
+            check_choice("rule", rule, RULES)
+        check_integer("period", period, low=0)
+        check_integer("warmup", warmup, low=0)
+        self._rule = rule if isinstance(rule, Rule) else RULES[rule]
+        self._also, self._period, self._warmup = also, period, warmup
+
+    def init(self, params: PyTree) -> tuple[PyTree, Message]:
+        """The common start and the first message, from what `robustlr.adapt` returned."""
+        check_trainable(params)
+        if not (adapters := adapters_in(params)) and self._rule.sends:
+            raise ValueError("params have no adapters. Add them with robustlr.adapt; for factors, use FeDLRT.")
+        if "base" in self._rule.sends and any(is_structured(w.base) for w in adapters.values()):
+            raise ValueError("This rule changes the bases, which must be plain kernels. Adapt densify(params).")
+        params = replace_leaves(params, {path: self._rule.start(w) for path, w in adapters.items()}, is_structured)
+        self._requested(params, 0)
+        arrays = self._packed(params, adapters_in(params)) | plain_leaves(params, self._also)
+        return params, Message(arrays, jnp.zeros((), jnp.int32))
+
+    def exchanges(self, steps: int) -> tuple[int, ...]:
+        """The gradients that a client computes in each exchange of a round: what a ledger must be charged."""
+        return (steps,)
+
+    @precise
+    def model(self, params: PyTree, message: Message) -> PyTree:
+        """The parameters that `message` describes."""
+        arrays = dict(message.arrays)
+        if "O" in self._rule.sends:
+            adapters = adapters_in(params)
+            bases = _by_shape(lambda A: orthonormalize(A.T), {path: w.A for path, w in adapters.items()})
+            arrays |= {f"{path}/A": arrays.pop(f"{path}/O") @ bases[path].T for path in adapters}
+        return combine(params, arrays)
+
+    def client_step(
+        self,
+        key: jax.Array,
+        params: PyTree,
+        message: Message,
+        loss_fn: ExampleLoss,
+        gradient: Gradient,
+        optimizer: optax.GradientTransformation,
+        *,
+        steps: int,
+        previous: Leaves | None = None,
+    ) -> tuple[Leaves, Any]:
+        """Trains on one client's data, from a fresh optimizer state.
+
+        Args:
+            key: New for each client and message, and secret if the gradient is to be private.
+            params, message: The common start, and the server's newest message.
+            loss_fn: `loss_fn(params, example, key)`, on the whole model.
+            gradient: `gradient(key, loss_fn, trained)` gives a gradient and any figures: `privacy.gradient`, with
+                this client's data and terms bound.
+            optimizer: Any Optax transform.
+            steps: How many to take.
+            previous: This client's update in the round's last exchange. Only `FeDLRT` has several.
+
+        Returns:
+            The update to send, and the steps' stacked figures, which stay with the client.
+        """
+        model = self.model(params, message)
+        loss = restricted(loss_fn, model)
+        trained = self._requested(model, message.phase)
+        return descend(key, lambda key, trained: gradient(key, loss, trained), trained, optimizer, steps)
+
+    @precise
+    def server_step(
+        self, key: jax.Array, params: PyTree, message: Message, updates: Sequence[Leaves] | Leaves, weights: Any = None
+    ) -> Message:
+        """The next message, from the clients' `updates` and their `weights`: usually their rows, by default equal.
+
+        The updates are a list, or one update with a leading axis of clients. The step only post-processes them, so
+        it costs no privacy and `key` need not be secret.
+        """
+        rule, before = self._rule, self.model(params, message)
+        stacked, weights = gathered(updates, weights, list(self._requested(before, message.phase)))
+        model = combine(before, {path: mean(arrays, weights) for path, arrays in stacked.items()})
+        adapters, number = adapters_in(model), message.round + 1
+        if rule.finish is not None and self._period:
+            keys = jax.random.split(key, len(adapters))
+            jobs = {
+                path: (keys[index], w, stacked.get(f"{path}/B", w.B), stacked.get(f"{path}/A", w.A))
+                for index, (path, w) in enumerate(adapters.items())
+            }
+            finish = functools.partial(self._finish, number, rule.trains[message.phase], weights)
+            adapters = _by_shape(finish, jobs)
+        arrays = self._packed(params, adapters) | plain_leaves(model, self._also)
+        return Message(arrays, number, (message.phase + 1) % len(rule.trains))
+
+    def _finish(self, number: jax.Array, trained: str, weights: jax.Array, job: Any) -> LoRA:
+        key, adapter, Bs, As = job
+
+        def product() -> jax.Array:
+            B, A = (jnp.broadcast_to(factor, (len(weights), *factor.shape[-2:])) for factor in (Bs, As))
+            return jnp.einsum("kor,kri->oi", weights.astype(B.dtype)[:, None, None] * B, A)
+
+        assert self._rule.finish is not None
+        earlier = (number - 1) // self._period - self._warmup // self._period
+        finished = self._rule.finish(adapter, Round(key, trained, product, earlier))
+        due = (number % self._period == 0) & (number > self._warmup)
+        parts = ["A" if part == "O" else part for part in self._rule.sends]
+        chosen = {part: jnp.where(due, getattr(finished, part), getattr(adapter, part)) for part in parts}
+        return dataclasses.replace(adapter, **chosen)
+
+    def _requested(self, params: PyTree, phase: int) -> Leaves:
+        return trainable(params, parts=self._rule.trains[phase], also=self._also)
+
+    @precise
+    def _packed(self, start: PyTree, adapters: dict[str, LoRA]) -> Leaves:
+        parts = [part for part in self._rule.sends if part != "O"]
+        arrays = {f"{path}/{part}": getattr(w, part) for path, w in adapters.items() for part in parts}
+        if "O" in self._rule.sends:
+            pairs = {path: (adapters[path].A, w.A) for path, w in adapters_in(start).items()}
+            coordinates = _by_shape(lambda pair: pair[0] @ orthonormalize(pair[1].T), pairs)
+            arrays |= {f"{path}/O": array for path, array in coordinates.items()}
+        return arrays
+
+
+def _by_shape(fn: Callable[[Any], Any], items: dict[str, PyTree]) -> dict[str, Any]:
+    """`fn` of each item, traced once for all items that are alike."""
+    groups = defaultdict(list)
+    for path, item in items.items():
+        leaves, structure = jax.tree.flatten(item)
+        groups[structure, *((leaf.shape, leaf.dtype) for leaf in leaves)].append(path)
+    results: dict[str, Any] = {}
+    for paths in groups.values():
+        out = jax.vmap(fn)(jax.tree.map(lambda *leaves: jnp.stack(leaves), *(items[path] for path in paths)))
+        results |= {path: jax.tree.map(lambda x, index=index: x[index], out) for index, path in enumerate(paths)}
+    return results

@@ -1,0 +1,77 @@
+"""What passes between the server and its clients, and what both kinds of federation do with it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from robustlr._checks import check_integer, is_concrete
+from robustlr._tree import PyTree
+from robustlr.privacy._gradient import ExampleLoss
+from robustlr.weights._trainable import Leaves, combine
+
+Gradient = Callable[[jax.Array, ExampleLoss, Leaves], tuple[Leaves, Any]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Message:
+    """All that the server sends, and its whole state. With the common start, it gives the model.
+
+    Attributes:
+        arrays: By path.
+        round: The rounds that are complete.
+        phase: Which of the method's requests this is, such as to train B or A.
+    """
+
+    arrays: Leaves
+    round: jax.Array
+    phase: int = dataclasses.field(default=0, metadata={"static": True})
+
+
+def restricted(loss_fn: ExampleLoss, params: PyTree) -> ExampleLoss:
+    """`loss_fn` as a function of some of the leaves of `params`."""
+    return lambda trained, example, key: loss_fn(combine(params, trained), example, key)
+
+
+def descend(
+    key: jax.Array,
+    gradient: Callable[[jax.Array, Leaves], tuple[Leaves, Any]],
+    trained: Leaves,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+) -> tuple[Leaves, Any]:
+    """Local steps from a fresh optimizer state, and their stacked figures. One that is not finite changes nothing."""
+    check_integer("steps", steps)
+
+    def step(carry: Any, key: jax.Array) -> tuple[Any, Any]:
+        trained, state = carry
+        grads, info = gradient(key, trained)
+        updates, state = optimizer.update(optax.tree.cast_like(grads, trained), state, trained)
+        finite = jnp.isfinite(optax.tree.norm(grads))
+        return optax.tree.where(finite, (optax.apply_updates(trained, updates), state), carry), info
+
+    (trained, _), infos = jax.lax.scan(step, (trained, optimizer.init(trained)), jax.random.split(key, steps))
+    return trained, infos
+
+
+def gathered(updates: Sequence[Leaves] | Leaves, weights: Any, expected: Sequence[str]) -> tuple[Leaves, jax.Array]:
+    """The updates with a leading axis of clients, and weights that sum to 1."""
+    each = [updates] if isinstance(updates, Mapping) else updates
+    if not each or any(not isinstance(update, Mapping) or set(update) != set(expected) for update in each):
+        raise ValueError("updates must be a list of what client_step returned first for this message, and not empty.")
+    stacked = updates if isinstance(updates, Mapping) else jax.tree.map(lambda *arrays: jnp.stack(arrays), *updates)
+    count = len(stacked[expected[0]])
+    weights = np.ones(count) if weights is None else weights
+    if jnp.shape(jnp.asarray(weights)) != (count,) or (is_concrete(weights) and not min(weights) >= 0 < sum(weights)):
+        raise ValueError(f"weights must be {count} numbers, none negative and not all 0; got {weights}.")
+    weights = jnp.asarray(weights, float)
+    return stacked, weights / weights.sum()
+
+
+def mean(stacked: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.tensordot(weights, stacked, 1, precision="highest").astype(stacked.dtype)

@@ -1,0 +1,74 @@
+"""What the text encoders and decoders share."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+Tokens = dict[str, jax.Array]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))),  # `jax.nn.gelu` takes the slower erfc.
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A checkpoint's sizes and settings. `family` is `"bert"`, `"roberta"` or `"llama"`."""
+
+    family: str
+    vocabulary: int
+    width: int
+    hidden: int
+    depth: int
+    heads: int
+    shared_heads: int
+    head_width: int
+    positions: int
+    types: int
+    padding_id: int
+    activation: str
+    norm_epsilon: float
+    dropout: float
+    attention_dropout: float
+    rope_base: float
+    attention_bias: bool
+    mlp_bias: bool
+    tied: bool
+
+    @property
+    def most_tokens(self) -> int:
+        return self.positions - (self.padding_id + 1 if self.family == "roberta" else 0)
+
+
+class Dropout:
+    """The dropout of one call, with a new mask each time. Without a key it drops nothing."""
+
+    def __init__(self, key: jax.Array | None) -> None:
+        self._key, self._count = key, itertools.count()
+
+    def __call__(self, x: jax.Array, rate: float) -> jax.Array:
+        if self._key is None or not rate:
+            return x
+        kept = jax.random.bernoulli(jax.random.fold_in(self._key, next(self._count)), 1 - rate, x.shape)
+        return jnp.where(kept, x / (1 - rate), 0)
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array, drop: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Attention on `[batch, tokens, heads, width]`, where `k` and `v` may have fewer heads; the heads are then joined.
+
+    `allowed` is `[batch, tokens or 1, tokens]`. A token that may see none stays finite.
+    """
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+    weights = jax.nn.softmax(jnp.where(allowed[:, None], scores, jnp.finfo(scores.dtype).min))
+    return jnp.einsum("bhqk,bkhd->bqhd", drop(weights), v).reshape(*q.shape[:2], -1)

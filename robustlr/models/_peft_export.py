@@ -1,0 +1,125 @@
+"""Writes a text model's adapters as a folder that PEFT loads."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from robustlr._tree import PyTree, named_leaves
+from robustlr.models._text import TextModel
+from robustlr.models._transformer import PREFIXES, module_name, tensor_name
+from robustlr.weights._adapters import DoRA, LoRA, base_matrix
+from robustlr.weights._structured import densify, is_structured
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OWN_CONFIG, OWN_HEAD = "robustlr.json", "head.safetensors"
+WRAPPER = "base_model.model."
+TASKS = {"stock": "SEQ_CLS", "language-model": "CAUSAL_LM", "mean": "FEATURE_EXTRACTION", "none": "FEATURE_EXTRACTION"}
+
+
+class _Change(NamedTuple):
+    B: np.ndarray
+    A: np.ndarray
+    scale: float
+    magnitude: np.ndarray | None
+
+
+def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTree, *, dropout: float = 0.0) -> None:
+    """Writes how `params` differ from the pretrained model, as a PEFT adapter. The folder appears whole or not at all.
+
+    The stock head is part of the adapter, for transformers' `AutoModelForSequenceClassification`. With the head
+    `"mean"` the adapter is for `AutoModel`, and head.safetensors holds that layer's `weight` and `bias`. Where a base
+    has changed, as under PiSSA or FLoRA, the whole difference is factorised at the rank that it has.
+
+    Args:
+        folder: It must not exist.
+        model: As `load_text_model` or `load_adapter` gave it.
+        params: Its parameters, after `robustlr.adapt` and any training.
+        dropout: Recorded for further training in PEFT.
+    """
+    folder, family = Path(folder).expanduser(), model._architecture.family
+    if folder.exists():
+        raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
+    leaves, originals = named_leaves(params, is_structured), named_leaves(model.params, is_structured)
+    if leaves.keys() != originals.keys():
+        raise ValueError("params must be all of this model's parameters. Join trained ones with robustlr.combine.")
+    head = {path: densify(leaves.pop(path)) for path in originals if path.startswith("head/")}
+    head = {path: np.asarray(leaf).T for path, leaf in head.items()}
+    prefix = "" if TASKS[model.head] == "FEATURE_EXTRACTION" else PREFIXES[family]
+    changes = {
+        module_name(family, path, prefix): change
+        for path, leaf in leaves.items()
+        if (change := _change(path, leaf, originals[path]))
+    }
+    if not changes or len({change.magnitude is None for change in changes.values()}) > 1:
+        raise ValueError("params must have adapters, all LoRA or all DoRA. Add them with robustlr.adapt.")
+
+    rank, first = max(len(change.A) for change in changes.values()), next(iter(changes.values()))
+    tensors = {}
+    for name, (B, A, scale, magnitude) in changes.items():
+        tensors[f"{name}.lora_A.weight"] = np.pad(A, [(0, rank - len(A)), (0, 0)])
+        tensors[f"{name}.lora_B.weight"] = np.pad(B, [(0, 0), (0, rank - len(A))]) * (scale / first.scale)
+        tensors |= {} if magnitude is None else {f"{name}.lora_magnitude_vector": magnitude}
+    stock = {tensor_name(family, path, prefix): tensor for path, tensor in head.items() if model.head == "stock"}
+    alpha = first.scale * rank
+    config = {
+        "peft_type": "LORA",
+        "task_type": TASKS[model.head],
+        "base_model_name_or_path": os.path.abspath(model.source) if os.path.isdir(model.source) else model.source,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": dropout,
+        "use_dora": first.magnitude is not None,
+        "target_modules": sorted(changes),
+        "modules_to_save": sorted({name.split(".")[0] for name in stock}) or None,
+        "bias": "none",
+        "fan_in_fan_out": False,
+    }
+    files: dict[str, dict[str, Any]] = {
+        CONFIG: config,
+        WEIGHTS: {WRAPPER + name: tensor for name, tensor in (tensors | stock).items()},
+        OWN_CONFIG: {"format_version": FORMAT_VERSION, "head": model.head, "classes": model.classes},
+    }
+    if model.head == "mean":
+        files[OWN_HEAD] = {"weight": head["head/output/kernel"], "bias": head["head/output/bias"]}
+    _write(folder, files)
+
+
+def _change(path: str, leaf: Any, original: Any) -> _Change | None:
+    original = original.base if isinstance(original, LoRA) else original
+    if not is_structured(leaf) and (leaf is original or np.array_equal(leaf, original)):
+        return None
+    if not path.endswith("/kernel"):
+        raise ValueError(f"{path!r} has changed, but an adapter holds only changes to kernels, and the head.")
+    magnitude = np.asarray(leaf.magnitude) if isinstance(leaf, DoRA) else None
+    if not isinstance(leaf, LoRA):
+        return _difference(np.asarray(densify(leaf), float).T, original, magnitude)
+    B, A = np.asarray(leaf.B), np.asarray(leaf.A)
+    if not is_structured(leaf.base) and np.array_equal(leaf.base, original):
+        return _Change(B, A, float(leaf.scale), magnitude)
+    return _difference(np.asarray(base_matrix(leaf), float) + leaf.scale * B.astype(float) @ A, original, magnitude)
+
+
+def _difference(matrix: np.ndarray, original: Any, magnitude: np.ndarray | None) -> _Change:
+    """Keeps every direction that stands above the rounding of the float32 kernel."""
+    left, values, right_t = np.linalg.svd(matrix - np.asarray(original, float).T, full_matrices=False)
+    rank = max(np.count_nonzero(values > np.finfo(np.float32).eps * np.linalg.norm(matrix)), 1)
+    return _Change(left[:, :rank] * values[:rank], right_t[:rank], 1.0, magnitude)
+
+
+def _write(folder: Path, files: dict[str, dict[str, Any]]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+        (partial := Path(scratch, "adapter")).mkdir()
+        for name, content in files.items():
+            if name.endswith(".json"):
+                (partial / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            else:
+                arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in content.items()}
+                (partial / name).write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
+        partial.rename(folder)

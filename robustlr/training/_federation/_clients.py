@@ -1,0 +1,86 @@
+"""Runs a round's clients side by side, on all local devices."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from robustlr import privacy
+from robustlr._tree import PyTree
+from robustlr.federated import Message
+from robustlr.training._federation._plan import Plan
+from robustlr.weights._adapters import adapter_dropout
+from robustlr.weights._trainable import Leaves
+
+_MOST_THREADS = 8
+
+
+class Job(NamedTuple):
+    """One client's part in one exchange."""
+
+    client: int
+    key: jax.Array
+    noise_multiplier: float
+    previous: Leaves | None
+
+
+class Clients:
+    """Each device holds the model and the rows once, however many clients there are. One program serves them all."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._longest = plan, max(plan.sizes)
+        self._devices = jax.local_devices()[: plan.config.per_round]
+        microbatch, lengths = plan.task.batching(plan.arrays["train"])
+        self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
+        self._step = jax.jit(functools.partial(_step, plan, microbatch))
+        # One client's small products keep a CPU's cores less busy than several clients do.
+        on_cpu = self._devices[0].platform == "cpu"
+        self._threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS) if on_cpu else len(self._devices)
+
+    def run(self, message: Message, learning_rate: float, jobs: Sequence[Job]) -> list[tuple[Leaves, Any]]:
+        """Each client's update and figures, on the host."""
+
+        def work(place: int, job: Job) -> Any:
+            device, rows = place % len(self._devices), self._plan.clients[job.client]
+            padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
+            terms = np.array([self._plan.rates[job.client], job.noise_multiplier, learning_rate], np.float32)
+            sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
+            return jax.device_get(self._step(*self._held[device], *sent))
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(work, range(len(jobs)), jobs))
+
+
+def _step(
+    plan: Plan,
+    microbatch: Any,
+    params: PyTree,
+    data: PyTree,
+    lengths: jax.Array | None,
+    key: jax.Array,
+    message: Message,
+    previous: Leaves | None,
+    rows: jax.Array,
+    terms: jax.Array,
+) -> tuple[Leaves, Any]:
+    config, (rate, noise, learning_rate) = plan.config, terms
+    optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
+    private: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise}
+    if plan.ledger is None:
+        optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer)
+        private = {"clip": None, "noise_multiplier": 0}
+    gradient: Callable[..., Any] = functools.partial(
+        privacy.gradient, data=data, rows=rows, sample_rate=rate, microbatch=microbatch, lengths=lengths, **private
+    )
+
+    def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
+        adapter_key, model_key = jax.random.split(key)
+        return plan.task.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
+
+    steps = config.local_steps
+    return plan.federation.client_step(key, params, message, loss, gradient, optimizer, steps=steps, previous=previous)

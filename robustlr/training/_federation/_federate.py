@@ -1,0 +1,94 @@
+"""A federated run from its options to its report."""
+
+import dataclasses
+import functools
+import json
+import os
+from typing import Any
+
+import jax
+
+from robustlr.training._federation import _page
+from robustlr.training._federation._config import FederateConfig
+from robustlr.training._federation._plan import Plan, make_plan
+from robustlr.training._federation._report import make_report
+from robustlr.training._federation._rounds import Keys, Meter, run_rounds
+from robustlr.training._folder import RunFolder
+from robustlr.training._guarantee import Guarantee, Secret
+from robustlr.training._progress import Progress
+from robustlr.training._wording import budget
+
+
+def federate(
+    config: FederateConfig, out: str | os.PathLike[str], *, secret: str | bytes | None = None, progress: bool = True
+) -> dict[str, Any]:
+    """Trains with all clients in this one job, and writes the run folder: `robustlr federate` in Python.
+
+    The same call again resumes an interrupted run, and returns a finished one's report. For text,
+    `models.load_adapter` gives the model from the folder's `adapter`; otherwise `load` does.
+
+    Args:
+        config: The options.
+        out: The run folder: new, empty, or made by the same options and data.
+        secret: Decides the batches and the noise under a budget, and is never stored. By default it is the variable
+            ROBUSTLR_SECRET or, as it should be, new from the operating system. Whoever knows it can remove the noise.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The contents of report.json.
+
+    Raises:
+        ValueError: For a mistake in the options, the data or the folder. Nothing has been written then.
+        FloatingPointError: If the weights become non-finite.
+    """
+    if not isinstance(config, FederateConfig):
+        raise TypeError(f"config must be a robustlr.training.FederateConfig, got {type(config).__name__}.")
+    folder, source = RunFolder(out, "federate"), Secret(secret) if config.epsilon else None
+    folder.check_is_ours(config)
+    given, stored = _options(config), folder.read_json("run.json")
+    if stored and stored["given"] == given:  # Its defaults stay those that it began with.
+        config = FederateConfig(**stored["config"] | {"data": config.data})
+    plan = make_plan(config)
+    with folder.locked():
+        folder.check_is_ours(plan.config, plan.digest)
+        if folder.read_json("run.json") is None:
+            description = plan.task.description | {"data": plan.task.description["data"] | {"sha256": plan.digest}}
+            head = {"command": "federate", "config": dataclasses.asdict(plan.config), "given": given}
+            folder.write_json("run.json", head | description)
+        if not all((folder.path / name).exists() for name in (plan.task.product, "report.html", "report.json")):
+            _finish(plan, folder, _keys(plan, source), Progress(progress))
+        report = folder.read_json("report.json")
+    assert report is not None
+    return report
+
+
+def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> None:
+    config, sizes, meter = plan.config, plan.sizes, Meter(plan)
+    guarantee = Guarantee(folder, plan.ledger) if plan.ledger else None
+    progress.say(
+        f"{config.model} with {config.method}: {len(sizes):,} clients hold {min(sizes):,} to {max(sizes):,} rows, and "
+        f"{config.per_round} take {config.local_steps} steps in each of {config.rounds} rounds."
+    )
+    if guarantee:
+        progress.say(
+            f"Each row gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. The held-out rows and the "
+            "clients' sizes count as public."
+        )
+    message, history = run_rounds(plan, folder, guarantee, keys, meter, progress)
+    if not (product := folder.path / plan.task.product).exists():
+        plan.task.export(product, plan.federation.model(plan.params, message))
+    report = make_report(plan, message, history, guarantee, meter)
+    folder.write("report.html", _page.render(report, history))
+    folder.write_json("report.json", report)
+
+
+def _keys(plan: Plan, secret: Secret | None) -> Keys:
+    if secret is None:
+        return lambda *numbers: functools.reduce(jax.random.fold_in, numbers, plan.key("clients"))
+    return functools.partial(secret.key, _options(plan.config), plan.digest)
+
+
+def _options(config: FederateConfig) -> dict[str, Any]:
+    """Those that are set, as JSON reads them back. The data may move."""
+    options = dataclasses.asdict(config).items()
+    return json.loads(json.dumps({name: value for name, value in options if value is not None and name != "data"}))

@@ -1,0 +1,151 @@
+"""Turns options into a federated run that is ready to start. Every mistake in them is found here."""
+
+import dataclasses
+import math
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr import federated, privacy
+from robustlr._tree import PyTree
+from robustlr.data._dataset import Dataset, Split
+from robustlr.models._architectures import read_architecture
+from robustlr.models._zoo import is_pretrained
+from robustlr.training import _network
+from robustlr.training._config import default_model
+from robustlr.training._federation import _rows
+from robustlr.training._federation._config import FederateConfig, with_defaults
+from robustlr.training._federation._tasks import Arrays, ArrayTask, Task, TextTask
+from robustlr.training._options import filled
+from robustlr.weights._adapt import adapt
+from robustlr.weights._factorize import factorize, initialize
+
+_ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
+_MOST_EXACT_RATES = 32  # Beyond this many clients, rates are rounded down, so that they share their calibrations.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything that a federated run is made of. `config` has every choice made.
+
+    Attributes:
+        params, first: The common start, and the first message.
+        arrays: The encoded `train`, `validation` and `test` rows.
+        clients: Each one's training rows.
+        schedule: The clients of each round.
+        rates: Each one's sample rate.
+        ledger: The empty one; None without privacy.
+        label_counts: By client, if they may be recorded.
+    """
+
+    config: Any
+    task: Task
+    federation: federated.Federation | federated.FeDLRT
+    params: PyTree
+    first: federated.Message
+    arrays: dict[str, Arrays]
+    clients: list[np.ndarray]
+    schedule: np.ndarray
+    rates: list[float]
+    ledger: privacy.Ledger | None
+    digest: str
+    label_counts: list[dict[str, int]] | None
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(rows) for rows in self.clients]
+
+    @property
+    def open(self) -> bool:
+        """Whether figures of the training rows may be recorded."""
+        return self.ledger is None or bool(self.config.unprotected)
+
+    def key(self, purpose: str) -> jax.Array:
+        return _key(self.config.seed, purpose)
+
+
+def make_plan(given: FederateConfig) -> Plan:
+    rows = _rows.read_rows(given)
+    owners = _rows.own_clients(given, rows.train)
+    name = given.model or _default_model(rows)
+    pretrained = rows.is_text or (not _network.is_import_path(name) and is_pretrained(name))
+    decoder = rows.is_text and read_architecture(name).family == "llama"
+    config: Any = with_defaults(
+        filled(given, {"model": name}),
+        text=rows.is_text,
+        pretrained=pretrained,
+        clients=_rows.count_clients(given, owners),
+    )
+    clients = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
+    schedule = federated.schedule(
+        _key(config.seed, "schedule"),
+        clients=len(clients),
+        per_round=config.per_round,
+        rounds=config.rounds,
+        balanced=config.sampling == "balanced",
+    )
+    key = _key(config.seed, "model")
+    task = (
+        TextTask(key, config, rows, decoder=decoder)
+        if rows.is_text
+        else ArrayTask(key, config, rows, pretrained=pretrained)
+    )
+    arrays = {part: task.encode(getattr(rows, part), training=part == "train") for part in ("train", "validation")}
+    arrays["test"] = arrays["validation"] if rows.test is rows.validation else task.encode(rows.test, training=False)
+    federation = _federation(config, task, pretrained)
+    params, first = federation.init(_start(config, task, arrays["validation"], pretrained))
+
+    sizes, ledger, counts = [len(own) for own in clients], None, None
+    rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
+    if config.epsilon:
+        steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
+        terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
+        ledger = privacy.Ledger.plan(sample_rates=rates, steps=steps.tolist(), **terms)
+    if rows.classes and (config.no_privacy or config.unprotected):
+        counts = [dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients]
+    digest = rows.digest(sizes, private=ledger is not None)
+    return Plan(config, task, federation, params, first, arrays, clients, schedule, rates, ledger, digest, counts)
+
+
+def _default_model(rows: _rows.Rows) -> str:
+    if rows.is_text:
+        return _ENCODER if rows.train.task == "classification" else _DECODER
+    split = Split(rows.test.columns["x"], np.zeros(len(rows.test), np.int32))
+    return default_model(Dataset(split, split, split, rows.classes, rows.test.bounds))
+
+
+def _federation(config: Any, task: Task, pretrained: bool) -> federated.Federation | federated.FeDLRT:
+    head = task.head if config.train_head else None
+    if config.method == "head-only" and head is None:
+        raise ValueError("--method head-only needs a head to train, which this task or --no-train-head rules out.")
+    if config.method == "dense":
+        return federated.Federation("head-only", also=task.everything)
+    if config.method == "fedlrt":
+        options = {name: getattr(config, name) for name in ("beta", "tolerance", "correction")}
+        return federated.FeDLRT(also=head if pretrained else task.everything, **options)
+    rule = "ffa-lora" if config.method == "public-subspace" else config.method
+    return federated.Federation(rule, also=head, period=config.period or 0, warmup=config.period_warmup or 0)
+
+
+def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
+    """Only public rows calibrate."""
+    if config.method == "dense":
+        return task.params
+    sample, key = task.sample(public), _key(config.seed, "adapters")
+    model = task.apply, task.params, jax.tree.map(lambda x: x[:1], sample)
+    options = {"rank": config.rank, "where": config.targets or task.targets}
+    if config.method == "fedlrt":
+        return factorize(*model, calibration=(sample,), **options) if pretrained else initialize(key, *model, **options)
+    calibration = (sample,) if config.method == "public-subspace" else None
+    return adapt(key, *model, alpha=config.alpha, dora=bool(config.dora), calibration=calibration, **options)
+
+
+def _rate(wanted: float, *, exact: bool) -> float:
+    return min(wanted if exact else 2 ** (math.floor(2 * math.log2(wanted)) / 2), 1.0)
+
+
+def _key(seed: int, purpose: str) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(np.uint32(seed)), _PURPOSES.index(purpose))

@@ -1,0 +1,127 @@
+"""Keeps a run's word on privacy: its secret, and its ledger on disk."""
+
+import dataclasses
+import hmac
+import json
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr.privacy import Account, Ledger
+from robustlr.training._folder import RunFolder
+
+LEDGER = "ledger.json"
+SECRET_VARIABLE = "ROBUSTLR_SECRET"
+_SHORTEST_SECRET = 16
+
+
+class Secret:
+    """The source of batches and noise. It lives in this process alone."""
+
+    def __init__(self, given: str | bytes | None) -> None:
+        given = os.environ.get(SECRET_VARIABLE) if given is None else given
+        if given is not None and (not isinstance(given, str | bytes) or len(given) < _SHORTEST_SECRET):
+            raise ValueError(
+                f"The secret, or {SECRET_VARIABLE}, must be text or bytes of at least {_SHORTEST_SECRET} random "
+                "characters. Leave it out to draw one from the operating system."
+            )
+        self._bytes = secrets.token_bytes(32) if given is None else os.fsencode(given)
+
+    def key(self, *labels: Any) -> jax.Array:
+        """A key that tells nothing about those of other labels."""
+        digest = hmac.digest(self._bytes, json.dumps(labels).encode(), "sha256")
+        return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(digest[:8], np.uint32)), impl="threefry2x32")
+
+
+class Guarantee:
+    """A run's ledger. It only ever grows, whatever happens to the checkpoints.
+
+    Attributes:
+        released: The rounds or steps that have been charged, and so may have been seen.
+    """
+
+    def __init__(self, folder: RunFolder, planned: Ledger) -> None:
+        self._folder, self.ledger, self.released = folder, planned, 0
+        path = folder.path / LEDGER
+        if path.exists():
+            try:
+                stored: Any = json.loads(path.read_text(encoding="utf-8"))
+                accounts = tuple(Account(**account) for account in stored["accounts"])
+                self.ledger = Ledger(stored["epsilon"], stored["delta"], stored["accountant"], accounts)
+                self.released = int(stored["released"])
+            except (ValueError, KeyError, TypeError):
+                raise self._broken("is damaged") from None
+            folder.read_json(LEDGER)  # Refuses a later format.
+            if _terms(self.ledger) != _terms(planned):
+                raise self._broken("belongs to another run")
+        elif any(entry.name != "run.json" and entry.name[0] != "." for entry in folder.path.iterdir()):
+            raise self._broken("is missing")
+        else:
+            self._write()
+
+    def resume(self, checkpointed: int) -> int:
+        """Where to go on. What was charged after the checkpoint is lost, and stays counted."""
+        if checkpointed > self.released:
+            raise self._broken("is older than the checkpoints")
+        return self.released
+
+    def charge(self, clients: Iterable[int], steps: int, released: int) -> None:
+        """Returns once the charge is on disk. Only then may anything of those steps be shown or stored."""
+        self.ledger, self.released = self.ledger.charge(clients, steps), released
+        self._write()
+
+    def report(self, sizes: Sequence[int], public: list[str], not_private: list[str]) -> dict[str, Any]:
+        """The `privacy` of report.json."""
+        ledger, spent = self.ledger, self.ledger.spent()
+        return {
+            "epsilon": max(spent),
+            "delta": ledger.delta,
+            "unit": "row",
+            "budget": ledger.epsilon,
+            "accountant": ledger.accountant,
+            "clients": [
+                {"rows": int(size), "epsilon": epsilon, **dataclasses.asdict(account)}
+                for size, epsilon, account in zip(sizes, spent, ledger.accounts, strict=True)
+            ],
+            "public": public,
+            "not_private": not_private,
+        }
+
+    def _write(self) -> None:
+        self._folder.write_json(LEDGER, {"released": self.released, **dataclasses.asdict(self.ledger)})
+        if os.name == "posix":  # The renaming too must outlast a power cut.
+            descriptor = os.open(self._folder.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _broken(self, problem: str) -> ValueError:
+        return ValueError(
+            f"The ledger {str(self._folder.path / LEDGER)!r} {problem}, so what this run has spent is unknown. Put "
+            "the right one back. A new --out starts again, and spends another budget on the same rows."
+        )
+
+
+def needs_public_rows(source: str) -> ValueError:
+    return ValueError(
+        f"--epsilon protects every training row, and {source!r} has no public ones to measure on. Add a dev or test "
+        "part that may be public, or pass --public-split to declare a random fifth of the rows public."
+    )
+
+
+def check_classes_are_public(private: Iterable[Any], public: Iterable[Any]) -> None:
+    if hidden := set(private) - set(public):
+        raise ValueError(
+            f"The label {str(min(hidden))!r} is in training rows only, so the list of classes would give them away. "
+            "Add a public dev or test row with it, an invented one if need be, or remove those rows."
+        )
+
+
+def _terms(ledger: Ledger) -> Any:
+    return ledger.epsilon, ledger.delta, [(account.sample_rate, account.limit) for account in ledger.accounts]

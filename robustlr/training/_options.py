@@ -1,0 +1,84 @@
+"""Declares and checks the fields of a command's options, each of which is also a flag."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.privacy._accounting import ACCOUNTANTS
+
+T = TypeVar("T")
+
+PRIVATE_ONLY = "delta", "accountant", "public_split", "unprotected"
+PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
+
+
+def option(kind: type, text: str, default: Any = None, **limits: Any) -> Any:
+    """`tuple` is the kind of a set of radii. With `many=True`, the field is a tuple of its kind."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacyOptions:
+    """What `train` and `federate` share."""
+
+    epsilon: float | None = option(float, "train with differential privacy, within this budget", positive=True)
+    delta: float | None = option(float, "the guarantee's delta (default: 1e-5)", low=1e-12, below=1)
+    accountant: str | None = option(str, "how epsilon is bounded (default: pld)", choices=ACCOUNTANTS)
+    public_split: bool | None = option(bool, "declare the rows that a random split holds out to be public")
+    unprotected: bool | None = option(
+        bool, "also record training losses, times and label counts, which are NOT private"
+    )
+    microbatch: int | None = option(int, "how many examples' own gradients are held at once; lower it to save memory")
+
+
+def check_fields(config: Any) -> None:
+    """Checks each field of a frozen dataclass, and converts it to its kind."""
+    for field in dataclasses.fields(config):
+        value, limits = getattr(config, field.name), dict(field.metadata)
+        if value is None and field.default is None:
+            continue
+        if limits.pop("many", False):
+            values = value if isinstance(value, tuple | list) and value else [value]
+            value = tuple(_checked(flag(field.name), each, **limits) for each in values)
+        else:
+            value = _checked(flag(field.name), value, **limits)
+        object.__setattr__(config, field.name, value)
+    if config.seed >= 2**32:
+        raise ValueError(f"--seed must be below 2^32, got {config.seed}.")
+
+
+def refuse(config: Any, names: Iterable[str], reason: str) -> None:
+    """Raises if any of these options is given."""
+    for name in names:
+        if getattr(config, name) is not None:
+            raise ValueError(f"{flag(name)} {reason}")
+
+
+def filled(config: T, defaults: dict[str, Any]) -> T:
+    missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    return dataclasses.replace(config, **missing)  # type: ignore[type-var]
+
+
+def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = None, **limits: Any) -> Any:
+    if choices:
+        check_choice(name, value, choices)
+    elif kind is int:
+        check_integer(name, value, **limits)
+    elif kind is float:
+        check_number(name, value, **limits)
+    elif kind is tuple:
+        radii = value if isinstance(value, tuple | list) else [value]
+        for radius in radii:
+            check_number(name, radius)
+        return tuple(sorted(set(map(float, radii))))
+    elif isinstance(value, os.PathLike) and kind is str:
+        return os.fspath(value)
+    elif not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {value!r}.")
+    return kind(value)

@@ -1,0 +1,90 @@
+"""What `train --epsilon` does differently: its data, its ledger and its step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr import data, privacy
+from robustlr._tree import PyTree
+from robustlr.data import _load
+from robustlr.data._dataset import as_inputs, fingerprint, public_view
+from robustlr.training._augment import augment
+from robustlr.training._devices import Devices
+from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
+from robustlr.training._step import TrainState
+from robustlr.weights._lowrank import freeze_bases
+
+
+def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
+    """A run's data. Under a budget, no row is held out unless it has been declared public."""
+    if config.get("epsilon") is None:
+        return data.load(source, validation=config["validation"], seed=config["seed"])
+    shards, may_split = _load.read(source), config["public_split"] or source == "digits"
+    if not may_split and not {"test", "dev"} & {shard.part for shard in shards}:
+        raise needs_public_rows(source)
+    dataset = _load.divided(source, shards, config["validation"] if may_split else 0, config["seed"])
+    held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
+    if all(shard.classes is None for shard in shards):
+        check_classes_are_public(dataset.classes, (dataset.classes[label] for label in held))
+    return dataset
+
+
+def data_digest(dataset: data.Dataset, config: Mapping[str, Any]) -> str:
+    """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
+    if config.get("epsilon") is None:
+        return fingerprint(dataset)
+    return f"{fingerprint(public_view(dataset))}+{len(dataset.train)}"
+
+
+def plan_ledger(config: Any, rows: int, steps: int) -> privacy.Ledger:
+    terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
+    return privacy.Ledger.plan(sample_rates=[config.batch_size / rows], steps=[steps], **terms)
+
+
+def make_private_step(
+    infer: Callable[[PyTree, PyTree, jax.Array], jax.Array],
+    optimizer: optax.GradientTransformation,
+    config: Any,
+    account: privacy.Account,
+    devices: Devices,
+) -> Callable[..., TrainState]:
+    """As `make_step`, but `x` and `y` are all training rows, and `key` is secret.
+
+    The model runs in inference mode, so that BatchNorm neither mixes examples nor records them.
+    """
+    transform = optax.with_extra_args_support(optimizer)
+    gradient = functools.partial(
+        privacy.gradient,
+        sample_rate=account.sample_rate,
+        clip=config.clip,
+        noise_multiplier=account.noise_multiplier,
+        microbatch=devices.count * -(-(config.microbatch or 16 * devices.count) // devices.count),
+        sharding=devices.divided,
+    )
+
+    def step(
+        state: TrainState, key: jax.Array, index: int, x: jax.Array, y: jax.Array, basis_gradients: bool
+    ) -> TrainState:
+        def loss(params: PyTree, example: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
+            inputs = as_inputs(augment(key, example[0][None], config.augment))
+            logits = infer(params if basis_gradients else freeze_bases(params), state.model_state, inputs)
+            return optax.softmax_cross_entropy_with_integer_labels(logits[0].astype(jnp.float32), example[1])
+
+        grads, info = gradient(jax.random.fold_in(key, index), loss, state.params, (x, y))
+        updates, optimizer_state = transform.update(
+            optax.tree.cast_like(grads, state.params),
+            state.optimizer_state,
+            state.params,
+            basis_gradients=basis_gradients,
+        )
+        tally = dataclasses.replace(state.tally, taken=state.tally.taken + 1)
+        if config.unprotected:  # The tally is checkpointed.
+            tally = dataclasses.replace(tally, loss=tally.loss + info.loss / config.batch_size)
+        return TrainState(optax.apply_updates(state.params, updates), state.model_state, optimizer_state, tally)
+
+    return jax.jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=devices.replicated)

@@ -1,0 +1,135 @@
+"""Puts adapters on a model's kernels."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._checks import check_choice, check_integer, check_number, check_trainable
+from robustlr._linalg import orthonormalize, precise, widen
+from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
+from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
+from robustlr.weights._calibration import calibration_inputs
+from robustlr.weights._layers import Where, plan, reasons_for
+from robustlr.weights._rewriter import intercept
+from robustlr.weights._site import Site
+from robustlr.weights._structured import densify, is_structured
+from robustlr.weights._survey import Usage, survey
+
+
+def adapt(
+    key: jax.Array,
+    apply_fn: Callable[..., Any],
+    params: PyTree,
+    *inputs: Any,
+    rank: int,
+    alpha: float | None = None,
+    where: Where = None,
+    start: str = "kaiming",
+    dora: bool = False,
+    calibration: Any = None,
+) -> PyTree:
+    """Replaces kernels by `LoRA` or `DoRA` weights that compute the same. Run the result with `factored`.
+
+    `trainable` picks out what to train, and `densify` merges the adapters into their kernels.
+
+    Args:
+        key: A random key, for A.
+        apply_fn, params, inputs, where: As in `factorize`. Kernels that are already factorised may be adapted too.
+        rank: r. A kernel with fewer inputs gets as many as it has.
+        alpha: The addition is scaled by alpha / rank; by default by 1.
+        start: With `"kaiming"`, B is zero and A uniform within 1 / sqrt(d_in), as in PEFT. `"orthonormal"` makes
+            those rows orthonormal. `"pissa"` (Meng et al., 2024) moves each kernel's leading singular directions
+            from the base into the adapter.
+        dora: Whether to make `DoRA` weights.
+        calibration: Real inputs, as in `factorize`. A then holds the leading directions of each kernel's inputs,
+            and so gives them away: under differential privacy, use public data.
+    """
+    check_trainable(params)
+    check_integer("rank", rank)
+    check_number("alpha", rank if alpha is None else alpha, positive=True)
+    check_choice("start", start, STARTS)
+    if calibration is not None and start == "pissa":
+        raise ValueError("Pass start='pissa' or calibration, not both: each decides A.")
+    if adapters_in(params):
+        raise ValueError("params already have adapters. Pass robustlr.densify(params) to merge them and start again.")
+    usages = {usage.path: usage for usage in survey(apply_fn, params, inputs)}
+    layers = plan(list(usages.values()), None, where)
+    if not (chosen := [layer.path for layer in layers if layer.reason is None]):
+        raise ValueError(f"No kernel was adapted ({reasons_for(layers)}). Choose kernels with `where`.")
+
+    leaves, scale = named_leaves(params, is_structured), 1.0 if alpha is None else float(alpha) / rank
+    adapters = {
+        path: _fresh(jax.random.fold_in(key, index), leaves[path], usages[path], rank, scale, dora)
+        for index, path in enumerate(chosen)
+    }
+    if calibration is not None:
+        moments = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), adapters)
+        adapters = {path: _along(adapter, moments[path]) for path, adapter in adapters.items()}
+    return replace_leaves(params, {path: STARTS[start](adapter) for path, adapter in adapters.items()}, is_structured)
+
+
+def orthonormal(adapter: LoRA) -> LoRA:
+    """The adapter with orthonormal rows of the same span in A. It computes the same only while B is zero."""
+    return dataclasses.replace(adapter, A=orthonormalize(adapter.A.T).T)
+
+
+@jax.jit
+@precise
+def pissa(adapter: LoRA) -> LoRA:
+    """A fresh adapter whose product is its kernel's best approximation. The base keeps the rest."""
+    if is_structured(adapter.base):
+        raise ValueError("PiSSA changes the base, which must be a plain kernel. Use robustlr.densify(params).")
+    matrix = base_matrix(adapter)
+    rank = min(len(adapter.A), len(matrix))
+    left, values, right_t = jnp.linalg.svd(matrix, full_matrices=False)
+    roots = jnp.sqrt(values[:rank] / adapter.scale)
+    B, A = left[:, :rank] * roots, roots[:, None] * right_t[:rank]
+    return dataclasses.replace(adapter, base=as_base(adapter, matrix - adapter.scale * B @ A), A=A, B=B)
+
+
+STARTS: dict[str, Callable[[LoRA], LoRA]] = {"kaiming": lambda w: w, "orthonormal": orthonormal, "pissa": pissa}
+
+
+def kaiming(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, -1, 1) / math.sqrt(shape[-1])
+
+
+def _fresh(key: jax.Array, base: Any, usage: Usage, rank: int, scale: float, dora: bool) -> LoRA:
+    layout, dtype = usage.layout, jnp.promote_types(usage.dtype, jnp.float32)
+    d_in = math.prod(layout.window) * layout.n_in
+    rank = min(rank, d_in)
+    A, B = kaiming(key, (rank, d_in), dtype), jnp.zeros((layout.n_out, rank), dtype)
+    adapter = LoRA(base, A, B, scale=scale, _layout=layout)
+    if not dora:
+        return adapter
+    return DoRA(base, A, B, jnp.linalg.norm(base_matrix(adapter), axis=1), scale=scale, _layout=layout)
+
+
+def _along(adapter: LoRA, moment: jax.Array) -> LoRA:
+    directions = jnp.linalg.eigh(moment)[1][:, ::-1]
+    return dataclasses.replace(adapter, A=directions[:, : len(adapter.A)].T.astype(adapter.A.dtype))
+
+
+def _input_moments(
+    apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any], paths: Collection[str]
+) -> dict[str, jax.Array]:
+    """The uncentred second moment of each kernel's inputs, at its first use."""
+
+    def measure(params: PyTree, *inputs: Any) -> dict[str, jax.Array]:
+        moments: dict[str, jax.Array] = {}
+
+        def record(site: Site, x: jax.Array, weight: Any) -> None:
+            if site.path is not None and site.path in paths and site.path not in moments:
+                if site.repeats > 1:
+                    raise ValueError(f"calibration cannot see the inputs of {site.path!r}, which is inside a scan.")
+                rows = site.patches(widen(x))
+                moments[site.path] = jnp.matmul(rows.T, rows, precision="highest")
+
+        intercept(apply_fn, record, keep_remat=False)(densify(params), *inputs)
+        return moments
+
+    return over_arrays(jax.jit, measure, params, *inputs)
