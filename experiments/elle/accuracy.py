@@ -12,6 +12,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from experiments.arguments import chosen_studies, data_sources
 from experiments.elle import plots
 from experiments.elle.studies import SCALES, Study
 from experiments.elle.trials import Record, Trial, attack_name, carry_out
@@ -31,27 +32,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tables-only", action="store_true", help="train nothing")
     parser.add_argument("--out", type=Path, default=Path("runs/elle"))
     arguments = parser.parse_args(argv)
-    known = SCALES[arguments.scale]()
-    if unknown := set(arguments.studies or ()) - set(known):
-        parser.error(f"--studies must be among {', '.join(known)}; got {', '.join(sorted(unknown))}")
-    studies = {name: known[name] for name in arguments.studies or known}
-    needed = {trial.dataset for study in studies.values() for trial in study.trials}
-    sources = {"digits": "digits"}
-    for entry in arguments.data:
-        name, named, path = entry.partition("=")
-        sources |= {name: path} if named else dict.fromkeys(needed if len(needed) == 1 else (), entry)
-    if missing := sorted(needed - set(sources)):
-        parser.error(f"--data must say where the data is: {' '.join(f'{name}=PATH' for name in missing)}")
-
-    retain_freed_memory()
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    for name, study in studies.items():
-        try:
+    try:
+        studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
+        sources = data_sources(arguments.data, {trial.dataset for study in studies.values() for trial in study.trials})
+        retain_freed_memory()
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
                 records = [carry_out(trial, sources[trial.dataset], arguments.out, work=work) for trial in study.trials]
-        except ValueError as error:
-            parser.error(str(error))
-        _publish(arguments.out / name, study, records)
+            _publish(arguments.out / name, study, records)
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:

@@ -73,7 +73,8 @@ def _cpu() -> dict[str, Study]:
         _arm("rs-fgsm", epochs=20, method="robust-dlrt", compression=0.8),
     ]
     sweep = [name + penalty for name in ("fgsm", "n-fgsm") for penalty in ("", " + elle", " + elle-a")]
-    twins = [_arm(_DEFAULT), _arm(_DEFAULT, method="robust-dlrt", compression=0.8)]
+    twins = [_arm("rs-fgsm", method="dlrt", compression=0.8), _arm("rs-fgsm")]
+    wide = _MNIST | {"eps": 0.33, "width": 2, "epochs": 24, "keep": "best"}
 
     def overfitting(dataset: str, base: Options, repeated: list[str]) -> list[Trial]:
         once = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
@@ -87,10 +88,10 @@ def _cpu() -> dict[str, Study]:
         "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
         "twins": Study(
-            "A dense and a low-rank model after 20 epochs. Wong et al. publish 98.50% clean and 82.93% under "
-            "AutoAttack for this network after 10 epochs of RS-FGSM, on all 10,000 test images, with Adam at 0.005 "
-            "and no warm-up of the radius.",
-            _grid("mnist", _MNIST | {"epochs": 20}, twins, ("standard", 1000)),
+            "A low-rank and a dense model, trained for 24 epochs at 0.33 and attacked at 0.3. Wong et al. publish "
+            "98.50% clean and 82.93% under AutoAttack, on all 10,000 test images, for a network half as wide after 10 "
+            "epochs of RS-FGSM at 0.3.",
+            [dataclasses.replace(trial, attack_eps=0.3) for trial in _grid("mnist", wide, twins, ("standard", 1000))],
         ),
     }
 

@@ -28,12 +28,14 @@ class Trial:
         label: Its row in the table, which the trials that differ only in seed share.
         options: For `training.Config`.
         attack: The ensemble and the number of test images. None keeps the test split out of the record.
+        attack_eps: The radius of that attack, if it is not the one that was trained at.
     """
 
     dataset: str
     label: str
     options: dict[str, Any]
     attack: tuple[str, int] | None
+    attack_eps: float | None = None
 
     def config(self, source: str) -> training.Config:
         return training.Config(data=source, attack_examples=0, **self.options)
@@ -87,7 +89,7 @@ def _work(trial: Trial, config: training.Config, settings: Record, run: Path, pa
         "test": {},
     }
     if trial.attack:
-        ((row,),) = training.evaluate_runs(run, ensemble=trial.attack[0], limit=trial.attack[1])
+        ((row,),) = training.evaluate_runs(run, eps=trial.attack_eps, ensemble=trial.attack[0], limit=trial.attack[1])
         warnings = [finding["name"] for finding in row["warnings"]]
         record["test"]["clean"] = report["clean_accuracy"]
         record["test"][attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}

@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
-from experiments.speed.workloads import Workload, make_batch
-
 # glibc hands large blocks back to the system when they are freed, so every step pays for fresh pages.
 ALLOCATORS = {
     "default": {},
@@ -22,11 +20,12 @@ ALLOCATORS = {
 
 
 def measure(
-    cases: Mapping[str, int], workload: Workload, *, allocator: str, rounds: int, source: str | None, package: str
+    cases: Mapping[str, int], workload: Any, *, allocator: str, rounds: int, source: str | None, package: str
 ) -> dict[str, dict[str, Any]]:
     """For each case, the milliseconds per step in every round, the start-up time and the peak memory.
 
-    `cases` gives the steps in one timing of each. The `package` has the modules `ours` and `peers`, which prepare them.
+    `cases` gives the steps in one timing of each. The `package` has the modules `ours` and `peers`, which prepare them
+    on what `workload.batch_of(source)` gives.
     """
     environment = {**ALLOCATORS[allocator], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     results: dict[str, dict[str, Any]] = {}
@@ -50,7 +49,7 @@ def peak_host_bytes() -> int:
 
 
 @contextlib.contextmanager
-def _worker(package: str, case: str, workload: Workload, source: str | None) -> Iterator[Connection]:
+def _worker(package: str, case: str, workload: Any, source: str | None) -> Iterator[Connection]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, package, case, workload, source))
@@ -63,10 +62,10 @@ def _worker(package: str, case: str, workload: Workload, source: str | None) -> 
         process.join()
 
 
-def _serve(connection: Connection, package: str, case: str, workload: Workload, source: str | None) -> None:
+def _serve(connection: Connection, package: str, case: str, workload: Any, source: str | None) -> None:
     peer = case.startswith(("torch", "tensorly"))
     side = importlib.import_module(f"{package}.{'peers' if peer else 'ours'}")
-    cycle = side.prepare(case, workload, *make_batch(workload, source))
+    cycle = side.prepare(case, workload, *workload.batch_of(source))
 
     def timed() -> float:
         start = time.perf_counter()

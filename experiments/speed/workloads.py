@@ -29,6 +29,20 @@ class Workload:
         c_in, c_out = (min(self.capacity, n // self.divisor) for n in (n_in, n_out))
         return (min(c_in, c_out),) * 2 if pointwise else (c_in, c_out)
 
+    def batch_of(self, source: str | None) -> tuple[np.ndarray, np.ndarray]:
+        """Channels-last images and labels: random, or the first of `source` resampled to this size."""
+        shape = (self.batch, self.pixels, self.pixels, 3)
+        if source is None:
+            rng = np.random.default_rng(0)
+            return rng.random(shape, np.float32), rng.integers(CLASSES, size=self.batch, dtype=np.int32)
+
+        from robustlr import data
+
+        train = data.load(source).train
+        batch = train.take(np.arange(self.batch) % len(train))
+        rows, columns = (np.arange(self.pixels) * n // self.pixels for n in batch.x.shape[1:3])
+        return np.broadcast_to(batch.inputs()[:, rows][:, :, columns], shape).copy(), batch.y % CLASSES
+
 
 SCALES = {
     "smoke": [Workload("vgg11", 32, 2, 4, 2)],
@@ -36,18 +50,3 @@ SCALES = {
     # The RobustDLRT paper's image sizes, batches and largest rank, on the same two networks.
     "paper": [Workload("vgg11", 32, 128, 200, 2), Workload("resnet18", 224, 256, 200, 2)],
 }
-
-
-def make_batch(workload: Workload, source: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Channels-last images and labels: random, or the first of `source` resampled to the workload's size."""
-    shape = (workload.batch, workload.pixels, workload.pixels, 3)
-    if source is None:
-        rng = np.random.default_rng(0)
-        return rng.random(shape, np.float32), rng.integers(CLASSES, size=workload.batch, dtype=np.int32)
-
-    from robustlr import data
-
-    train = data.load(source).train
-    batch = train.take(np.arange(workload.batch) % len(train))
-    rows, columns = (np.arange(workload.pixels) * n // workload.pixels for n in batch.x.shape[1:3])
-    return np.broadcast_to(batch.inputs()[:, rows][:, :, columns], shape).copy(), batch.y % CLASSES

@@ -29,7 +29,7 @@ _USUAL_NUMBERS = {"id", "idx", "index", "row"}
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Which columns mean what. None is left to the first table's names."""
+    """Which columns mean what. None is left to the first training table's names."""
 
     task: str | None = None
     text: tuple[str, ...] | None = None
@@ -49,8 +49,8 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
             tables.append(read_table(file))
             parts.append(min(named, default=None))
             sites.append(site)
-    task, roles = _roles(tables[0], wanted)
     sizes, meant = [len(table.rows) for table in tables], meanings(parts)
+    task, roles = _roles(tables[meant.index("train") if "train" in meant else 0], wanted)
     columns = {"part": np.repeat(meant, sizes), "site": np.repeat(sites, sizes)}
     for role, name in roles.items():
         columns[role] = np.empty(sum(sizes), object)

@@ -62,3 +62,13 @@ def misshapen(key, input_shape, num_classes):
 
 def noisy(key, input_shape, num_classes):
     return Noisy()
+
+
+def linear(key, input_shape, num_classes):
+    return nnx.Linear(input_shape[0], num_classes, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(key))
+
+
+def normalized(key, input_shape, num_classes):
+    rngs, flat = nnx.Rngs(key), lambda x: x.reshape(len(x), -1)
+    first = nnx.Conv(1, 8, (3, 3), 2, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu, flat
+    return nnx.Sequential(*first, nnx.Linear(128, 32, rngs=rngs), nnx.relu, nnx.Linear(32, num_classes, rngs=rngs))

@@ -12,7 +12,7 @@ from robustlr import federated, privacy
 from robustlr._tree import PyTree
 from robustlr.data._dataset import Dataset, Split
 from robustlr.models._architectures import read_architecture
-from robustlr.models._zoo import is_pretrained
+from robustlr.models._zoo import ZOO, is_pretrained
 from robustlr.training import _network
 from robustlr.training._config import default_model
 from robustlr.training._federation import _rows
@@ -71,7 +71,11 @@ def make_plan(given: FederateConfig) -> Plan:
     rows = _rows.read_rows(given)
     owners = _rows.own_clients(given, rows.train)
     name = given.model or _default_model(rows)
-    pretrained = rows.is_text or (not _network.is_import_path(name) and is_pretrained(name))
+    pretrained = not _network.is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
+    if rows.is_text and not pretrained:
+        raise ValueError(
+            f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {_ENCODER}; got {name!r}."
+        )
     decoder = rows.is_text and read_architecture(name).family == "llama"
     config: Any = with_defaults(
         filled(given, {"model": name}),

@@ -1,0 +1,177 @@
+"""Runs FedSVD and its rivals, and writes each study's table and its accuracy by round.
+
+    python -m experiments.fedsvd.accuracy --scale cpu --data sst2=SST-2/ --out runs/fedsvd
+
+The same command again resumes. Processes and hosts that share --out divide the runs among themselves. The data is
+public, so the runs record their times, and their noise comes from a fixed secret to be repeatable.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from experiments.arguments import chosen_studies, data_sources
+from experiments.fedsvd import tuning_split
+from experiments.fedsvd.studies import SCALES, Arm, Options, Study
+from experiments.tables import percentages, write_table
+from robustlr import training
+from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._federation._config import with_defaults
+from robustlr.training._folder import write_whole
+from robustlr.training._wording import budget
+
+Record = dict[str, Any]
+
+FORMAT_VERSION = 1
+HEADER = ["Data", "Method", "Epsilon", "Rate", "Seeds", "Validation %", "Test %", "Published %", "Drift", "Minutes"]
+_SECRET = "these rows are public"
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    sources: dict[str, str]
+    out: Path
+    work: bool
+
+    def record(self, dataset: str, options: Options, *, tuning: bool = False) -> Record | None:
+        """None if the run is unfinished, and either `work` is off or another process has it in hand."""
+        config = training.FederateConfig(unprotected=True if "epsilon" in options else None, **options)
+        config = with_defaults(config, text=True, pretrained=True, clients=config.clients or 6)
+        dataset, source = dataset + "-tuning" * tuning, self.sources[dataset]
+        settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+        settings["data"] = dataset
+        name = f"{dataset}-{config.method}-{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]}"
+        path, run = self.out / "records" / f"{name}.json", self.out / "runs" / name
+        if self.work and not path.exists():
+            for folder in (path.parent, run.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with filelock.FileLock(run.parent / f".{name}.lock", blocking=False):
+                    data = tuning_split.write(source, run.parent / dataset) if tuning else source
+                    write_whole(
+                        path,
+                        json.dumps(
+                            _measure(dataclasses.replace(config, data=(data,)), run) | {"config": settings}
+                        ).encode(),
+                    )
+            except filelock.Timeout:
+                return None
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def results(self, study: Study, arm: Arm) -> tuple[list[Record], list[Record]]:
+        """The finished runs that try the rates and, once all of those are, the finished seeds."""
+        tries = [
+            self.record(arm.dataset, arm.options | study.tuning | {"learning_rate": rate}, tuning=True)
+            for rate in study.rates
+        ]
+        tried, options = list(filter(None, tries)), arm.options
+        if len(tried) < len(tries):
+            return tried, []
+        if tried:
+            options = options | {"learning_rate": max(tried, key=lambda r: r["accuracy"])["config"]["learning_rate"]}
+        return tried, list(filter(None, (self.record(arm.dataset, options | {"seed": s}) for s in range(study.seeds))))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="folders with train and dev tables")
+    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
+    parser.add_argument("--tables-only", action="store_true", help="train nothing")
+    parser.add_argument("--out", type=Path, default=Path("runs/fedsvd"))
+    arguments = parser.parse_args(argv)
+    try:
+        studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
+        sources = data_sources(arguments.data, {arm.dataset for study in studies.values() for arm in study.arms})
+        retain_freed_memory()
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        for name, study in studies.items():
+            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+                results = [Runner(sources, arguments.out, work).results(study, arm) for arm in study.arms]
+            _publish(arguments.out / name, study, results)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def _measure(config: training.FederateConfig, run: Path) -> Record:
+    report = training.federate(config, run, secret=_SECRET)
+    rounds = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return {
+        "format_version": FORMAT_VERSION,
+        "accuracy": report["clean_accuracy"],
+        "curve": [
+            (row["round"], row["validation_accuracy"]) for row in rounds if row["validation_accuracy"] is not None
+        ],
+        "epsilon": report["privacy"] and report["privacy"]["epsilon"],
+        "drift": report["federation"]["row_space_drift"],
+        "lost_rounds": report["federation"]["lost_rounds"],
+        "training_seconds": report["training_seconds"],
+        "environment": report["environment"],
+    }
+
+
+def _publish(stem: Path, study: Study, results: list[tuple[list[Record], list[Record]]]) -> None:
+    finished = [(arm, records) for arm, (_, records) in zip(study.arms, results, strict=True) if records]
+    count = f"{sum(len(records) for _, records in finished)} of {study.seeds * len(study.arms)} runs are finished."
+    text = f"{study.description} {count}\n\n{write_table(stem, HEADER, [_row(*pair) for pair in finished])}"
+    if study.rates:
+        rows = [
+            [arm.label, f"{record['config']['learning_rate']:g}", percentages([record["accuracy"]])]
+            for arm, (tried, _) in zip(study.arms, results, strict=True)
+            for record in tried
+        ]
+        text += "\n" + write_table(
+            stem.with_name(f"{stem.name}-rates"), ["Method", "Rate", "Held-out training rows %"], rows
+        )
+    stem.with_suffix(".md").write_text(text, encoding="utf-8")
+    print(text)
+    if finished:
+        _plot(stem.with_suffix(".png"), finished)
+
+
+def _row(arm: Arm, records: list[Record]) -> list[str]:
+    first = records[0]
+    return [
+        arm.dataset,
+        arm.label,
+        "none" if first["epsilon"] is None else budget(max(record["epsilon"] for record in records)),
+        f"{first['config']['learning_rate']:g}",
+        str(len(records)),
+        percentages([record["curve"][-1][1] for record in records]),
+        percentages([record["accuracy"] for record in records]),
+        arm.published,
+        "" if first["drift"] is None else f"{statistics.mean(record['drift'] for record in records):.2f}",
+        f"{statistics.mean(record['training_seconds'] for record in records) / 60:.1f}",
+    ]
+
+
+def _plot(path: Path, finished: list[tuple[Arm, list[Record]]]) -> None:
+    datasets = list(dict.fromkeys(arm.dataset for arm, _ in finished))
+    figure = Figure(figsize=(5 * len(datasets), 3.6), layout="constrained")
+    panels = dict(zip(datasets, figure.subplots(1, len(datasets), squeeze=False)[0], strict=True))
+    for arm, records in finished:
+        rounds = sorted(set.intersection(*({number for number, _ in record["curve"]} for record in records)))
+        curves = np.array([[dict(record["curve"])[number] for number in rounds] for record in records])
+        panels[arm.dataset].plot(rounds, curves.mean(0), marker=".", label=arm.label)
+        panels[arm.dataset].fill_between(rounds, curves.min(0), curves.max(0), alpha=0.15)
+    for dataset, axes in panels.items():
+        axes.set(title=dataset, xlabel="round", ylabel="accuracy: mean and range over seeds")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    main()

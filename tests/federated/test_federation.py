@@ -1,0 +1,116 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import robustlr
+from robustlr.federated import Federation, Rule
+from robustlr.federated._rules import RULES
+from tests.federated.problems import RATE, WEIGHTS, X, Y, dense_params, loss, model, round_of
+from tests.helpers import KEY, assert_close, normal
+
+
+@functools.cache
+def adapted(dtype="float32"):
+    adapt = functools.partial(robustlr.adapt, KEY, model, rank=2, alpha=4, where="kernel")
+    return jax.device_get(jax.jit(adapt)(jax.tree.map(lambda w: w.astype(dtype), dense_params()), X[0]))
+
+
+def merged(adapter):
+    return np.asarray(adapter.base) + 2 * (np.asarray(adapter.B) @ np.asarray(adapter.A)).T
+
+
+def adapters(federation, rounds, dtype="float32"):
+    (params, message), run = federation.init(adapted(dtype)), round_of(federation)
+    for _ in range(rounds):
+        message, _ = run(params, message)
+        yield jax.device_get(jax.jit(federation.model)(params, message)["kernel"])
+
+
+def drift(first, last):
+    return np.abs(last.A - last.A @ np.linalg.pinv(first.A) @ first.A).max()
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_rule_but_fedavg_yields_the_weighted_mean_of_the_clients_kernels(name):
+    federation = Federation(name, also="head")
+    params, message = federation.init(adapted())
+    assert_close(merged(params["kernel"]), dense_params()["kernel"])
+    server, receive = jax.jit(federation.server_step), jax.jit(federation.model)
+    for number in range(2):
+        before = receive(params, message)
+        asked = robustlr.trainable(before, parts=RULES[name].trains[message.phase], also="head")
+        updates = [{path: normal(*a.shape, seed=2 * number + k) for path, a in asked.items()} for k in range(2)]
+        message = server(KEY, params, message, updates, 4 * WEIGHTS)
+        kernels, after = [merged(robustlr.combine(before, u)["kernel"]) for u in updates], receive(params, message)
+        error = np.abs(merged(after["kernel"]) - np.average(kernels, 0, WEIGHTS)).max()
+        assert error > 0.1 if name == "fedavg" else error < 1e-4
+        assert_close(after["head"], np.average([update["head"] for update in updates], 0, WEIGHTS))
+        A, B = np.asarray(after["kernel"].A), np.asarray(after["kernel"].B)
+        if name in ("fedsvd", "fedsvd-randomized", "fixed-orthonormal", "merge-redraw", "alternation"):
+            assert_close(B.T @ B if message.phase else A @ A.T, np.eye(2))
+        if name == "fedsvd-balanced":
+            assert_close(B.T @ B, A @ A.T)
+        if name in ("flora", "merge-redraw"):
+            assert not B.any()
+
+
+@pytest.mark.parametrize(("period", "warmup"), [(1, 0), (2, 2)])
+def test_under_sgd_fedsvd_equals_orthonormalising_once_and_never_moves_the_row_space(period, warmup):
+    with jax.enable_x64():
+        runs = [
+            adapters(Federation(name, period=period, warmup=warmup), 7, "float64")
+            for name in ("fedsvd", "orthonormalize-once")
+        ]
+        for number, (ours, once) in enumerate(zip(*runs, strict=True), 1):
+            assert_close(merged(ours), merged(once), 1e-10)
+            assert np.allclose(ours.A @ ours.A.T, np.eye(2)) == (number >= period + warmup)
+        assert drift(adapted("float64")["kernel"], ours) < 1e-10 and np.abs(ours.A - once.A).max() > 1e-3
+
+
+def test_alternation_moves_the_row_space():
+    assert drift(adapted()["kernel"], list(adapters(Federation("alternation"), 3))[-1]) > 0.01
+
+
+def test_a_client_rebuilds_a_from_r_by_r_coordinates_whatever_rounds_it_missed():
+    federation = Federation("fedsvd")
+    (params, message), run = federation.init(adapted()), round_of(federation)
+    A = params["kernel"].A
+    for _ in range(3):
+        message, updates = run(params, message)
+        _, A = robustlr.linalg.refactorize(np.average(updates["kernel/B"], 0, WEIGHTS), A)
+    assert {path: array.shape for path, array in message.arrays.items()} == {"kernel/B": (9, 2), "kernel/O": (2, 2)}
+    assert_close(Federation("fedsvd").model(adapted(), message)["kernel"].A, A)
+
+
+def test_one_client_is_centralised_training():
+    federation = Federation("fedavg", also="head")
+    (params, message), run = federation.init(adapted()), round_of(federation, weights=[1, 0])
+    trained = robustlr.trainable(params, also="head")
+    grad = jax.jit(jax.grad(lambda trained: loss(robustlr.combine(params, trained), (X[0], Y[0]))))
+    for _ in range(4):
+        trained = jax.tree.map(lambda p, g: p - RATE * g, trained, grad(trained))
+    assert_close(run(params, run(params, message)[0])[0].arrays, trained)
+
+
+def test_the_balanced_variant_keeps_its_directions_while_b_is_zero():
+    federation = Federation("fedsvd-balanced")
+    params, message = federation.init(adapted())
+    after = jax.jit(federation.server_step)(KEY, params, message, [{"kernel/B": np.zeros((9, 2), "float32")}])
+    assert_close(after.arrays, message.arrays)
+
+
+def test_mistakes_are_named():
+    federation = Federation()
+    params, message = federation.init(adapted())
+    update = {"kernel/B": message.arrays["kernel/B"]}
+    for call, text in [
+        (lambda: Federation("svd"), "rule must be one of fedsvd"),
+        (lambda: Rule(trains="AB"), "trains must be a tuple"),
+        (lambda: federation.init(dense_params()), "no adapters"),
+        (lambda: federation.server_step(KEY, params, message, [(update, ())]), "what client_step returned first"),
+        (lambda: federation.server_step(KEY, params, message, [update], [0]), "not all 0"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            call()

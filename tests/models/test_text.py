@@ -1,0 +1,93 @@
+import dataclasses
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import robustlr
+from robustlr import models
+from tests.helpers import KEY, assert_close, normal
+from tests.text import POSITIONS, checkpoint
+
+TEXTS = ["a very good film", "", "bad " * 500]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {family: checkpoint(root / family, family) for family in ("bert", "roberta", "llama")}
+
+
+def trained(model, **options):
+    adapt = functools.partial(robustlr.adapt, KEY, model.apply, rank=2, alpha=5, where="query|value", **options)
+    params = jax.jit(adapt)(model.params, model.tokenize(TEXTS))
+    leaves = robustlr.trainable(params, also=None if model.head == "language-model" else "^head/")
+    return robustlr.combine(
+        params, {path: np.asarray(a) + np.asarray(normal(*a.shape)) / 5 for path, a in leaves.items()}
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "options"),
+    [("bert", "mean", {"start": "pissa"}), ("roberta", "stock", {"dora": True}), ("llama", "stock", {})],
+)
+def test_an_adapter_comes_back_whole_and_padding_changes_nothing(folders, tmp_path, family, head, options):
+    model = models.load_text_model(KEY, folders[family], head=head, classes=["x", "y", "z"])
+    params = trained(model, **options)
+    models.save_adapter(tmp_path / "adapter", model, params)
+    loaded, expected = models.load_adapter(tmp_path / "adapter"), dataclasses.replace(model, params=params)(TEXTS)
+    assert_close(loaded(TEXTS[:1]), expected[:1])
+    assert np.isfinite(expected).all() and loaded.classes == ("x", "y", "z")
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == (4 if family == "bert" else 2)
+
+
+def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
+    bert, roberta, llama = (models.load_text_model(KEY, folder) for folder in folders.values())
+    assert bert.tokenize(TEXTS)["mask"].sum(1).tolist() == [6, 2, POSITIONS]
+    assert roberta.tokenize(TEXTS)["ids"].shape[1] == POSITIONS - 1
+    tokens = llama.tokenize(["the the the a film", ""], ["is good", "bad"], max_tokens=4)
+    assert tokens["ids"].tolist() == [[6, 7, 11, 4], [5, 0, 0, 0]] and tokens["types"][0].tolist() == [0, 0, 1, 1]
+    with pytest.raises(TypeError, match="list of strings"):
+        bert("one text")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("bert", {"model_type": "gpt2"}, "architecture 'gpt2'"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"num_hidden_layers": 2}, "encoder.layer.1.*missing"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling"),
+    ],
+)
+def test_an_unsupported_checkpoint_is_refused(tmp_path, family, changes, message):
+    with pytest.raises(ValueError, match=message):
+        models.load_text_model(KEY, checkpoint(tmp_path / "model", family, **changes))
+
+
+def test_an_adapters_settings_are_honoured_or_refused(folders, tmp_path):
+    model, folder = models.load_text_model(KEY, folders["llama"], head="language-model"), tmp_path / "adapter"
+    models.save_adapter(folder, model, trained(model))
+    config = json.loads((folder / "adapter_config.json").read_text())
+
+    def load(**changes):
+        (folder / "adapter_config.json").write_text(json.dumps(config | changes))
+        layer = models.load_adapter(folder).params["backbone"]["layers"][0]
+        return [layer[name]["kernel"].get_value().scale for name in ("query", "value")]
+
+    assert load(use_rslora=True, alpha_pattern={"v_proj": 1}, new_option=None) == pytest.approx(
+        [5 / 2**0.5, 1 / 2**0.5]
+    )
+    for changes, message in [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"new_option": True}, "new_option"),
+        ({"target_modules": ["q_proj"]}, "v_proj.lora_A.weight, which has no place"),
+        ({"target_modules": ".*[qkv]_proj"}, "k_proj.lora_A.weight.*missing"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(**changes)
+    shapes = {name: t.shape for name, t in safetensors.numpy.load_file(folder / "adapter_model.safetensors").items()}
+    assert shapes["base_model.model.model.layers.0.self_attn.v_proj.lora_B.weight"] == (8, 2)

@@ -1,0 +1,62 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robustlr import linalg
+from tests.helpers import KEY, assert_close, normal
+
+refactorize = jax.jit(linalg.refactorize)
+
+
+def assert_refactorized(before, after, tolerance=1e-5):
+    (B, A), (new_B, new_A) = (map(np.asarray, pair) for pair in (before, after))
+    assert_close(new_B @ new_A, B @ A, tolerance)
+    assert_close(new_A @ new_A.T, np.eye(len(A)), tolerance)
+    values = np.pad(np.linalg.svd(B @ A, compute_uv=False), (0, len(A)))[: len(A)]
+    assert_close(new_B.T @ new_B, np.diag(values**2), tolerance)
+    assert (new_A.max(1) >= -new_A.min(1)).all()
+
+
+def test_the_worked_example():
+    B, A = refactorize(np.array([[1, 2], [3, 4], [5, 6]]), np.array([[1, 0, 1], [0, 2, 1]]))
+    assert_close(A, np.array([[0.281889, 0.715239, 0.639509], [0.689996, -0.614265, 0.382863]]), 1e-5)
+    assert_close(B, np.array([[5.061372, -0.618478], [11.044142, -0.164096], [17.026912, 0.290285]]), 1e-5)
+
+
+@given(st.integers(0, 1000), st.floats(-3, 3))
+def test_it_is_the_svd_keeps_the_row_space_and_is_idempotent(seed, exponent):
+    B, A = 10**exponent * np.asarray(normal(11, 4, seed=seed)), np.asarray(normal(4, 7, seed=seed))
+    once = refactorize(B, A)
+    assert_refactorized((B, A), once)
+    assert_close(A @ once[1].T @ once[1], A)
+    assert_close(refactorize(*once), once, 1e-3)
+
+
+def test_float64_and_leading_axes():
+    with jax.enable_x64():
+        B, A = np.float64(normal(3, 11, 4)), np.float64(normal(3, 4, 7))
+        for *pair, new_B, new_A in zip(B, A, *refactorize(B, A), strict=True):
+            assert_refactorized(pair, (new_B, new_A), 1e-12)
+
+
+B, A = np.asarray(normal(11, 4)), np.asarray(normal(4, 7))
+
+
+@pytest.mark.parametrize(
+    "pair", [(0 * B, A), (B[:, [0] * 4], A), (B, A[[0, 0, 1, 1]]), (B, 0 * A), (B[:, :1], A[:1]), (B[:2], A)]
+)
+def test_degenerate_factors_stay_exact(pair):
+    assert_refactorized(pair, refactorize(*pair))
+
+
+@pytest.mark.parametrize(("rows", "iterations"), [(11, 0), (2, 2)])
+def test_the_randomized_variant_is_exact(rows, iterations):
+    result = jax.jit(lambda B, A: linalg.randomized_refactorize(KEY, B, A, iterations=iterations))(B[:rows], A)
+    assert_refactorized((B[:rows], A), result, 1e-4)
+
+
+def test_transposed_factors_are_refused():
+    with pytest.raises(ValueError, match=r"B must be \[d_out, r\]"):
+        linalg.refactorize(B.T, A.T)

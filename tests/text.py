@@ -1,0 +1,66 @@
+"""Tiny checkpoints in the format of transformers, and text that they can learn."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "a", "film", "plot", "very", "the", "is"]
+WIDTH, HIDDEN, POSITIONS = 16, 24, 20
+
+
+def _shapes(family):
+    if family == "llama":
+        sizes = {"self_attn.q": (16, 16), "self_attn.k": (8, 16), "self_attn.v": (8, 16), "self_attn.o": (16, 16)}
+        sizes |= {"mlp.gate": (HIDDEN, 16), "mlp.up": (HIDDEN, 16), "mlp.down": (16, HIDDEN)}
+        norms = "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
+        weights = {f"layers.0.{name}_proj": shape for name, shape in sizes.items()} | dict.fromkeys(norms, (16,))
+        return {f"model.{name}.weight": s for name, s in (weights | {"embed_tokens": (len(WORDS), 16)}).items()}
+    layer = dict.fromkeys([f"attention.self.{name}" for name in ("query", "key", "value")], (16, 16))
+    layer |= {"attention.output.dense": (16, 16), "intermediate.dense": (HIDDEN, 16), "output.dense": (16, HIDDEN)}
+    layer |= {"attention.output.LayerNorm": (16,), "output.LayerNorm": (16,)}
+    modules = {f"encoder.layer.0.{name}": shape for name, shape in layer.items()}
+    modules |= {"embeddings.LayerNorm": (16,)} | ({"pooler.dense": (16, 16)} if family == "bert" else {})
+    shapes = {
+        f"{name}.{kind}": s if kind == "weight" else s[:1] for name, s in modules.items() for kind in ("weight", "bias")
+    }
+    tables = {"word": len(WORDS), "position": POSITIONS, "token_type": 2 if family == "bert" else 1}
+    shapes |= {f"embeddings.{name}_embeddings.weight": (rows, 16) for name, rows in tables.items()}
+    return {f"{family}.{name}": shape for name, shape in shapes.items()}
+
+
+def checkpoint(folder, family="bert", **changes):
+    folder.mkdir(parents=True)
+    config = {"model_type": family, "vocab_size": len(WORDS), "hidden_size": WIDTH, "intermediate_size": HIDDEN}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": POSITIONS}
+    config |= {"pad_token_id": 0, "type_vocab_size": 2 if family == "bert" else 1}
+    config |= {"num_key_value_heads": 2, "tie_word_embeddings": True} if family == "llama" else {}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    rng = np.random.default_rng(0)
+    tensors = {
+        name: np.float32(rng.normal(size=shape) / 4 + ("norm.weight" in name.lower()))
+        for name, shape in _shapes(family).items()
+    }
+    (folder / "model.safetensors").write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    if family != "llama":
+        tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def reviews(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {"text": " ".join([*rng.choice(WORDS[6:], rng.integers(4)), *2 * [word]]), "label": word}
+        for word in np.resize(["good", "bad"], count).tolist()
+    ]
+
+
+def write_rows(folder, **parts):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in parts.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder

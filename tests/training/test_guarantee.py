@@ -1,0 +1,148 @@
+"""What a run with --epsilon promises, for `federate` and `train` alike."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from robustlr import training
+from robustlr.privacy import _gradient
+from robustlr.training import _storage
+from robustlr.training._folder import RunFolder
+
+SECRET, LINEAR = "not a secret at all", "tests.training.user_models:linear"
+CANARIES, GUESSES = 600, 200
+PLANTED = np.random.default_rng(0).random(CANARIES) < 0.5
+BOTH = pytest.mark.parametrize("command", ["federate", "train"])
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Each canary has a feature of its own, and is a training row or not by the toss of a coin."""
+    x, y = np.eye(CANARIES, dtype="float32"), np.arange(CANARIES) % 2
+    np.savez(tmp_path / "rows.npz", x_train=x[PLANTED], y_train=y[PLANTED], x_test=0 * x[:8], y_test=y[:8])
+    return tmp_path / "rows.npz"
+
+
+def run(command, data, out, secret=SECRET, **changes):
+    options = {"data": data, "model": LINEAR, "epsilon": 2, "delta": 1e-7, "batch_size": 272, "clip": 0.1}
+    options |= {"optimizer": "sgd", "learning_rate": 1, "schedule": "constant", "method": "dense", "accountant": "rdp"}
+    if command == "federate":
+        config = training.FederateConfig(**options | {"clients": 1, "rounds": 3, "local_steps": 1} | changes)
+    else:
+        config = training.Config(**options | {"epochs": 3, "attack_examples": 0, "weight_decay": 0} | changes)
+    return getattr(training, command)(config, out, secret=secret, progress=False)
+
+
+def kernel(out):
+    return _storage.read(out / "model").arrays["params/kernel"]
+
+
+def audited_epsilon(out):
+    """A lower bound at 95% from one run, by Steinke, Nasr and Jagielski (2023); delta's term is negligible here."""
+    order = np.argsort((kernel(out) @ [-1, 1]) * (2 * (np.arange(CANARIES) % 2) - 1))
+    right = np.sum(~PLANTED[order[: GUESSES // 2]]) + np.sum(PLANTED[order[-GUESSES // 2 :]])
+    return special.logit(stats.beta.ppf(0.05, right, GUESSES - right + 1))
+
+
+@BOTH
+def test_an_audit_stays_below_epsilon_and_catches_a_run_without_noise(command, data, tmp_path, monkeypatch):
+    report = run(command, data, tmp_path / "honest")
+    assert 0 < audited_epsilon(tmp_path / "honest") < report["privacy"]["epsilon"] <= 2
+    monkeypatch.setattr(_gradient, "_with_noise", lambda key, total, deviation: total)
+    run(command, data, tmp_path / "broken")
+    assert audited_epsilon(tmp_path / "broken") > 2
+
+
+@pytest.mark.cpu
+def test_clients_on_several_devices_each_add_the_noise_of_their_account(data, tmp_path):
+    report = run(
+        "federate", data, tmp_path / "run", clients=2, per_round=2, concentration=9, batch_size=50, local_steps=2
+    )
+    clients = report["privacy"]["clients"]
+    variance = sum(c["steps"] * (0.1 * c["noise_multiplier"] / c["sample_rate"] / PLANTED.sum()) ** 2 for c in clients)
+    assert kernel(tmp_path / "run")[~PLANTED].std() == pytest.approx(variance**0.5, rel=0.1)
+    assert report["environment"]["devices"].startswith("2 x") and [c["steps"] for c in clients] == [6, 6]
+
+
+@BOTH
+def test_without_its_signal_a_folder_says_nothing_about_the_rows(command, data, tmp_path, monkeypatch):
+    """With the clipped sums removed, other private rows must give the same files."""
+    noise = _gradient._with_noise
+    monkeypatch.setattr(
+        _gradient, "_with_noise", lambda key, total, d: noise(key, jax.tree.map(lambda g: 0 * g, total), d)
+    )
+    contents = []
+    for out in (tmp_path / "first", tmp_path / "second"):
+        run(command, data, out)
+        files = {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()}
+        stored = [_storage.read(path) for path in (out / "model", *sorted((out / "checkpoints").iterdir()))]
+        contents.append((files, [(c.notes, {name: a.tobytes() for name, a in c.arrays.items()}) for c in stored]))
+        assert not any(SECRET.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
+        arrays = dict(np.load(data))
+        np.savez(
+            data, **arrays | {"x_train": 3 * arrays["x_train"][::-1], "y_train": np.arange(PLANTED.sum()) % 3 // 2}
+        )
+    assert contents[0] == contents[1]
+
+
+@BOTH
+def test_a_restart_keeps_lost_work_counted_and_draws_a_new_key(command, data, tmp_path, monkeypatch):
+    save, out = RunFolder.save_checkpoint, tmp_path / "run"
+
+    def dying(folder, step, *rest):
+        assert json.loads((folder.path / "ledger.json").read_text())["released"] == step
+        if step == 2:
+            raise KeyboardInterrupt
+        save(folder, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "save_checkpoint", dying)
+        run(command, data, out, secret=None)
+    ledger = (out / "ledger.json").read_text()
+    for name, damage in {
+        "missing": None,
+        "damaged": "{",
+        "older": ledger.replace('"released": 2', '"released": 0'),
+    }.items():
+        (out / "ledger.json").unlink() if damage is None else (out / "ledger.json").write_text(damage)
+        with pytest.raises(ValueError, match=f"ledger .* is {name}"):
+            run(command, data, out)
+    (out / "ledger.json").write_text(ledger)
+
+    twin = shutil.copytree(out, tmp_path / "twin")
+    report, _ = (run(command, data, folder, secret=None) for folder in (out, twin))
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [row.get("round") or row["step"] for row in rows] == ([1, 3] if command == "federate" else [1, 2, 3])
+    assert report["privacy"]["clients"][0]["steps"] == 3 and 1.98 < report["privacy"]["epsilon"] <= 2
+    assert not np.allclose(kernel(out), kernel(twin))
+
+
+@BOTH
+def test_what_no_guarantee_covers_needs_a_flag(command, data, tmp_path):
+    report = run(command, data, tmp_path / "run", unprotected=True)
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    assert first["loss"] == pytest.approx(np.log(2), rel=0.1) and "training losses" in report["privacy"]["not_private"]
+    assert "NOT private" in (tmp_path / "run/report.html").read_text()
+
+    arrays = dict(np.load(data))
+    np.savez(tmp_path / "all.npz", x=arrays["x_train"], y=arrays["y_train"])
+    with pytest.raises(ValueError, match="--public-split"):
+        run(command, tmp_path / "all.npz", tmp_path / "other")
+    np.savez(data, **arrays | {"y_train": np.r_[7, arrays["y_train"][1:]]})
+    with pytest.raises(ValueError, match="'7' is in training rows only"):
+        run(command, data, tmp_path / "other")
+
+
+@pytest.mark.slow
+def test_low_rank_image_models_train_privately_with_batch_norm_frozen(tmp_path):
+    model = "tests.training.user_models:normalized"
+    config = training.Config(model=model, epsilon=6, epochs=8, rank=4, learning_rate=0.03, attack_examples=0)
+    report = training.train(config, tmp_path, secret=SECRET, progress=False)
+    statistics = [a for name, a in _storage.read(tmp_path / "model").arrays.items() if name.endswith("/mean")]
+    assert report["clean_accuracy"] > 0.5 and report["compression"]["rate"] > 0 and not np.any(statistics[0])
+    ((row,),) = training.evaluate_runs(tmp_path, ensemble="quick", limit=8, progress=False)
+    assert row["examples"] == 8 and "Privacy" in (tmp_path / "report.html").read_text()
