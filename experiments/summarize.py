@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _row(reports: list[dict[str, Any]]) -> list[str]:
-    config = reports[0]["config"]
+    config, seconds = reports[0]["config"], [report["training_seconds"] for report in reports]
     attacked = zip(
         *([r for r in report["robust_accuracy"] if r["attack"] == "pgd" and r["eps"]] for report in reports),
         strict=True,
@@ -61,7 +61,7 @@ def _row(reports: list[dict[str, Any]]) -> list[str]:
         f"{statistics.mean(report['compression']['parameters'] for report in reports):,.0f}",
         percentages([report["compression"]["rate"] for report in reports]),
         "; ".join(robust),
-        f"{statistics.mean(report['training_seconds'] for report in reports) / 60:.1f}",
+        "" if None in seconds else f"{statistics.mean(seconds) / 60:.1f}",  # A private run records no times.
     ]
 
 

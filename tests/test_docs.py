@@ -8,12 +8,13 @@ import shlex
 import pytest
 
 import robustlr
-from robustlr import data, models, objectives, training
+from robustlr import data, models, training
 from robustlr.cli._options import parser
 from robustlr.training._options import flag
 from tests.helpers import ROOT
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+CONFIGS = {"train": training.Config, "federate": training.FederateConfig}
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
@@ -27,18 +28,20 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 def test_every_command_has_valid_options():
     commands = re.findall(
-        r"^(?:\S*/)?robustlr ((?:train|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M
+        r"^(?:\S*/)?robustlr ((?:train|federate|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M
     )
     assert commands
     for line in commands:
         options = vars(parser().parse_args(shlex.split(line, comments=True)))
-        if options.pop("command") == "train":
-            training.Config(**{name: value for name, value in options.items() if name != "out"})
+        if config := CONFIGS.get(options.pop("command")):
+            config(**{name: value for name, value in options.items() if name != "out"})
 
 
 def test_every_flag_and_public_name_is_documented():
-    assert [f.name for f in dataclasses.fields(training.Config) if f"`{flag(f.name)}" not in PAGES["train.md"]] == []
-    modules = robustlr, robustlr.optim, robustlr.attacks, robustlr.regularizers, objectives, models, data, training
+    pages = PAGES["train.md"], PAGES["federated.md"] + PAGES["privacy.md"]
+    for config, text in zip(CONFIGS.values(), pages, strict=True):
+        assert [field.name for field in dataclasses.fields(config) if f"`{flag(field.name)}" not in text] == []
+    modules = [robustlr, models, data, training, *filter(inspect.ismodule, map(vars(robustlr).get, robustlr.__all__))]
     assert [
         name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", PAGES["api.md"])
     ] == []

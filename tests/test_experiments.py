@@ -8,10 +8,14 @@ import pytest
 from experiments import summarize
 from experiments.elle import studies
 from experiments.elle.accuracy import _publish, main
+from experiments.fedsvd import accuracy as fedsvd
+from experiments.fedsvd import hessian, tuning_split
+from experiments.fedsvd import studies as fedsvd_studies
 from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, training
 from robustlr.training._config import with_defaults
+from tests.text import checkpoint, reviews, write_rows
 
 
 def test_text_stays_text_in_every_format(tmp_path):
@@ -79,3 +83,41 @@ def test_the_elle_script_writes_its_tables_and_resumes_from_its_records_alone(tm
     with pytest.raises(SystemExit):
         main([*arguments, "--data", str(tmp_path / "other.npz")])
     assert "measured on other data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scale", fedsvd_studies.SCALES)
+def test_every_run_of_the_fedsvd_studies_has_valid_options(scale):
+    for study in fedsvd_studies.SCALES[scale]().values():
+        configs = {(arm.dataset, training.FederateConfig(**arm.options | study.tuning)) for arm in study.arms}
+        assert len(configs) == len(study.arms) > 0
+
+
+def test_a_held_out_sentence_takes_its_phrases_with_it():
+    texts = ["a b c d e f g h", "b c", "h", "a", "h i j", "i j", "a b c d e f g h"]
+    assert tuning_split.by_sentence(texts, 1) == ([2, 4, 5], [0])
+
+
+def test_the_hessians_condition_number_obeys_the_papers_bound():
+    x = np.random.default_rng(0).normal(size=(200, 20)) * np.arange(1, 21)
+    firsts = {}
+    for name, (start, refactorize) in hessian.methods(x).items():
+        figures = list(hessian.train(x, x[:, -1] > 0, start(0), refactorize, 4))
+        assert all(1 - 1e-9 <= condition <= bound * (1 + 1e-9) for condition, bound in figures)
+        firsts[name] = figures[0][0]
+    assert firsts["Whitened on the features"] == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
+    tiny = str(checkpoint(tmp_path / "model"))
+    monkeypatch.setitem(fedsvd_studies._MINILM, "model", tiny)
+    monkeypatch.setitem(hessian.SCALES, "smoke", (tiny, 64, 10, 1))
+    source = write_rows(tmp_path / "rows", train=reviews(64), dev=reviews(4))
+    arguments = ["--scale", "smoke", "--data", str(source), "--out", str(tmp_path)]
+    hessian.main(arguments)
+    fedsvd.main(arguments)
+    table = (tmp_path / "methods.md").read_text()
+    assert "1 of 1 runs" in table and "| FFA-LoRA |" in (tmp_path / "hessian.md").read_text()
+    monkeypatch.delattr(training, "federate")
+    fedsvd.main(arguments)
+    assert (tmp_path / "methods.md").read_text() == table

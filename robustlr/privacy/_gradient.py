@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from robustlr._checks import check_integer, check_number, check_trainable, is_concrete
 from robustlr._linalg import widen
@@ -34,6 +36,15 @@ class GradientInfo:
     nonfinite: jax.Array
 
 
+def secret_key() -> jax.Array:
+    """A key with all its 64 bits from the operating system; `jax.random.key(seed)` keeps only 32. Not under `jit`."""
+    return key_from_bytes(secrets.token_bytes(8))
+
+
+def key_from_bytes(entropy: bytes) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(entropy[:8], np.uint32)), impl="threefry2x32")
+
+
 def gradient(
     key: jax.Array,
     loss_fn: ExampleLoss,
@@ -55,8 +66,8 @@ def gradient(
     many microbatches as it needs, so its size causes no compilation and no row is dropped. An empty batch gives noise.
 
     Args:
-        key: New for each step, and SECRET: whoever knows it can subtract the noise. JAX's generator is not
-            cryptographic.
+        key: New for each step, and SECRET: whoever knows it can subtract the noise. Take it from `secret_key`.
+            JAX's generator is not cryptographic.
         loss_fn: `loss_fn(params, example, key)` gives one example's loss. The key is that example's, for dropout.
         params: What is trained. One norm covers all its leaves.
         data: All examples: arrays with a leading axis of rows.

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from robustlr.privacy import Account, Ledger
+from robustlr.privacy._gradient import key_from_bytes
 from robustlr.training._folder import RunFolder
 
 LEDGER = "ledger.json"
@@ -34,8 +33,7 @@ class Secret:
 
     def key(self, *labels: Any) -> jax.Array:
         """A key that tells nothing about those of other labels."""
-        digest = hmac.digest(self._bytes, json.dumps(labels).encode(), "sha256")
-        return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(digest[:8], np.uint32)), impl="threefry2x32")
+        return key_from_bytes(hmac.digest(self._bytes, json.dumps(labels).encode(), "sha256"))
 
 
 class Guarantee:

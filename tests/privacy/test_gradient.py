@@ -112,3 +112,8 @@ def test_every_example_has_its_own_key():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         privacy.gradient(KEY, **{"loss_fn": loss, "params": PARAMS, "data": (X, Y), "clip": 1.0} | WHOLE | options)
+
+
+def test_secret_keys_use_both_of_their_words():
+    first, second = (jax.random.key_data(privacy.secret_key()) for _ in range(2))
+    assert (first != second).all()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from robustlr import data, training
+from robustlr.data._text import Columns, text_pool
 from tests.helpers import ROOT, assert_close, command, run
 
 pytestmark = pytest.mark.slow
@@ -74,3 +75,13 @@ def test_real_sets_load_with_their_own_splits(source, sizes, shape, classes):
     dataset = data.load(DATA / source, validation=0)
     assert (len(dataset.train), len(dataset.test)) == sizes
     assert (dataset.input_shape, len(dataset.classes), dataset.bounds) == (shape, classes, (0, 1))
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("source", "task", "rows"),
+    [("sst2", "classification", 68_221), ("qnli", "classification", 5_463), ("hellaswag", "multiple-choice", 1_000)],
+)
+def test_real_text_loads_whole(source, task, rows):
+    pool = text_pool([str(DATA / source)], Columns())
+    assert (pool.task, len(pool), "pair" in pool.columns) == (task, rows, source == "qnli")
