@@ -4,12 +4,14 @@ import csv
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_QUOTED_FIELD = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 _LONGEST_FIELD = 2**31 - 1
 
 
@@ -61,10 +63,10 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _records(path: Path, text: str, tabs: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-    """In a TSV file quotation marks are text, as in GLUE's, unless the header itself is quoted."""
+    """In a TSV file quotation marks are text, as in GLUE's, unless all of them are where a CSV writer puts them."""
     first = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
     delimiter = "\t" if tabs else max(",;\t|", key=first.count)
-    quoting: Any = csv.QUOTE_NONE if tabs and not first.startswith('"') else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if tabs and '"' in _QUOTED_FIELD.sub("", text) else csv.QUOTE_MINIMAL
     csv.field_size_limit(_LONGEST_FIELD)
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True

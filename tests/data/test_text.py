@@ -24,6 +24,7 @@ def read(folder, name, content, **columns):
         ("a.CSV", '\ufeff ID; Review ;Label;\r\n\r\n7;"""Fine"", café"; 1.0;\r\n;;;\r\n8;;0\r\n'),
         ("a.tsv.gz", 'sentence\tlabel\n"Fine", café\t1\nsentence\tlabel\n\t0'),
         ("a.tsv", 'label\ttext\n1\t"Fine", café\n0\t\n'.encode("utf-16")),
+        ("a.tsv", 'text\tlabel\n"""Fine"", café"\t1\n\t0\n'),
         ("a.jsonl.gz", '{"text": "\\"Fine\\", caf\\u00e9", "label": 1.0}\n\n{"label": "0", "text": null}\n'),
     ],
 )
