@@ -50,9 +50,10 @@ def _cpu() -> dict[str, Study]:
     methods = "fedavg", "ffa-lora", "fedsvd", "fixed-orthonormal", "alternation"
     return {
         "methods": Study("Does moving the subspace win? 20 rounds of 3 steps.", arms(methods, _SHORT), 3, _RATES),
-        "default": Study(
-            "The default run beside a head alone. Their rates were chosen in the shorter runs.",
-            arms(("fedsvd", "head-only"), {}),
+        "default": Study("The command's defaults.", [Arm("sst2", "the default", _MINILM)], 3),
+        "head-only": Study(
+            "The control for the default. Its rate is chosen in short runs, as in `methods`.",
+            arms(["head-only"], {}),
             3,
             _RATES,
             _SHORT,

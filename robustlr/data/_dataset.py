@@ -73,11 +73,14 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def hold_out(split: Split, share: float, rng: np.random.Generator) -> tuple[Split, Split]:
-    """The rest, and a random `share` of each class. Every class keeps at least one example in the rest."""
-    held = np.zeros(len(split), bool)
-    for label in np.unique(split.y):
-        members = rng.permutation(np.flatnonzero(split.y == label))
+def hold_out(split: Split, share: float, rng: np.random.Generator, *, stratified: bool = True) -> tuple[Split, Split]:
+    """The rest, and a random `share` of each class. Every class keeps at least one example in the rest.
+
+    Unless `stratified`, all examples count as one class, so that which are held says nothing about the others' labels.
+    """
+    held, strata = np.zeros(len(split), bool), split.y * stratified
+    for label in np.unique(strata):
+        members = rng.permutation(np.flatnonzero(strata == label))
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True
     return split.take(~held), split.take(held)
 

@@ -33,7 +33,7 @@ def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int =
     return divided(source, read(source), validation, seed)
 
 
-def divided(source: object, shards: list[Shard], validation: float, seed: int) -> Dataset:
+def divided(source: object, shards: list[Shard], validation: float, seed: int, *, stratified: bool = True) -> Dataset:
     shards = checked_together(shards)
     parts = _parts(shards)
     inputs, bounds = common_inputs(shards)
@@ -49,11 +49,11 @@ def divided(source: object, shards: list[Shard], validation: float, seed: int) -
     _check_classes(source, train, labels, classes)
     rng = np.random.default_rng(seed)
     if test is None:
-        train, test = hold_out(train, _TEST_SHARE, rng)
+        train, test = hold_out(train, _TEST_SHARE, rng, stratified=stratified)
     if not len(test):
         raise ValueError(f"{str(source)!r} has too few examples to split: no class has 3. Are the labels classes?")
     if held is None:
-        train, held = hold_out(train, validation, rng)
+        train, held = hold_out(train, validation, rng, stratified=stratified)
     return Dataset(train, held, test, classes, bounds)
 
 
@@ -71,10 +71,8 @@ def read(source: str | os.PathLike[str]) -> list[Shard]:
 
 def _parts(shards: list[Shard]) -> list[str]:
     """Each shard's split."""
-    names = {shard.part for shard in shards}
-    if None in names and "train" in names:
-        stray = next(shard for shard in shards if shard.part is None)
-        raise ValueError(f"Cannot tell which split {stray.origin} belong to. Put train or test in the name.")
+    if any(shard.part == "train" for shard in shards):
+        check_train_is_named(shards)
     return meanings([shard.part for shard in shards])
 
 
@@ -82,6 +80,18 @@ def meanings(parts: list[str | None]) -> list[str]:
     """A `dev` part is the test split, unless there is one."""
     meaning = {None: "train", "dev": "validation" if "test" in parts else "test"}
     return [meaning.get(part) or str(part) for part in parts]
+
+
+def check_train_is_named(shards: list[Shard]) -> None:
+    """Refuses a file whose name tells no split, beside others whose names do."""
+    if len(parts := {shard.part for shard in shards}) > 1 and None in parts:
+        stray = next(shard for shard in shards if shard.part is None)
+        raise ValueError(f"Cannot tell which split {stray.origin} belong to. Put train or test in the name.")
+
+
+def lists_classes(shards: list[Shard]) -> bool:
+    """Whether the classes are a list that the source gives, and not the labels that its rows happen to have."""
+    return any(shard.classes is not None and shard.y.dtype.kind not in "SU" for shard in shards)
 
 
 def checked_together(shards: list[Shard]) -> list[Shard]:

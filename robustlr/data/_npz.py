@@ -56,10 +56,10 @@ def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, s
     folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in _PARTS)]
     files = [f for folder in folders for f in folder.iterdir() if wanted(f) and f.name[0] != "."]
     files.sort(key=lambda f: re.sub(r"\d+", lambda number: number[0].zfill(12), f.relative_to(path).as_posix()))
-    return [(file, _parts_named(file.relative_to(path))) for file in files]
+    return [(file, parts_named(file.relative_to(path))) for file in files]
 
 
-def _parts_named(relative: Path) -> set[str]:
+def parts_named(relative: Path) -> set[str]:
     words = re.findall(r"[a-z]+", relative.as_posix().lower())
     return {_PARTS[word] for word in words if word in _PARTS}
 

@@ -20,11 +20,17 @@ class Pool:
         columns: `part`, `site`, and whichever apply of `x`, `text`, `pair`, `choices`, `label`, `client` and `stratum`.
             Labels are text, and `part` is `train`, `validation` or `test`.
         bounds: As in `Dataset`.
+        classes: Those that the source lists, in its order.
+        names: The tables' own name for each column.
+        held_files: The tables whose rows are not for training.
     """
 
     task: str
     columns: dict[str, np.ndarray]
     bounds: tuple[float, float] | None = None
+    classes: tuple[str, ...] = ()
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    held_files: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns["part"])
@@ -45,7 +51,9 @@ def array_pool(sources: Sequence[str]) -> Pool:
     sited = [(site, shard) for site, source in enumerate(sources) for shard in _load.read(source)]
     shards = _load.checked_together([shard for _, shard in sited])
     (inputs, bounds), (labels, classes) = _load.common_inputs(shards), _load.class_indices(shards)
-    sizes = [len(x) for x in inputs]
+    for site in range(len(sources)):
+        _load.check_train_is_named([shard for own, shard in sited if own == site])
+    sizes, listed = [len(x) for x in inputs], classes if _load.lists_classes(shards) else ()
     columns = {"x": np.concatenate(inputs), "label": np.array(classes)[np.concatenate(labels)]}
     columns |= {"part": np.repeat(_load.meanings([shard.part for shard in shards]), sizes)}
-    return Pool("classification", columns | {"site": np.repeat([site for site, _ in sited], sizes)}, bounds)
+    return Pool("classification", columns | {"site": np.repeat([site for site, _ in sited], sizes)}, bounds, listed)

@@ -33,6 +33,7 @@ def column_name(name: str) -> str:
 
 
 def read_table(path: Path) -> Table:
+    csv.field_size_limit(_LONGEST_FIELD)
     text, kind = _decoded(path), table_kind(path)
     numbered = list(_objects(path, text) if kind == "jsonl" else _records(path, text, kind == "tsv"))
     if not numbered:
@@ -63,27 +64,41 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _records(path: Path, text: str, tabs: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-    """In a TSV file quotation marks are text, as in GLUE's, unless all of them are where a CSV writer puts them."""
-    first = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
-    delimiter = "\t" if tabs else max(",;\t|", key=first.count)
-    quoting: Any = csv.QUOTE_NONE if tabs and '"' in _QUOTED_FIELD.sub("", text) else csv.QUOTE_MINIMAL
-    csv.field_size_limit(_LONGEST_FIELD)
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
     header: list[str] = []
+    for line, fields in _tab_separated(text) if tabs else _delimited(path, text):
+        if not any(map(str.strip, fields)):
+            continue
+        if not header:
+            header = [column_name(field) for field in fields]
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise _malformed(path, line, f"the header names {twice[0]!r} twice")
+        elif any(header[len(fields) :]) or any(map(str.strip, fields[len(header) :])):
+            raise _malformed(
+                path, line, f"it has {len(fields)} fields, and the header {len(header)}: {', '.join(header):.80}"
+            )
+        elif [column_name(field) for field in fields] != header:  # Joined files repeat their header.
+            yield line, {name: field for name, field in zip(header, fields, strict=False) if name}
+
+
+def _tab_separated(text: str) -> Iterator[tuple[int, list[str]]]:
+    """One row on each line. Quotation marks are text, as in GLUE's files, unless they are a spreadsheet's."""
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        quoted = '"' in line and '"' not in _QUOTED_FIELD.sub("", line)
+        yield number, next(csv.reader([line], delimiter="\t")) if quoted else line.removesuffix("\n").split("\t")
+
+
+def _delimited(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
+    first = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
+    delimiter = max(",;\t|", key=first.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        for fields in (fields for fields in reader if any(map(str.strip, fields))):
-            if not header:
-                header = [column_name(field) for field in fields]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise csv.Error(f"the header names {twice[0]!r} twice")
-            elif any(header[len(fields) :]) or any(map(str.strip, fields[len(header) :])):
-                raise csv.Error(f"it has {len(fields)} fields, and the header {len(header)}: {', '.join(header):.80}")
-            elif [column_name(field) for field in fields] != header:  # Joined files repeat their header.
-                yield reader.line_num, {name: field for name, field in zip(header, fields, strict=False) if name}
+        yield from ((reader.line_num, fields) for fields in reader)
     except csv.Error as error:
-        raise ValueError(
-            f"{str(path)!r}, line {reader.line_num}: {error}. The first line must name the columns, and a CSV field "
-            "that holds the delimiter must be in quotation marks."
-        ) from None
+        raise _malformed(path, reader.line_num, str(error)) from None
+
+
+def _malformed(path: Path, line: int, problem: str) -> ValueError:
+    return ValueError(
+        f"{str(path)!r}, line {line}: {problem}. The first line must name the columns, a CSV field that holds the "
+        "delimiter must be in quotation marks, and a TSV row must be one line."
+    )

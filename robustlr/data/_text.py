@@ -44,7 +44,7 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
         if not (files := table_files(source)):
             raise ValueError(f"--data {source!r} is not a .csv, .tsv or .jsonl file, or a folder of them.")
         for file, named in files:
-            if len(named) > 1 or (not named and any("train" in others for _, others in files)):
+            if len(named) > 1 or (not named and any(others for _, others in files)):
                 raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
             tables.append(read_table(file))
             parts.append(min(named, default=None))
@@ -60,7 +60,8 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
                     columns[role][row] = value
     if task == "multiple-choice":
         columns["label"] = _answers(tables, columns["label"], columns["choices"])
-    return Pool(task, columns)
+    held = tuple(table.path.name for table, part in zip(tables, meant, strict=True) if part != "train")
+    return Pool(task, columns, names=roles, held_files=held)
 
 
 def _roles(table: Table, wanted: Columns) -> tuple[str, dict[str, str]]:

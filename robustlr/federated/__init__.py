@@ -4,6 +4,6 @@ from robustlr.federated._federation import Federation
 from robustlr.federated._fedlrt import FeDLRT
 from robustlr.federated._message import Message
 from robustlr.federated._population import partition, schedule
-from robustlr.federated._rules import Rule
+from robustlr.federated._rules import Round, Rule
 
-__all__ = ["FeDLRT", "Federation", "Message", "Rule", "partition", "schedule"]
+__all__ = ["FeDLRT", "Federation", "Message", "Round", "Rule", "partition", "schedule"]

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,8 @@ from robustlr.weights._adapt import kaiming, orthonormal, pissa
 from robustlr.weights._adapters import LoRA, as_base, base_matrix
 
 
-class Round(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Round:
     """What a rule may use besides the mean.
 
     Attributes:
@@ -37,8 +37,7 @@ class Rule:
     Attributes:
         trains: The factors that clients train in successive rounds, repeating: `"B"`, `"A"`, `"AB"` or `""`.
         start: Prepares each fresh adapter.
-        finish: `finish(adapter, round)` gives the next adapter from the mean one. `round` has a `key`, the factors
-            just `trained`, `product()` for the mean of the clients' B A, and the number of `earlier` calls.
+        finish: `finish(adapter, round)` gives the next adapter from the mean one.
         changes: What `finish` changes, and the server must so send: among `"A"`, `"B"` and `"base"`. `"O"` is for an
             A whose rows stay in their first span, and is sent as r x r coordinates.
     """

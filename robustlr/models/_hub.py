@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-_WEIGHTS = "model.safetensors"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def fetch(source: str, filename: str) -> Path:
@@ -24,6 +24,13 @@ def fetch(source: str, filename: str) -> Path:
             f"model {source!r} is not a folder, and its {filename} could not be fetched from Hugging Face "
             f"({type(error).__name__}). Check the id and the connection."
         ) from None
+
+
+def has_file(source: str, filename: str) -> bool:
+    try:
+        return fetch(source, filename).is_file()
+    except ValueError:
+        return False
 
 
 def read_json(source: str, filename: str) -> dict[str, Any]:
@@ -44,13 +51,6 @@ def read_tensors(source: str, filename: str) -> dict[str, np.ndarray]:
 
 def read_weights(source: str) -> dict[str, np.ndarray]:
     """All tensors of a checkpoint, which may be in several files."""
-    try:
-        fetch(source, _WEIGHTS)
-    except ValueError as missing:
-        try:
-            files = set(read_json(source, f"{_WEIGHTS}.index.json")["weight_map"].values())
-        except (ValueError, KeyError):
-            raise missing from None
-    else:
-        files = {_WEIGHTS}
+    sharded = not has_file(source, _WEIGHTS) and has_file(source, _INDEX)
+    files = set(read_json(source, _INDEX).get("weight_map", {}).values()) if sharded else {_WEIGHTS}
     return {name: tensor for file in sorted(files) for name, tensor in read_tensors(source, file).items()}

@@ -83,7 +83,12 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
     files: dict[str, dict[str, Any]] = {
         CONFIG: config,
         WEIGHTS: {WRAPPER + name: tensor for name, tensor in (tensors | stock).items()},
-        OWN_CONFIG: {"format_version": FORMAT_VERSION, "head": model.head, "classes": model.classes},
+        OWN_CONFIG: {
+            "format_version": FORMAT_VERSION,
+            "head": model.head,
+            "classes": model.classes,
+            "max_tokens": model.max_tokens,
+        },
     }
     if model.head == "mean":
         files[OWN_HEAD] = {"weight": head["head/output/kernel"], "bias": head["head/output/bias"]}

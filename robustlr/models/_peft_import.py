@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import named_leaves, replace_leaves
-from robustlr.models._hub import read_json, read_tensors
+from robustlr.models._hub import has_file, read_json, read_tensors
 from robustlr.models._peft_export import CONFIG, FORMAT_VERSION, OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
 from robustlr.models._text import TextModel, load_text_model
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
@@ -59,7 +58,7 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
     """
     adapter = os.path.expanduser(adapter)
     config, own = _checked(adapter, read_json(adapter, CONFIG)), {}
-    if Path(adapter, OWN_CONFIG).exists():
+    if has_file(adapter, OWN_CONFIG):
         own = read_json(adapter, OWN_CONFIG)
         if own.get("format_version") != FORMAT_VERSION:
             raise ValueError(
@@ -72,6 +71,7 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
     head = own.get("head") or _HEADS[config.get("task_type")]
     outputs = [len(t) for name, t in tensors.items() if re.fullmatch(r"(classifier(.out_proj)?|score).weight", name)]
     model = load_text_model(jax.random.key(0), source, head=head, classes=own.get("classes") or max(outputs, default=2))
+    model = dataclasses.replace(model, max_tokens=own.get("max_tokens", model.max_tokens))
     family = model._architecture.family
     prefix = PREFIXES[family] if any(name.startswith(PREFIXES[family]) for name in tensors) else ""
     if head == "mean":

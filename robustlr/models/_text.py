@@ -34,6 +34,7 @@ class TextModel:
         source: The backbone's Hugging Face id or folder.
         head: As given to `load_text_model`.
         classes: The name of each logit, for the heads that classify.
+        max_tokens: Longer texts are cut.
     """
 
     params: PyTree = dataclasses.field(repr=False)
@@ -41,20 +42,19 @@ class TextModel:
     source: str
     head: str
     classes: tuple[str, ...]
+    max_tokens: int
     _architecture: Architecture = dataclasses.field(repr=False)
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
 
-    def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, max_tokens: int = 128) -> jax.Array:
-        return self._compiled(self.params, self.tokenize(texts, pairs, max_tokens=max_tokens))
+    def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> jax.Array:
+        return self._compiled(self.params, self.tokenize(texts, pairs))
 
-    def tokenize(
-        self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, max_tokens: int = 128
-    ) -> dict[str, np.ndarray]:
+    def tokenize(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> dict[str, np.ndarray]:
         """`ids`, `mask` and `types`, each `[texts, longest]` and padded on the right. Longer texts are cut.
 
         A decoder reads a pair's second text as the continuation of the first, and `types` is 1 on its tokens.
         """
-        return self._tokenizer(texts, pairs, max_tokens)
+        return self._tokenizer(texts, pairs, self.max_tokens)
 
     def apply(self, params: PyTree, tokens: Tokens, key: jax.Array | None = None) -> jax.Array:
         """The outputs, for plain or structured `params`. With a key, the model's own dropout is on."""
@@ -71,7 +71,12 @@ class TextModel:
 
 
 def load_text_model(
-    key: jax.Array, source: str | os.PathLike[str], *, head: str = "mean", classes: int | Sequence[str] = 2
+    key: jax.Array,
+    source: str | os.PathLike[str],
+    *,
+    head: str = "mean",
+    classes: int | Sequence[str] = 2,
+    max_tokens: int = 128,
 ) -> TextModel:
     """Reads a checkpoint of transformers, in float32, from config.json, tokenizer.json and safetensors files.
 
@@ -82,6 +87,7 @@ def load_text_model(
             `"stock"` is transformers' own for sequence classification, new unless the checkpoint has one that fits.
             `"language-model"` gives a decoder's logits for the next token, `[texts, tokens, vocabulary]`.
         classes: Their number or their names.
+        max_tokens: Where to cut texts, if the model's own limit is not lower.
     """
     check_choice("head", head, HEADS)
     if isinstance(classes, str) or not isinstance(classes, Sequence):
@@ -112,4 +118,4 @@ def load_text_model(
             remedy = " Use the head 'mean'." if path.startswith("pooler") else ""
             raise ValueError(f"model {source!r} needs the tensor {name} with {leaf.shape}; {found}.{remedy}")
     names = tuple(map(str, classes)) if head in ("mean", "stock") else ()
-    return TextModel(replace_leaves(shapes, values), graphdef, source, head, names, a, tokenizer)
+    return TextModel(replace_leaves(shapes, values), graphdef, source, head, names, max_tokens, a, tokenizer)

@@ -29,6 +29,8 @@ class Tokenizer:
         for name, column in (("texts", texts), ("pairs", texts if pairs is None else pairs)):
             if isinstance(column, str) or len(column) != len(texts) or not all(isinstance(t, str) for t in column):
                 raise TypeError(f"{name} must be a list of strings, one for each example; got {column!r:.60}.")
+        if not len(texts):
+            raise ValueError("texts must hold at least one text.")
         limit = min(max_tokens, a.most_tokens)
         self._tokenizer.enable_truncation(limit)
         ids = np.full((len(texts), limit), a.padding_id, np.int32)

@@ -51,13 +51,13 @@ class Ledger:
         epsilon: float,
         delta: float,
         sample_rates: Sequence[float],
-        steps: Sequence[int],
+        limits: Sequence[int],
         accountant: str = "pld",
     ) -> Self:
-        """An empty ledger, with the noise at which each client's most `steps` spend `epsilon`."""
-        if len(sample_rates) != len(steps) or not len(steps):
+        """An empty ledger, with the noise at which each client's limit of steps spends `epsilon`."""
+        if len(sample_rates) != len(limits) or not len(limits):
             raise ValueError(
-                f"sample_rates and steps need one entry for each client, got {len(sample_rates)} and {len(steps)}."
+                f"sample_rates and limits need one entry for each client, got {len(sample_rates)} and {len(limits)}."
             )
 
         def account(rate: float, limit: int) -> Account:
@@ -67,7 +67,7 @@ class Ledger:
             )
             return Account(rate, float(np.nextafter(np.float32(sigma), np.float32(np.inf))), int(limit))
 
-        return cls(epsilon, delta, accountant, tuple(map(account, sample_rates, steps)))
+        return cls(epsilon, delta, accountant, tuple(map(account, sample_rates, limits)))
 
     def charge(self, clients: Iterable[int], steps: int) -> Self:
         """The ledger after each of these clients has taken `steps` more.

@@ -17,6 +17,7 @@ from robustlr.training._options import flag
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
+MAY_CHANGE = "data", "microbatch"  # On resuming: the data may move, and memory may have run out.
 _LOCK = ".lock"
 
 
@@ -93,7 +94,7 @@ class RunFolder:
             raise self._foreign(f"it is a run of `robustlr {command}`")
         for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
             before = stored["config"].get(name)
-            if name != "data" and value != before and (fingerprint or value is not None):
+            if name not in MAY_CHANGE and value != before and (fingerprint or value is not None):
                 raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
         if fingerprint and fingerprint != stored["data"]["sha256"]:
             raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")

@@ -5,7 +5,7 @@ import hmac
 import json
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -41,17 +41,19 @@ class Guarantee:
 
     Attributes:
         released: The rounds or steps that have been charged, and so may have been seen.
+        gaps: The first and last of each stretch of those that no checkpoint kept.
     """
 
     def __init__(self, folder: RunFolder, planned: Ledger) -> None:
         self._folder, self.ledger, self.released = folder, planned, 0
+        self.gaps: list[list[int]] = []
         path = folder.path / LEDGER
         if path.exists():
             try:
                 stored: Any = json.loads(path.read_text(encoding="utf-8"))
                 accounts = tuple(Account(**account) for account in stored["accounts"])
                 self.ledger = Ledger(stored["epsilon"], stored["delta"], stored["accountant"], accounts)
-                self.released = int(stored["released"])
+                self.released, self.gaps = int(stored["released"]), list(stored["gaps"])
             except (ValueError, KeyError, TypeError):
                 raise self._broken("is damaged") from None
             folder.read_json(LEDGER)  # Refuses a later format.
@@ -62,10 +64,18 @@ class Guarantee:
         else:
             self._write()
 
-    def resume(self, checkpointed: int) -> int:
+    def resume(self, checkpointed: int, total: int) -> int:
         """Where to go on. What was charged after the checkpoint is lost, and stays counted."""
         if checkpointed > self.released:
             raise self._broken("is older than the checkpoints")
+        if self.released == total and not checkpointed:
+            raise ValueError(
+                f"{str(self._folder.path)!r} has spent its whole budget, and has no checkpoint. Put one back. A new "
+                "--out starts again, and spends another budget on the same rows."
+            )
+        if checkpointed < self.released:
+            self.gaps = [*(gap for gap in self.gaps if gap[1] <= checkpointed), [checkpointed + 1, self.released]]
+            self._write()
         return self.released
 
     def charge(self, clients: Iterable[int], steps: int, released: int) -> None:
@@ -73,8 +83,8 @@ class Guarantee:
         self.ledger, self.released = self.ledger.charge(clients, steps), released
         self._write()
 
-    def report(self, sizes: Sequence[int], public: list[str], not_private: list[str]) -> dict[str, Any]:
-        """The `privacy` of report.json."""
+    def report(self, sizes: Mapping[str, int], public: list[str], not_private: list[str]) -> dict[str, Any]:
+        """The `privacy` of report.json. `sizes` has each client's rows, by its name."""
         ledger, spent = self.ledger, self.ledger.spent()
         return {
             "epsilon": max(spent),
@@ -83,15 +93,18 @@ class Guarantee:
             "budget": ledger.epsilon,
             "accountant": ledger.accountant,
             "clients": [
-                {"rows": int(size), "epsilon": epsilon, **dataclasses.asdict(account)}
-                for size, epsilon, account in zip(sizes, spent, ledger.accounts, strict=True)
+                {"name": name, "rows": size, "epsilon": epsilon, **dataclasses.asdict(account)}
+                for (name, size), epsilon, account in zip(sizes.items(), spent, ledger.accounts, strict=True)
             ],
+            "lost_share": sum(last + 1 - first for first, last in self.gaps) / self.released,
             "public": public,
             "not_private": not_private,
         }
 
     def _write(self) -> None:
-        self._folder.write_json(LEDGER, {"released": self.released, **dataclasses.asdict(self.ledger)})
+        self._folder.write_json(
+            LEDGER, {"released": self.released, "gaps": self.gaps, **dataclasses.asdict(self.ledger)}
+        )
         if os.name == "posix":  # The renaming too must outlast a power cut.
             descriptor = os.open(self._folder.path, os.O_RDONLY)
             try:

@@ -42,7 +42,7 @@ def fit(
     state, key = devices.replicate((state, key))
     step, meter = plan.step(guarantee.ledger if guarantee else None), Meter(plan)
     monitor = Monitor(plan) if config.monitor_examples else None
-    if guarantee and guarantee.resume(first) > first:
+    if guarantee and guarantee.resume(first, plan.steps) > first:
         progress.say(f"{guarantee.released - first} steps were charged but not stored. They stay counted.")
         first = guarantee.released
         history += [] if first % per_epoch else [_summary(plan, meter, state, first, guarantee) | {"seconds": None}]

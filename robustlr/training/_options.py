@@ -10,7 +10,7 @@ from robustlr.privacy._accounting import ACCOUNTANTS
 
 T = TypeVar("T")
 
-PRIVATE_ONLY = "delta", "accountant", "public_split", "unprotected"
+PRIVATE_ONLY = "delta", "accountant", "public_split", "unsafe_diagnostics"
 PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
 
 
@@ -31,7 +31,7 @@ class PrivacyOptions:
     delta: float | None = option(float, "the guarantee's delta (default: 1e-5)", low=1e-12, below=1)
     accountant: str | None = option(str, "how epsilon is bounded (default: pld)", choices=ACCOUNTANTS)
     public_split: bool | None = option(bool, "declare the rows that a random split holds out to be public")
-    unprotected: bool | None = option(
+    unsafe_diagnostics: bool | None = option(
         bool, "also record training losses, times and label counts, which are NOT private"
     )
     microbatch: int | None = option(int, "how many examples' own gradients are held at once; lower it to save memory")

@@ -73,7 +73,7 @@ class Plan:
     @property
     def open(self) -> bool:
         """Whether figures of the training rows may be recorded."""
-        return self.config.epsilon is None or bool(self.config.unprotected)
+        return self.config.epsilon is None or bool(self.config.unsafe_diagnostics)
 
     @property
     def dense_parameters(self) -> int:

@@ -16,14 +16,14 @@ def privacy(report: dict[str, Any]) -> str:
         ["Client", "Rows", "Sample rate", "Noise multiplier", "Steps", "Epsilon"],
         (
             [
-                n,
+                c["name"],
                 f"{c['rows']:,}",
                 f"{c['sample_rate']:.3g}",
                 f"{c['noise_multiplier']:.3f}",
                 f"{c['steps']:,}",
                 budget(c["epsilon"]),
             ]
-            for n, c in sorted(clients)
+            for _, c in sorted(clients)
         ),
     )
     hidden = len(terms["clients"]) - len(clients)
@@ -32,6 +32,7 @@ def privacy(report: dict[str, Any]) -> str:
         f"<p>This run folder is ({budget(terms['epsilon'])}, {terms['delta']:g})-differentially private, by the "
         f"{terms['accountant'].upper()} accountant. The unit is one row: a person or a document with several rows is "
         "protected less. <b>Another run on the same rows spends more</b>, and so does choosing among runs. "
-        f"Taken as public: {escape('; '.join(terms['public']))}.</p>{table}"
+        f"Taken as public: {escape('; '.join(terms['public']))}. Timestamps, which show how long the run "
+        f"took, are not covered.</p>{table}"
         + (f"<p>report.json has the other {hidden:,} clients, none of whom spent more.</p>" if hidden else "")
     )

@@ -25,11 +25,15 @@ def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
     if config.get("epsilon") is None:
         return data.load(source, validation=config["validation"], seed=config["seed"])
     shards, may_split = _load.read(source), config["public_split"] or source == "digits"
-    if not may_split and not {"test", "dev"} & {shard.part for shard in shards}:
-        raise needs_public_rows(source)
-    dataset = _load.divided(source, shards, config["validation"] if may_split else 0, config["seed"])
-    held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
-    if all(shard.classes is None for shard in shards):
+    _load.check_train_is_named(shards)
+    if not {"test", "dev"} & {shard.part for shard in shards}:
+        shards = [shard._replace(part="test") if shard.part == "validation" else shard for shard in shards]
+        if not may_split and all(shard.part != "test" for shard in shards):
+            raise needs_public_rows(source)
+    validation = config["validation"] if may_split else 0
+    dataset = _load.divided(source, shards, validation, config["seed"], stratified=source == "digits")
+    if not _load.lists_classes(shards):
+        held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
         check_classes_are_public(dataset.classes, (dataset.classes[label] for label in held))
     return dataset
 
@@ -43,7 +47,7 @@ def data_digest(dataset: data.Dataset, config: Mapping[str, Any]) -> str:
 
 def plan_ledger(config: Any, rows: int, steps: int) -> privacy.Ledger:
     terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
-    return privacy.Ledger.plan(sample_rates=[config.batch_size / rows], steps=[steps], **terms)
+    return privacy.Ledger.plan(sample_rates=[config.batch_size / rows], limits=[steps], **terms)
 
 
 def make_private_step(
@@ -83,7 +87,7 @@ def make_private_step(
             basis_gradients=basis_gradients,
         )
         tally = dataclasses.replace(state.tally, taken=state.tally.taken + 1)
-        if config.unprotected:  # The tally is checkpointed.
+        if config.unsafe_diagnostics:  # The tally is checkpointed.
             tally = dataclasses.replace(tally, loss=tally.loss + info.loss / config.batch_size)
         return TrainState(optax.apply_updates(state.params, updates), state.model_state, optimizer_state, tally)
 

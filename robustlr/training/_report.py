@@ -48,7 +48,7 @@ def make_report(
             ),
         },
         "privacy": guarantee
-        and guarantee.report([len(dataset.train)], _PUBLIC, ["training losses", "times"] if plan.open else []),
+        and guarantee.report({"0": len(dataset.train)}, _PUBLIC, ["training losses", "times"] if plan.open else []),
         "monitor": summarize(plan, history),
         "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],

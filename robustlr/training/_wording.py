@@ -80,7 +80,9 @@ def privacy_summary(terms: dict[str, Any] | None) -> str:
 def privacy_warnings(terms: dict[str, Any]) -> list[str]:
     warnings, rows = [], max(client["rows"] for client in terms["clients"])
     if terms["not_private"]:
-        warnings.append(f"NOT private, because of --unprotected: {', '.join(terms['not_private'])}.")
+        warnings.append(f"NOT private, because of --unsafe-diagnostics: {', '.join(terms['not_private'])}.")
+    if terms["lost_share"]:
+        warnings.append(f"{terms['lost_share']:.0%} of the training was charged, but lost to interruptions.")
     if terms["delta"] * rows >= 1:
         warnings.append(f"Delta is not below 1 / {rows:,} rows, which weakens the guarantee. Consider a lower --delta.")
     return warnings

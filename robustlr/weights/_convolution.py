@@ -16,11 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from robustlr.weights._layout import Shape
+from robustlr.weights._winograd import winograd
 
 CHOICES = ("auto", "native", "patches")
 CHOICE_NAME = "robustlr_convolution"
 _MOST_SLICES = 32  # Each tap along each axis is one slice to compile.
 _MOST_PATCH_ENTRIES = 2**27  # 512 MB in float32.
+_WINOGRAD_CHANNELS, _WINOGRAD_OUTPUTS = 128, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +106,8 @@ def _sums_rows(kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: Any) -> jax.Array:
+    if _winograd_pays(x, kernel, geometry):
+        return winograd(x, kernel, geometry.padding, **options)
     if _folds(geometry) and not _is_sharded(x, slice(1, None)) and not _is_sharded(kernel, slice(-1)):
         x, kernel, geometry = _without_strides(x, kernel, geometry)
     n_out = kernel.shape[-1]
@@ -120,6 +124,21 @@ def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: 
         shift = geometry.padding[0][0] - row * geometry.window_dilation[0]
         shifted.append(_pad_axis(product, 0, shift, growth - shift))
     return functools.reduce(jnp.add, shifted)
+
+
+def _winograd_pays(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
+    """Its transforms need wide layers and many outputs to repay them, and too many bits for half precision."""
+    plain = max(*geometry.strides, *geometry.input_dilation, *geometry.window_dilation) == 1
+    if (
+        not plain
+        or geometry.window != (3, 3)
+        or x.dtype.itemsize < 4
+        or any(_is_sharded(v, slice(None)) for v in (x, kernel))
+    ):
+        return False
+    rows, columns = (geometry.output_length(axis, length) for axis, length in enumerate(x.shape[1:3]))
+    whole_tiles = min(rows, columns) >= 4 or rows % 2 == columns % 2 == 0
+    return whole_tiles and min(kernel.shape[2:]) >= _WINOGRAD_CHANNELS and len(x) * rows * columns >= _WINOGRAD_OUTPUTS
 
 
 def _folds(geometry: Geometry) -> bool:

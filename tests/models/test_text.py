@@ -35,12 +35,12 @@ def trained(model, **options):
     [("bert", "mean", {"start": "pissa"}), ("roberta", "stock", {"dora": True}), ("llama", "stock", {})],
 )
 def test_an_adapter_comes_back_whole_and_padding_changes_nothing(folders, tmp_path, family, head, options):
-    model = models.load_text_model(KEY, folders[family], head=head, classes=["x", "y", "z"])
+    model = models.load_text_model(KEY, folders[family], head=head, classes=["x", "y", "z"], max_tokens=9)
     params = trained(model, **options)
     models.save_adapter(tmp_path / "adapter", model, params)
     loaded, expected = models.load_adapter(tmp_path / "adapter"), dataclasses.replace(model, params=params)(TEXTS)
     assert_close(loaded(TEXTS[:1]), expected[:1])
-    assert np.isfinite(expected).all() and loaded.classes == ("x", "y", "z")
+    assert np.isfinite(expected).all() and (loaded.classes, loaded.max_tokens) == (("x", "y", "z"), 9)
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == (4 if family == "bert" else 2)
 
 
@@ -48,7 +48,7 @@ def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
     bert, roberta, llama = (models.load_text_model(KEY, folder) for folder in folders.values())
     assert bert.tokenize(TEXTS)["mask"].sum(1).tolist() == [6, 2, POSITIONS]
     assert roberta.tokenize(TEXTS)["ids"].shape[1] == POSITIONS - 1
-    tokens = llama.tokenize(["the the the a film", ""], ["is good", "bad"], max_tokens=4)
+    tokens = dataclasses.replace(llama, max_tokens=4).tokenize(["the the the a film", ""], ["is good", "bad"])
     assert tokens["ids"].tolist() == [[6, 7, 11, 4], [5, 0, 0, 0]] and tokens["types"][0].tolist() == [0, 0, 1, 1]
     with pytest.raises(TypeError, match="list of strings"):
         bert("one text")

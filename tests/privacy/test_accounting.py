@@ -45,7 +45,7 @@ def test_the_ends_of_the_range():
 
 
 def test_the_ledger_grows_only_for_those_who_take_part_and_stops_at_the_budget():
-    ledger = privacy.Ledger.plan(epsilon=2, delta=1e-5, sample_rates=[0.1, 1, 1], steps=[20, 10, 0])
+    ledger = privacy.Ledger.plan(epsilon=2, delta=1e-5, sample_rates=[0.1, 1, 1], limits=[20, 10, 0])
     half = ledger.charge([0], 10)
     full = half.charge([0, 1], 10)
     assert ledger.spent() == [0, 0, 0] and 1 < half.spent()[0] < 1.9 and half.spent()[1:] == [0, 0]

@@ -9,8 +9,9 @@ import pytest
 
 from robustlr import models, training
 from robustlr.cli import main
+from robustlr.training._federation._clients import Clients
 from robustlr.training._federation._plan import make_plan
-from tests.helpers import KEY, assert_close
+from tests.helpers import KEY, ROOT, assert_close
 from tests.text import checkpoint, reviews, write_rows
 
 SECRET = "not a secret at all"
@@ -22,7 +23,9 @@ def root(tmp_path_factory):
     for family in ("bert", "llama"):
         checkpoint(root / family, family)
     odd = [{"text": "", "label": "bad"}, {"text": "good " * 999, "label": "good"}]
-    write_rows(root / "reviews", train=reviews(600) + odd, dev=reviews(40, seed=1))
+    write_rows(root / "reviews", train=reviews(1000) + odd, dev=reviews(40, seed=1))
+    write_rows(root / "unlabelled", train=odd, test=[{"text": "a", "label": -1}])
+    write_rows(root / "unnamed", admissions=odd, blood_test_notes=odd)
     return root
 
 
@@ -34,7 +37,7 @@ def options(root, **changes):
 def test_the_command_learns_privately_and_leaves_an_adapter(root, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ROBUSTLR_SECRET", SECRET)
     command = f"federate --data {root}/reviews --model {root}/bert --epsilon 6 --out {tmp_path} --clients 2 "
-    command += "--concentration 5 --rounds 4 --local-steps 10 --batch-size 300 --max-tokens 16"
+    command += "--concentration 5 --rounds 4 --local-steps 10 --batch-size 500 --max-tokens 16"
     assert main(command.split()) == 0
     assert "for one row. Another run spends more" in (printed := capsys.readouterr().out)
     report, held = json.loads((tmp_path / "report.json").read_text()), reviews(40, seed=1)
@@ -72,7 +75,7 @@ def test_on_a_transformer_under_sgd_fedsvd_equals_an_orthonormal_a_that_stays_fi
     [
         {"method": "flora", "dora": True, "preset": "paper", "weighting": "equal"},
         {"method": "fedlrt", "rank": 4, "correction": "full", "epsilon": 6, "optimizer": "adam"},
-        {"method": "public-subspace", "clients": 600, "per_round": 40, "epsilon": 6},
+        {"method": "public-subspace", "clients": 1000, "per_round": 40, "epsilon": 6},
         {"method": "dense", "model": "llama", "head": "stock"},
     ],
 )
@@ -102,10 +105,27 @@ def test_a_decoder_is_scored_on_its_continuations_alone(root, tmp_path):
     assert scores[1].tolist() == [means.argmax() == 0, 0]
 
 
+def test_a_row_keeps_its_client_in_any_order_of_the_file(root, tmp_path):
+    def held(rows):
+        plan = make_plan(options(root, data=write_rows(tmp_path, train=rows, dev=reviews(2)), method="dense"))
+        return [plan.arrays["train"]["ids"][own].tolist() for own in plan.clients]
+
+    assert held(reviews(80)) == held(reviews(80)[::-1])
+
+
+@pytest.mark.cpu
+def test_the_backbone_is_held_once_and_the_head_gets_no_adapter(root):
+    plan = make_plan(options(root, clients=1000, targets="output"))
+    ((held, _, _),) = Clients(plan)._held
+    buffers = [{leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)} for tree in (plan.task.params, held)]
+    assert buffers[0] < buffers[1] and "head/output/kernel" in plan.first.arrays
+
+
 def test_the_users_own_clients_are_kept(root, tmp_path):
     rows = [row | {"site": "north" if n < 7 else "south"} for n, row in enumerate(reviews(10))]
     sites = [write_rows(tmp_path / str(n), train=rows[:n], dev=reviews(2)) for n in (10, 1)]
-    assert make_plan(options(root, data=sites[0], client_column="site", method="dense")).sizes == [7, 3]
+    plan = make_plan(options(root, data=sites[0], client_column="site", method="dense"))
+    assert (plan.names, plan.sizes) == (["north", "south"], [7, 3])
     assert make_plan(options(root, data=sites, method="dense")).sizes == [10, 1]
 
 
@@ -115,17 +135,36 @@ def test_the_users_own_clients_are_kept(root, tmp_path):
         ("", "--epsilon 6, or --no-privacy"),
         ("--epsilon 6 --no-privacy", "either"),
         ("--epsilon 0", "--epsilon must be above 0"),
-        ("--epsilon 0.0001 --batch-size 600 --method dense", "cannot be met"),
+        ("--epsilon 0.0001 --batch-size 999 --method dense", "cannot be met"),
         ("--no-privacy --delta 0.1", "--delta has no meaning"),
-        ("--no-privacy --clients 9999", "at most the 602 training rows"),
+        ("--no-privacy --clients 9999", "at most the 1,002 training rows"),
         ("--no-privacy --per-round 7", "at most the 6 clients"),
         ("--no-privacy --beta 1", "--beta has no meaning with --method fedsvd"),
-        ("--no-privacy --targets q_proj", "No kernel was adapted"),
+        ("--no-privacy --targets q_proj", "matches no kernel"),
         ("--no-privacy --task language-model", "is an encoder"),
+        ("--no-privacy --data ROOT/reviews/dev.jsonl", "named like held-out rows"),
+        ("--no-privacy --data ROOT/reviews/.", "one source twice"),
+        ("--no-privacy --data ROOT/unlabelled", "'-1' is in held-out rows"),
+        ("--no-privacy --data ROOT/unnamed", "Cannot tell which split"),
         ("--no-privacy --model cnn", "needs a pretrained"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(root, tmp_path, capsys, flags, message):
+    flags = flags.replace("ROOT", str(root))
     assert main(f"federate --data {root}/reviews --model {root}/bert --out {tmp_path}/run {flags}".split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not (tmp_path / "run").exists()
+
+
+def test_a_private_run_stored_in_format_1_opens_with_its_ledger_and_its_adapter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = shutil.copytree(ROOT / "tests/stored/federated-run-1", tmp_path / "run")
+    stored, held = json.loads((run / "report.json").read_text()), reviews(8, seed=1)
+    checkpoint(tmp_path / "bert"), write_rows(tmp_path / "rows", train=reviews(60), dev=held)
+    log_p = np.asarray(jax.nn.log_softmax(models.load_adapter(run / "adapter")([row["text"] for row in held])))
+    assert_close(-log_p[range(8), [1, 0] * 4].mean(), stored["test_loss"])
+    (run / "report.json").unlink()
+    config = training.FederateConfig(data="rows", model="bert", epsilon=6, clients=2, rounds=2, rank=2)
+    report = training.federate(config, run, progress=False)
+    assert report["privacy"]["epsilon"] == pytest.approx(stored["privacy"]["epsilon"], rel=1e-3)
+    assert report["federation"]["bytes_up"] == stored["federation"]["bytes_up"]

@@ -11,7 +11,9 @@ from scipy import special, stats
 from robustlr import training
 from robustlr.privacy import _gradient
 from robustlr.training import _storage
+from robustlr.training._federation._rows import read_rows
 from robustlr.training._folder import RunFolder
+from robustlr.training._private import load_data
 
 SECRET, LINEAR = "not a secret at all", "tests.training.user_models:linear"
 CANARIES, GUESSES = 600, 200
@@ -114,16 +116,20 @@ def test_a_restart_keeps_lost_work_counted_and_draws_a_new_key(command, data, tm
     (out / "ledger.json").write_text(ledger)
 
     twin = shutil.copytree(out, tmp_path / "twin")
-    report, _ = (run(command, data, folder, secret=None) for folder in (out, twin))
+    report, _ = (run(command, data, folder, secret=None, microbatch=8) for folder in (out, twin))
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [row.get("round") or row["step"] for row in rows] == ([1, 3] if command == "federate" else [1, 2, 3])
     assert report["privacy"]["clients"][0]["steps"] == 3 and 1.98 < report["privacy"]["epsilon"] <= 2
-    assert not np.allclose(kernel(out), kernel(twin))
+    assert report["privacy"]["lost_share"] == 1 / 3 and not np.allclose(kernel(out), kernel(twin))
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(out / name)
+    with pytest.raises(ValueError, match="spent its whole budget"):
+        run(command, data, out)
 
 
 @BOTH
 def test_what_no_guarantee_covers_needs_a_flag(command, data, tmp_path):
-    report = run(command, data, tmp_path / "run", unprotected=True)
+    report = run(command, data, tmp_path / "run", unsafe_diagnostics=True)
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     assert first["loss"] == pytest.approx(np.log(2), rel=0.1) and "training losses" in report["privacy"]["not_private"]
     assert "NOT private" in (tmp_path / "run/report.html").read_text()
@@ -135,6 +141,22 @@ def test_what_no_guarantee_covers_needs_a_flag(command, data, tmp_path):
     np.savez(data, **arrays | {"y_train": np.r_[7, arrays["y_train"][1:]]})
     with pytest.raises(ValueError, match="'7' is in training rows only"):
         run(command, data, tmp_path / "other")
+
+
+def test_which_rows_are_public_does_not_depend_on_private_labels(tmp_path):
+    x, y, config = np.arange(200.0)[:, None], np.arange(200) % 2, {"epsilon": 1, "public_split": True, "seed": 0}
+
+    def public(y, **arrays):
+        np.savez(tmp_path / "rows.npz", x=x, y=y, **arrays)
+        dataset = load_data(str(tmp_path / "rows.npz"), config | {"validation": 0})
+        rows = read_rows(training.FederateConfig(data=tmp_path / "rows.npz", **config))
+        assert dataset.classes == rows.classes
+        return dataset.test.x.ravel().tolist(), rows.test.columns["x"].ravel().tolist()
+
+    private = x[:, 0] == min(set(range(200)) - set(public(y)[0]))
+    assert public(y ^ private, classes=["zebra", "ant"]) == public(y)
+    with pytest.raises(ValueError, match="'rare' is in training rows only"):
+        public(np.where(private, "rare", np.take(["a", "b"], y)), classes=["a", "b"])
 
 
 @pytest.mark.slow

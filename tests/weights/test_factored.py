@@ -272,3 +272,15 @@ def test_bad_options_are_refused():
         robustlr.factored(convnet, compute_dtype=jnp.int8)
     with pytest.raises(TypeError, match="got the Flax module Linear"):
         robustlr.factored(lambda model, x: model(x))(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.ones(2))
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((16, 4, 8), "SAME"), ((15, 7, 9), "VALID")])
+def test_wide_convolutions_take_fewer_products_and_agree_with_xlas(shape, padding):
+    def model(kernel, x):
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return jnp.sin(y).sum(), y
+
+    problem = normal(3, 3, 128, 130) / 30, normal(*shape, 128)
+    ours, native = (jax.jit(jax.grad(fn, (0, 1), has_aux=True)) for fn in (robustlr.factored(model), model))
+    assert_close(ours(*problem), native(*problem))
+    assert "f32[16,128,130]" in str(ours.trace(*problem).jaxpr)

@@ -72,7 +72,7 @@ def _step(
     optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
     private: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise}
     if plan.ledger is None:
-        optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer)
+        optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer) if config.clip else optimizer
         private = {"clip": None, "noise_multiplier": 0}
     gradient: Callable[..., Any] = functools.partial(
         privacy.gradient, data=data, rows=rows, sample_rate=rate, microbatch=microbatch, lengths=lengths, **private

@@ -96,12 +96,12 @@ class FederateConfig(PrivacyOptions):
     local_steps: int | None = option(int, "a client's steps in a round (default: 5)")
     batch_size: int | None = option(int, "the expected size of a client's batch (default: 128)")
     optimizer: str | None = option(str, "the clients', new in each round (default: sgd)", choices=("sgd", "adam"))
-    learning_rate: float | None = option(float, "the first rate (default: 1; adam: 0.01)", positive=True)
+    learning_rate: float | None = option(float, "the first rate (default: 1.5; adam: 0.01)", positive=True)
     schedule: str | None = option(
         str, "the rate over the rounds (default: linear, to 0)", choices=("linear", "constant")
     )
     clip: float | None = option(
-        float, "the longest gradient of an example or, without privacy, of a batch (default: 1)", positive=True
+        float, "the longest gradient of an example or, without privacy, of a batch, where 0 is none (default: 1)"
     )
 
     def __post_init__(self) -> None:
@@ -110,6 +110,8 @@ class FederateConfig(PrivacyOptions):
             raise ValueError("Give either a privacy budget, such as --epsilon 6, or --no-privacy.")
         if self.no_privacy:
             refuse(self, PRIVATE_ONLY, "has no meaning with --no-privacy.")
+        elif self.clip == 0:
+            raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
         if self.client_column is not None or len(self.data) > 1:
             refuse(self, _DIRICHLET_ONLY, "has no meaning when --client-column or several --data give the clients.")
         if self.shares is not None:
@@ -118,7 +120,9 @@ class FederateConfig(PrivacyOptions):
             refuse(self, _unused(self.method), f"has no meaning with --method {self.method}.")
 
 
-def with_defaults(config: FederateConfig, *, text: bool, pretrained: bool, clients: int) -> FederateConfig:
+def with_defaults(
+    config: FederateConfig, *, text: bool, pretrained: bool, clients: int, generates: bool = False
+) -> FederateConfig:
     """`config` with every choice made, but for the columns, the targets and the microbatch."""
     preset = _PAPER if config.preset else {}
     if config.preset and config.epsilon:
@@ -147,13 +151,14 @@ def with_defaults(config: FederateConfig, *, text: bool, pretrained: bool, clien
         "local_steps": 5,
         "batch_size": 128,
         "optimizer": "sgd",
-        "learning_rate": 0.01 if config.optimizer == "adam" else 1.0,
+        "learning_rate": 0.01 if config.optimizer == "adam" else 1.5,
         "schedule": "linear",
         "clip": 1.0,
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
         **preset,
     }
     unused = [*_unused(str(config.method)), *(() if text else TEXT_ONLY)]
+    unused += ["head", "train_head"] if generates else []
     unused += ["concentration"] if config.shares or config.client_column or len(config.data) > 1 else []
     config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
     if config.per_round and config.per_round > clients:
@@ -165,4 +170,4 @@ def _unused(method: str) -> list[str]:
     unused = [] if method in RULES and RULES[method].finish else [*_PERIODIC_ONLY]
     unused += [] if method == "fedlrt" else _FEDLRT_ONLY
     unused += _ADAPTERS_ONLY if method in ("fedlrt", "dense") else []
-    return unused + (["rank", "targets"] if method == "dense" else [])
+    return unused + (["rank", "targets", "train_head"] if method == "dense" else [])

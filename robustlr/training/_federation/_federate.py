@@ -13,7 +13,7 @@ from robustlr.training._federation._config import FederateConfig
 from robustlr.training._federation._plan import Plan, make_plan
 from robustlr.training._federation._report import make_report
 from robustlr.training._federation._rounds import Keys, Meter, run_rounds
-from robustlr.training._folder import RunFolder
+from robustlr.training._folder import MAY_CHANGE, RunFolder
 from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._progress import Progress
 from robustlr.training._wording import budget
@@ -47,7 +47,7 @@ def federate(
     folder.check_is_ours(config)
     given, stored = _options(config), folder.read_json("run.json")
     if stored and stored["given"] == given:  # Its defaults stay those that it began with.
-        config = FederateConfig(**stored["config"] | {"data": config.data})
+        config = FederateConfig(**stored["config"] | {name: getattr(config, name) for name in MAY_CHANGE})
     plan = make_plan(config)
     with folder.locked():
         folder.check_is_ours(plan.config, plan.digest)
@@ -71,8 +71,8 @@ def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> No
     )
     if guarantee:
         progress.say(
-            f"Each row gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. The held-out rows and the "
-            "clients' sizes count as public."
+            f"Each row gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. Taken as public: "
+            f"{'; '.join(plan.public)}."
         )
     message, history = run_rounds(plan, folder, guarantee, keys, meter, progress)
     if not (product := folder.path / plan.task.product).exists():
@@ -89,6 +89,8 @@ def _keys(plan: Plan, secret: Secret | None) -> Keys:
 
 
 def _options(config: FederateConfig) -> dict[str, Any]:
-    """Those that are set, as JSON reads them back. The data may move."""
+    """Those that are set, as JSON reads them back."""
     options = dataclasses.asdict(config).items()
-    return json.loads(json.dumps({name: value for name, value in options if value is not None and name != "data"}))
+    return json.loads(
+        json.dumps({name: value for name, value in options if value is not None and name not in MAY_CHANGE})
+    )

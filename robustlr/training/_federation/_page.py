@@ -34,8 +34,6 @@ def render(report: dict[str, Any], history: Rows) -> str:
     notes = [
         f"{config['per_round']} of {len(facts['client_rows']):,} clients took part in each of {facts['rounds']} rounds."
     ]
-    if facts["lost_rounds"]:
-        notes.append(f"{facts['lost_rounds']} more were lost to interruptions, and count against the budget.")
     if facts["row_space_drift"] is not None:
         notes.append(
             f"The span of A's rows moved by {facts['row_space_drift']:.2f}, where 0 is not at all and 1 a right angle."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -21,8 +22,10 @@ from robustlr.training._federation._tasks import Arrays, ArrayTask, Task, TextTa
 from robustlr.training._options import filled
 from robustlr.weights._adapt import adapt
 from robustlr.weights._factorize import factorize, initialize
+from robustlr.weights._layers import Where, layers
 
 _ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CLIENTS = 6
 _PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
 _MOST_EXACT_RATES = 32  # Beyond this many clients, rates are rounded down, so that they share their calibrations.
 
@@ -34,11 +37,12 @@ class Plan:
     Attributes:
         params, first: The common start, and the first message.
         arrays: The encoded `train`, `validation` and `test` rows.
-        clients: Each one's training rows.
+        clients, names: Each one's training rows, and its name.
         schedule: The clients of each round.
         rates: Each one's sample rate.
         ledger: The empty one; None without privacy.
         label_counts: By client, if they may be recorded.
+        public: What the guarantee takes as public, in words.
     """
 
     config: Any
@@ -48,11 +52,13 @@ class Plan:
     first: federated.Message
     arrays: dict[str, Arrays]
     clients: list[np.ndarray]
+    names: list[str]
     schedule: np.ndarray
     rates: list[float]
     ledger: privacy.Ledger | None
     digest: str
     label_counts: list[dict[str, int]] | None
+    public: list[str]
 
     @property
     def sizes(self) -> list[int]:
@@ -61,7 +67,7 @@ class Plan:
     @property
     def open(self) -> bool:
         """Whether figures of the training rows may be recorded."""
-        return self.ledger is None or bool(self.config.unprotected)
+        return self.ledger is None or bool(self.config.unsafe_diagnostics)
 
     def key(self, purpose: str) -> jax.Array:
         return _key(self.config.seed, purpose)
@@ -69,7 +75,7 @@ class Plan:
 
 def make_plan(given: FederateConfig) -> Plan:
     rows = _rows.read_rows(given)
-    owners = _rows.own_clients(given, rows.train)
+    owners, names = _rows.own_clients(given, rows.train) or (None, list(map(str, range(given.clients or _CLIENTS))))
     name = given.model or _default_model(rows)
     pretrained = not _network.is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
     if rows.is_text and not pretrained:
@@ -77,11 +83,13 @@ def make_plan(given: FederateConfig) -> Plan:
             f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {_ENCODER}; got {name!r}."
         )
     decoder = rows.is_text and read_architecture(name).family == "llama"
+    generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
     config: Any = with_defaults(
         filled(given, {"model": name}),
         text=rows.is_text,
         pretrained=pretrained,
-        clients=_rows.count_clients(given, owners),
+        generates=generates,
+        clients=len(names),
     )
     clients = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
     schedule = federated.schedule(
@@ -93,7 +101,7 @@ def make_plan(given: FederateConfig) -> Plan:
     )
     key = _key(config.seed, "model")
     task = (
-        TextTask(key, config, rows, decoder=decoder)
+        TextTask(key, config, rows, generates=generates)
         if rows.is_text
         else ArrayTask(key, config, rows, pretrained=pretrained)
     )
@@ -107,11 +115,37 @@ def make_plan(given: FederateConfig) -> Plan:
     if config.epsilon:
         steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
         terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
-        ledger = privacy.Ledger.plan(sample_rates=rates, steps=steps.tolist(), **terms)
-    if rows.classes and (config.no_privacy or config.unprotected):
+        ledger = privacy.Ledger.plan(sample_rates=rates, limits=steps.tolist(), **terms)
+    if rows.classes and (config.no_privacy or config.unsafe_diagnostics):
         counts = [dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients]
-    digest = rows.digest(sizes, private=ledger is not None)
-    return Plan(config, task, federation, params, first, arrays, clients, schedule, rates, ledger, digest, counts)
+    digest = rows.digest([sizes, names if ledger else None], private=ledger is not None)
+    return Plan(
+        config,
+        task,
+        federation,
+        params,
+        first,
+        arrays,
+        clients,
+        names,
+        schedule,
+        rates,
+        ledger,
+        digest,
+        counts,
+        _public(rows, simulated=owners is None),
+    )
+
+
+def _public(rows: _rows.Rows, *, simulated: bool) -> list[str]:
+    files = ", ".join(dict.fromkeys(rows.test.held_files))
+    return [
+        f"the rows of {files}" if files else "the held-out rows",
+        "the simulated partition and so the clients' sizes, which together reveal the label counts"
+        if simulated
+        else "the clients' names and sizes",
+        *([] if rows.is_text else ["the inputs' shape and range"]),
+    ]
 
 
 def _default_model(rows: _rows.Rows) -> str:
@@ -140,11 +174,25 @@ def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
         return task.params
     sample, key = task.sample(public), _key(config.seed, "adapters")
     model = task.apply, task.params, jax.tree.map(lambda x: x[:1], sample)
-    options = {"rank": config.rank, "where": config.targets or task.targets}
+    options = {"rank": config.rank, "where": _targets(config.targets or task.targets, task, model)}
     if config.method == "fedlrt":
         return factorize(*model, calibration=(sample,), **options) if pretrained else initialize(key, *model, **options)
     calibration = (sample,) if config.method == "public-subspace" else None
     return adapt(key, *model, alpha=config.alpha, dora=bool(config.dora), calibration=calibration, **options)
+
+
+def _targets(pattern: str | None, task: Task, model: Any) -> Where:
+    """The kernels whose paths match, but never the head's."""
+    if pattern is None:
+        return None
+    paths = [layer.path for layer in layers(*model) if not (task.head and re.search(task.head, layer.path))]
+    try:
+        chosen = set(filter(re.compile(pattern).search, paths))
+    except re.error as error:
+        raise ValueError(f"--targets must be a regular expression, got {pattern!r}: {error}.") from None
+    if not chosen:
+        raise ValueError(f"--targets {pattern!r} matches no kernel. The last are {', '.join(paths[-7:])}.")
+    return lambda layer: layer.path in chosen
 
 
 def _rate(wanted: float, *, exact: bool) -> float:

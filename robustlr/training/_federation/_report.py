@@ -20,7 +20,6 @@ def make_report(
     last = history[-1] if history else {}
     measured = plan.arrays["test"] is plan.arrays["validation"] and last.get("validation_accuracy") is not None
     loss, accuracy = (last["validation_loss"], last["validation_accuracy"]) if measured else meter(message, "test")
-    public = ["the held-out rows", "the number of rows that each client holds"]
     not_private = ["training losses", "times", "label counts"] if plan.open else []
     return {
         "config": dataclasses.asdict(plan.config),
@@ -28,9 +27,11 @@ def make_report(
         "test_loss": loss,
         "robust_accuracy": [],
         "compression": None,
-        "privacy": guarantee and guarantee.report(plan.sizes, public, not_private),
+        "privacy": guarantee
+        and guarantee.report(dict(zip(plan.names, plan.sizes, strict=True)), plan.public, not_private),
         "federation": {
             "task": plan.task.description["data"].get("task", "classification"),
+            "client_names": plan.names,
             "client_rows": plan.sizes,
             "label_counts": plan.label_counts,
             "rounds": len(history),

@@ -1,4 +1,4 @@
-"""The loop over rounds. Under a budget each is charged before it begins, and none is ever run twice."""
+"""The loop over rounds. Under a budget each is charged before it is seen, and none is ever seen twice."""
 
 import time
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def run_rounds(
         first, state, history = stored
         message = Message(state["arrays"], state["round"], int(state["phase"]))
     if guarantee:
-        lost, first = guarantee.resume(first) - first, guarantee.released
+        lost, first = guarantee.resume(first, config.rounds) - first, guarantee.released
         if lost:
             progress.say(f"{lost} round(s) were charged but not stored. They stay counted, and are not repeated.")
     if first:
@@ -55,9 +55,9 @@ def run_rounds(
     with progress.bar(first, config.rounds, unit="round") as bar:
         for index in range(first, config.rounds):
             began, chosen = time.monotonic(), plan.schedule[index].tolist()
+            message, figures = _round(plan, clients, server, message, index, guarantee, keys)
             if guarantee:
                 guarantee.charge(chosen, sum(plan.federation.exchanges(config.local_steps)), index + 1)
-            message, figures = _round(plan, clients, server, message, index, guarantee, keys)
             if not all(np.isfinite(array).all() for array in message.arrays.values()):
                 raise FloatingPointError(
                     f"Training stopped in round {index + 1}: the weights became non-finite. Earlier checkpoints in "

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,13 +12,13 @@ import numpy as np
 
 from robustlr import federated
 from robustlr.data._dataset import Split, hold_out
+from robustlr.data._npz import parts_named
 from robustlr.data._pool import Pool, array_pool, table_files
 from robustlr.data._text import Columns, text_pool
 from robustlr.training._federation._config import TEXT_ONLY
 from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
 from robustlr.training._options import refuse
 
-_CLIENTS = 6
 _TEST_SHARE = 0.2
 
 
@@ -34,12 +35,11 @@ class Rows:
     def is_text(self) -> bool:
         return "text" in self.train.columns
 
-    def digest(self, sizes: list[int], *, private: bool) -> str:
+    def digest(self, clients: Any, *, private: bool) -> str:
         """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
-        digest = hashlib.sha256(json.dumps([sizes, self.classes]).encode())
+        digest = hashlib.sha256(json.dumps([clients, self.classes]).encode())
         for pool in (self.validation, self.test, *([] if private else [self.train])):
-            for column in (column for name, column in pool.columns.items() if name not in ("client", "stratum")):
-                digest.update(column.tobytes() if column.ndim > 1 else json.dumps(column.tolist()).encode())
+            digest.update(b"".join(_row_digests(pool)))
         return digest.hexdigest()
 
 
@@ -52,38 +52,54 @@ def read_rows(config: Any) -> Rows:
     if not len(test) and len(parts["validation"]):
         test = parts["validation"]
     elif not len(test):
-        if config.epsilon and not config.public_split and config.data != ("digits",):
+        protected = config.epsilon is not None and config.data != ("digits",)
+        if protected and not config.public_split:
             raise needs_public_rows(named)
-        everything = Split(np.arange(len(train)), _strata(train, "label"))
-        rest, held = hold_out(everything, _TEST_SHARE, np.random.default_rng(config.seed))
+        everything, rng = Split(np.arange(len(train)), _strata(train, "label")), np.random.default_rng(config.seed)
+        rest, held = hold_out(everything, _TEST_SHARE, rng, stratified=not protected)
         if not len(held):
             raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
         train, test = train.take(rest.x), train.take(held.x)
+    # In an order of their own, so that a file that is written again gives every row to the same client.
+    train = train.take(np.argsort(np.array(_row_digests(train)), kind="stable"))
     validation = parts["validation"] if len(parts["validation"]) else test
-    if pool.task != "classification":
-        return Rows(train, validation, test, ())
-    classes = sorted(set(pool.columns["label"].tolist()), key=_natural)
-    if config.epsilon:
-        check_classes_are_public(classes, [*validation.columns["label"], *test.columns["label"]])
-    if len(classes) < 2:
-        raise ValueError(f"--data {named!r} must have at least 2 classes, got only {classes[0]!r}.")
-    return Rows(train, validation, test, tuple(classes))
+    classes = _classes(config, train, validation, test) if pool.task == "classification" else ()
+    return Rows(train, validation, test, classes)
 
 
-def own_clients(config: Any, train: Pool) -> np.ndarray | None:
-    """Each row's client, if the data itself says."""
+def own_clients(config: Any, train: Pool) -> tuple[np.ndarray, list[str]] | None:
+    """Each row's client and the clients' names, if the data itself says."""
     if config.client_column is None and len(config.data) == 1:
         return None
-    owners = _strata(train, "client" if config.client_column else "site")
     if not config.client_column and (empty := set(range(len(config.data))) - set(train.columns["site"].tolist())):
         raise ValueError(f"--data {config.data[min(empty)]!r} has no training rows, and a client needs one.")
-    if config.clients not in (None, owners.max() + 1):
-        raise ValueError(f"The data names {owners.max() + 1} clients, but --clients is {config.clients}. Leave it out.")
-    return owners
+    names = sorted(set(train.columns["client"]), key=_natural) if config.client_column else list(config.data)
+    if config.clients not in (None, len(names)):
+        raise ValueError(f"The data names {len(names)} clients, but --clients is {config.clients}. Leave it out.")
+    return _strata(train, "client" if config.client_column else "site"), names
 
 
-def count_clients(config: Any, owners: np.ndarray | None) -> int:
-    return config.clients or (_CLIENTS if owners is None else int(owners.max()) + 1)
+def _classes(config: Any, train: Pool, *held: Pool) -> tuple[str, ...]:
+    learnt, shown = set(train.columns["label"].tolist()), {y for pool in held for y in pool.columns["label"].tolist()}
+    if unknown := shown - learnt:
+        raise ValueError(
+            f"The label {min(unknown)!r} is in held-out rows but in no training row. Leave out a test part that has "
+            "no true labels, and spell the labels alike."
+        )
+    if config.epsilon and not train.classes:
+        check_classes_are_public(learnt, shown)
+    if len(learnt) < 2:
+        raise ValueError(f"--data must have at least 2 classes, got only {min(learnt)!r}.")
+    return train.classes or tuple(sorted(learnt, key=_natural))
+
+
+def _row_digests(pool: Pool) -> list[bytes]:
+    columns = [column if name == "x" else column.tolist() for name, column in pool.columns.items() if name != "part"]
+    rows = (
+        [hashlib.sha256(v.tobytes()).hexdigest() if isinstance(v, np.ndarray) else v for v in row]
+        for row in zip(*columns, strict=True)
+    )
+    return [hashlib.sha256(json.dumps(row).encode()).digest() for row in rows]
 
 
 def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) -> list[np.ndarray]:
@@ -106,6 +122,13 @@ def _pool(config: Any) -> Pool:
     for source in config.data:
         if source != "digits" and not os.path.exists(os.path.expanduser(source)):
             raise ValueError(f"--data must be 'digits', a file or a folder; {source!r} does not exist.")
+        if len(config.data) > 1 and os.path.isfile(source) and parts_named(Path(Path(source).name)) - {"train"}:
+            raise ValueError(
+                f"Several --data are one client each, but {source!r} is named like held-out rows. Put it in one "
+                "folder with the training file, and pass that folder; or rename it."
+            )
+    if len(set(map(os.path.realpath, config.data))) < len(config.data):
+        raise ValueError("--data names one source twice, which would spend its rows' budget twice.")
     first = config.data[0]
     if first != "digits" and table_files(first):
         wanted = Columns(config.task, config.text, config.label, config.client_column, config.partition_by)

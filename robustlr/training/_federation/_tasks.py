@@ -137,23 +137,28 @@ class TextTask(Task):
 
     product = "adapter"
 
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, decoder: bool) -> None:
+    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, generates: bool) -> None:
         self._config, self._classes, self._task = config, rows.classes, rows.train.task
-        self._generates = self._task == "language-model" or (self._task == "multiple-choice" and decoder)
+        self._generates = generates
         head = "language-model" if self._generates else config.head
-        self._model = models.load_text_model(key, config.model, head=head, classes=rows.classes or 1)
+        self._model = models.load_text_model(
+            key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens
+        )
         self.params, self.targets, self.everything = self._model.params, "query|value", "^(backbone/.*kernel|head/.*)$"
         self.head = None if self._generates else "^head/"
-        self.description = {"architecture": config.model, "data": {"task": self._task, "classes": rows.classes}}
+        self.description = {
+            "architecture": config.model,
+            "data": {"task": self._task, "classes": rows.classes, "columns": rows.train.names},
+        }
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
-        columns, limit = pool.columns, self._config.max_tokens
+        columns = pool.columns
         texts, pairs = columns["text"].tolist(), columns["pair"].tolist() if "pair" in columns else None
         if self._task == "multiple-choice" and not (training and self._generates):
             return self._choices(texts, columns["choices"]) | {"y": columns["label"].astype(np.int32)}
         if self._task == "multiple-choice":
             pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
-        tokens = self._model.tokenize(texts, pairs, max_tokens=limit)
+        tokens = self._model.tokenize(texts, pairs)
         if not self._generates:
             return tokens | {"y": _indices(pool, self._classes)}
         return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
@@ -214,7 +219,7 @@ class TextTask(Task):
         counts = np.array([len(offered) for offered in choices])
         contexts = [text for text, count in zip(texts, counts, strict=True) for _ in range(count)]
         endings = [ending for offered in choices for ending in offered]
-        tokens = self._model.tokenize(contexts, endings, max_tokens=self._config.max_tokens)
+        tokens = self._model.tokenize(contexts, endings)
         offered = np.arange(counts.max()) < counts[:, None]
         arrays = {name: np.zeros((*offered.shape, array.shape[1]), array.dtype) for name, array in tokens.items()}
         for name, array in arrays.items():
