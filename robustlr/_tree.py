@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
@@ -44,3 +45,12 @@ def over_arrays(transform: Callable[..., Any], fn: Callable[..., Any], *args: Py
         return fn(*jax.tree.unflatten(treedef, [next(traced) if is_array(leaf) else leaf for leaf in leaves]))
 
     return transform(call)(*filter(is_array, leaves))
+
+
+def varying_with(tree: PyTree, *others: PyTree) -> PyTree:
+    """`tree`, typed under `shard_map` as differing among devices wherever `others` do.
+
+    A loop's carry needs that, and so do parameters whose gradient must not be summed over the devices.
+    """
+    zero = sum(jnp.zeros_like(leaf, jnp.int32, ()) for leaf in jax.tree.leaves(others))
+    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, jnp.result_type(leaf)), tree)

@@ -18,7 +18,7 @@ __all__ = ["device", "peak_device_bytes", "prepare"]
 class Classifier(nn.Module):
     def __init__(self, source: str) -> None:
         super().__init__()
-        quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "add_pooling_layer": False}
+        quiet: Any = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "add_pooling_layer": False}
         backbone = transformers.AutoModel.from_pretrained(source, **quiet)
         self.backbone = peft.get_peft_model(
             backbone, peft.LoraConfig(r=8, lora_alpha=8, target_modules=["query", "value"])

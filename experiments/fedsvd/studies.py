@@ -126,7 +126,7 @@ def _paper() -> dict[str, Study]:
         )
         for epsilon, table in _PUBLISHED.items()
     }
-    smol = {"model": "HuggingFaceTB/SmolLM-360M", "partition_by": "activity_label", "concentration": 0.5}
+    smol: Options = {"model": "HuggingFaceTB/SmolLM-360M", "partition_by": "activity_label", "concentration": 0.5}
     hellaswag = {"fedavg": "48.81", "ffa-lora": "49.76", "fedsvd": "51.10"}
     starts = {"ffa-lora": "55.56/56.39", "fixed-orthonormal": "55.58/56.96", "fixed-pissa": "66.32/67.57"}
     starts |= {

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from robustlr._checks import check_integer, is_concrete
-from robustlr._tree import PyTree
+from robustlr._tree import PyTree, varying_with
 from robustlr.privacy._gradient import ExampleLoss
 from robustlr.weights._trainable import Leaves, combine
 
@@ -55,7 +55,8 @@ def descend(
         finite = jnp.isfinite(optax.tree.norm(grads))
         return optax.tree.where(finite, (optax.apply_updates(trained, updates), state), carry), info
 
-    (trained, _), infos = jax.lax.scan(step, (trained, optimizer.init(trained)), jax.random.split(key, steps))
+    first = varying_with((trained, optimizer.init(trained)), jax.random.key_data(key))
+    (trained, _), infos = jax.lax.scan(step, first, jax.random.split(key, steps))
     return trained, infos
 
 

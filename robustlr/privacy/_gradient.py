@@ -12,7 +12,7 @@ import numpy as np
 
 from robustlr._checks import check_integer, check_number, check_trainable, is_concrete
 from robustlr._linalg import widen
-from robustlr._tree import PyTree
+from robustlr._tree import PyTree, varying_with
 from robustlr.privacy._accounting import check_rate
 
 ExampleLoss = Callable[[PyTree, PyTree, jax.Array], jax.Array]
@@ -92,6 +92,7 @@ def gradient(
     rows, shapes = _checked_rows(data, rows), _microbatch_shapes(data, microbatch, lengths)
     batch_key, example_key, noise_key = jax.random.split(key, 3)
     order, ranking, count = _poisson_batch(batch_key, rows, sample_rate, lengths)
+    params = varying_with(params, data, count)
     sums = functools.partial(_plain_sums if clip is None else functools.partial(_clipped_sums, clip), loss_fn, params)
 
     def add(size: int, width: int | None, carry: Any) -> Any:
@@ -108,7 +109,7 @@ def gradient(
 
     zero = jnp.zeros((), jnp.int32)
     zeros = jax.tree.map(lambda p: widen(jnp.zeros_like(p)), params)
-    carry = zero, (zeros, GradientInfo(zero, jnp.zeros((), jnp.float32), zero, zero))
+    carry = varying_with((zero, (zeros, GradientInfo(zero, zero.astype(jnp.float32), zero, zero))), data, count)
     for (width, size), narrower in zip(shapes, [*(width or 0 for width, _ in shapes[1:]), -1], strict=True):
         carry = jax.lax.while_loop(functools.partial(due, narrower), functools.partial(add, size, width), carry)
     total, info = carry[1]
@@ -167,7 +168,8 @@ def _info(real: jax.Array, losses: jax.Array, clipped: jax.Array, nonfinite: jax
 def _with_noise(key: jax.Array, total: PyTree, deviation: Any) -> PyTree:
     """One draw serves all leaves: a generator for each would take longer to compile than the model."""
     leaves, structure = jax.tree.flatten(total)
-    noise, start = jax.random.normal(key, (sum(g.size for g in leaves),), jnp.float32), 0
+    # A float32 normal ends at 5.4 deviations, and a value beyond would prove a row's presence. Four reach twice as far.
+    noise, start = jax.random.normal(key, (4, sum(g.size for g in leaves)), jnp.float32).sum(0) / 2, 0
     for index, g in enumerate(leaves):
         leaves[index] = g + (deviation * noise[start : start + g.size]).reshape(g.shape).astype(g.dtype)
         start += g.size

@@ -119,6 +119,12 @@ class Guarantee:
         )
 
 
+def plan_ledger(config: Any, sample_rates: list[float], limits: list[int]) -> Ledger | None:
+    """The empty ledger of a run's options; None without a budget."""
+    terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
+    return Ledger.plan(sample_rates=sample_rates, limits=limits, **terms) if config.epsilon else None
+
+
 def needs_public_rows(source: str) -> ValueError:
     return ValueError(
         f"--epsilon protects every training row, and {source!r} has no public ones to measure on. Add a dev or test "

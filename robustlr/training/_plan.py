@@ -21,8 +21,9 @@ from robustlr.training import _network
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
+from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
-from robustlr.training._private import load_data, make_private_step, plan_ledger
+from robustlr.training._private import load_data, make_private_step
 from robustlr.training._step import Tally, TrainState, make_step
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
@@ -104,7 +105,7 @@ class Plan:
         return make_objective(self.config, self.steps, self.dataset.bounds) if self.config.adversarial else None
 
     def ledger(self) -> privacy.Ledger | None:
-        return plan_ledger(self.config, len(self.dataset.train), self.steps) if self.config.epsilon else None
+        return plan_ledger(self.config, [self.config.batch_size / len(self.dataset.train)], [self.steps])
 
     def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
         if ledger:

@@ -1,4 +1,4 @@
-"""What `train --epsilon` does differently: its data, its ledger and its step."""
+"""What `train --epsilon` does differently: its data and its step."""
 
 import dataclasses
 import functools
@@ -43,11 +43,6 @@ def data_digest(dataset: data.Dataset, config: Mapping[str, Any]) -> str:
     if config.get("epsilon") is None:
         return fingerprint(dataset)
     return f"{fingerprint(public_view(dataset))}+{len(dataset.train)}"
-
-
-def plan_ledger(config: Any, rows: int, steps: int) -> privacy.Ledger:
-    terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
-    return privacy.Ledger.plan(sample_rates=[config.batch_size / rows], limits=[steps], **terms)
 
 
 def make_private_step(

@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import robustlr
@@ -114,3 +115,22 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=text):
             call()
+
+
+@pytest.mark.cpu
+def test_private_clients_stay_apart_under_shard_map_and_a_round_lowers_for_accelerators():
+    federation, keys = Federation("fedsvd", also="head"), jax.random.split(KEY)
+    params, message = federation.init(adapted())
+
+    def client(key, data):
+        gradient = functools.partial(
+            robustlr.privacy.gradient, data=data, sample_rate=0.5, clip=0.1, noise_multiplier=1.0, microbatch=2
+        )
+        return federation.client_step(key, params, message, loss, gradient, optax.sgd(RATE, 0.9), steps=2)[0]
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "clients")
+    spec = jax.sharding.PartitionSpec("clients")
+    spread = jax.shard_map(jax.vmap(client), mesh=mesh, in_specs=spec, out_specs=spec)
+    assert_close(jax.tree.map(lambda x: x[1], jax.jit(spread)(keys, (X, Y))), jax.jit(client)(keys[1], (X[1], Y[1])))
+    whole = jax.jit(lambda key, data: federation.server_step(key, params, message, [client(key, data)]).arrays)
+    assert "HIGHEST" in jax.export.export(whole, platforms=["tpu", "cuda"])(KEY, (X[0], Y[0])).mlir_module()

@@ -17,8 +17,11 @@ from robustlr.models._zoo import ZOO, is_pretrained
 from robustlr.training import _network
 from robustlr.training._config import default_model
 from robustlr.training._federation import _rows
+from robustlr.training._federation._array_task import ArrayTask
 from robustlr.training._federation._config import FederateConfig, with_defaults
-from robustlr.training._federation._tasks import Arrays, ArrayTask, Task, TextTask
+from robustlr.training._federation._task import Arrays, Task
+from robustlr.training._federation._text_task import TextTask
+from robustlr.training._guarantee import plan_ledger
 from robustlr.training._options import filled
 from robustlr.weights._adapt import adapt
 from robustlr.weights._factorize import factorize, initialize
@@ -110,30 +113,25 @@ def make_plan(given: FederateConfig) -> Plan:
     federation = _federation(config, task, pretrained)
     params, first = federation.init(_start(config, task, arrays["validation"], pretrained))
 
-    sizes, ledger, counts = [len(own) for own in clients], None, None
+    sizes, private = [len(own) for own in clients], config.epsilon is not None
     rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
-    if config.epsilon:
-        steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
-        terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
-        ledger = privacy.Ledger.plan(sample_rates=rates, limits=steps.tolist(), **terms)
-    if rows.classes and (config.no_privacy or config.unsafe_diagnostics):
-        counts = [dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients]
-    digest = rows.digest([sizes, names if ledger else None], private=ledger is not None)
+    steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
+    counted = rows.classes and (config.unsafe_diagnostics or not private)
     return Plan(
-        config,
-        task,
-        federation,
-        params,
-        first,
-        arrays,
-        clients,
-        names,
-        schedule,
-        rates,
-        ledger,
-        digest,
-        counts,
-        _public(rows, simulated=owners is None),
+        config=config,
+        task=task,
+        federation=federation,
+        params=params,
+        first=first,
+        arrays=arrays,
+        clients=clients,
+        names=names,
+        schedule=schedule,
+        rates=rates,
+        ledger=plan_ledger(config, rates, steps.tolist()),
+        digest=rows.digest([sizes, names if private else None], private=private),
+        label_counts=[dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients] if counted else None,
+        public=_public(rows, simulated=owners is None),
     )
 
 

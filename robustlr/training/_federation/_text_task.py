@@ -1,7 +1,5 @@
-"""A model with its rows, its loss and its export: all that the rounds need to know about a kind of data."""
+"""Federated training on text."""
 
-import abc
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,123 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from robustlr import models
 from robustlr._tree import PyTree
-from robustlr.data._dataset import Split, as_inputs, channel_statistics
 from robustlr.data._pool import Pool
-from robustlr.models._pretrained import find_checkpoint
-from robustlr.training import _network
 from robustlr.training._federation._rows import Rows
-from robustlr.training._trained import save_model
-from robustlr.weights._factored import factored
-from robustlr.weights._layers import layers
-from robustlr.weights._structured import densify
+from robustlr.training._federation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
 
-Arrays = dict[str, Any]
-
-_CALIBRATION_ROWS = 256
 _NARROWEST, _WIDTH_RATIO = 10, 1.6  # Each width is compiled, so there are few.
 _TOKENS_AT_ONCE = {"cpu": 384}
 _TOKENS_ON_ACCELERATORS = 8192
-
-
-class Task(abc.ABC):
-    """One kind of data.
-
-    Attributes:
-        params: The model before any adapter.
-        targets, head, everything: Regular expressions for the kernels to adapt, for the head, and for `dense`.
-        description: What run.json says about the model and the data.
-        product: The finished model's name in the run folder.
-    """
-
-    product: str
-    params: PyTree
-    targets: str | None
-    head: str | None
-    everything: str
-    description: dict[str, Any]
-
-    @abc.abstractmethod
-    def encode(self, pool: Pool, *, training: bool) -> Arrays:
-        """The rows as arrays."""
-
-    @abc.abstractmethod
-    def apply(self, params: PyTree, inputs: Any) -> jax.Array:
-        """The model on what `sample` gives."""
-
-    @abc.abstractmethod
-    def sample(self, public: Arrays) -> Any:
-        """Real inputs, for calibration."""
-
-    @abc.abstractmethod
-    def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
-        """`[3, rows]`: each row's summed loss, its right answers, and all its answers. A key is for training."""
-
-    @abc.abstractmethod
-    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
-        """The `microbatch` and `lengths` of `privacy.gradient`."""
-
-    @abc.abstractmethod
-    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
-        """Batches of few shapes for `score`, and how many of their rows are real."""
-
-    @abc.abstractmethod
-    def export(self, path: Path, params: PyTree) -> None:
-        """Stores the finished model."""
-
-    def loss(self, params: PyTree, example: Arrays, key: jax.Array) -> jax.Array:
-        total, _, count = self.score(params, jax.tree.map(lambda x: x[None], example), key)[:, 0]
-        return total / jnp.maximum(count, 1)
-
-
-class ArrayTask(Task):
-    """Images or features. The model is in inference mode throughout, which freezes BatchNorm."""
-
-    product = "model"
-
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, pretrained: bool) -> None:
-        self._classes, self._microbatch = rows.classes, config.microbatch or 16
-        public = self.encode(rows.validation, training=False)
-        shape, (mean, std) = public["x"].shape[1:], channel_statistics(Split(**public))
-        architecture = find_checkpoint(config.model).architecture if pretrained else config.model
-        if pretrained and rows.train.bounds is None:
-            raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-        self._network = _network.build(key, config.model, shape, len(rows.classes), mean=mean, std=std)
-        self.params, self.targets, self.everything = self._network.params, None, "."
-        last = [layer for layer in layers(self.apply, self.params, as_inputs(public["x"][:1])) if layer.multiply_adds][
-            -1
-        ]
-        self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
-        facts = {"input_shape": shape, "classes": rows.classes, "bounds": rows.train.bounds}
-        self.description = {"architecture": architecture, "data": facts}
-
-    def encode(self, pool: Pool, *, training: bool) -> Arrays:
-        return {"x": pool.columns["x"], "y": _indices(pool, self._classes)}
-
-    def apply(self, params: PyTree, inputs: Any) -> jax.Array:
-        return self._network.infer(params, self._network.state, inputs)
-
-    def sample(self, public: Arrays) -> Any:
-        return as_inputs(public["x"][:_CALIBRATION_ROWS])
-
-    def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
-        apply = factored(self.apply, convolutions="auto" if key is None else "patches")
-        return _graded(apply(params, as_inputs(batch["x"])), batch["y"])
-
-    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
-        return self._microbatch, None
-
-    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
-        count, size = len(arrays["y"]), 4 * self._microbatch
-        for start in range(0, count, size):
-            index = np.minimum(np.arange(start, start + size), count - 1)
-            yield {name: array[index] for name, array in arrays.items()}, min(size, count - start)
-
-    def export(self, path: Path, params: PyTree) -> None:
-        save_model(path, densify(params), self._network.state)
 
 
 class TextTask(Task):
@@ -160,7 +51,7 @@ class TextTask(Task):
             pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
         tokens = self._model.tokenize(texts, pairs)
         if not self._generates:
-            return tokens | {"y": _indices(pool, self._classes)}
+            return tokens | {"y": class_numbers(pool, self._classes)}
         return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
 
     def apply(self, params: PyTree, inputs: Any) -> jax.Array:
@@ -171,7 +62,7 @@ class TextTask(Task):
         rows = {name: public[name].reshape(-1, public[name].shape[-1]) for name in ("ids", "mask", "types")}
         lengths = rows["mask"].sum(1)
         width = max(int(np.median(lengths)), 1)
-        index = np.argsort(lengths < width, kind="stable")[: min(max(np.sum(lengths >= width), 1), _CALIBRATION_ROWS)]
+        index = np.argsort(lengths < width, kind="stable")[: min(max(np.sum(lengths >= width), 1), CALIBRATION_ROWS)]
         return {name: array[index, :width] for name, array in rows.items()}
 
     def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
@@ -180,13 +71,13 @@ class TextTask(Task):
         logits = self._model.apply(params, tokens, key if self._config.model_dropout else None)
         if self._generates:
             predicted = tokens["types"][:, 1:] > 0
-            scores = jnp.where(predicted, _graded(logits[:, :-1], tokens["ids"][:, 1:]), 0).sum(-1)
+            scores = jnp.where(predicted, graded(logits[:, :-1], tokens["ids"][:, 1:]), 0).sum(-1)
             if len(lead) == 1:
                 return scores
             logits = jnp.where(scores[2] > 0, -scores[0] / jnp.maximum(scores[2], 1), -1e9)
         if len(lead) == 2:
             logits = jnp.where(batch["mask"][..., 0] > 0, logits.reshape(lead), -1e9)
-        return _graded(logits, batch["y"])
+        return graded(logits, batch["y"])
 
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
         widths = [train["ids"].shape[-1]]
@@ -225,16 +116,6 @@ class TextTask(Task):
         for name, array in arrays.items():
             array[offered] = tokens[name]
         return arrays
-
-
-def _graded(logits: jax.Array, y: jax.Array) -> jax.Array:
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y)
-    return jnp.stack([losses, (logits.argmax(-1) == y) & jnp.isfinite(losses), jnp.ones_like(losses)])
-
-
-def _indices(pool: Pool, classes: tuple[str, ...]) -> np.ndarray:
-    numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([numbers[label] for label in pool.columns["label"].tolist()], np.int32)
 
 
 def _lengths(arrays: Arrays) -> np.ndarray:
