@@ -76,16 +76,24 @@ def _cpu() -> dict[str, Study]:
     twins = [_arm("rs-fgsm", method="dlrt", compression=0.8), _arm("rs-fgsm")]
     wide = _MNIST | {"eps": 0.33, "width": 2, "epochs": 24, "keep": "best"}
 
-    def overfitting(dataset: str, base: Options, repeated: list[str]) -> list[Trial]:
-        once = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
+    penalised = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
+    *strided, for_photographs = (_arm(name, penalty_stride=4) for name in penalised)
+
+    def overfitting(dataset: str, base: Options, repeated: list[Any], once: list[Any]) -> list[Trial]:
         return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
 
     return {
         "choices": Study(
             "Single-step methods on validation, by default over 4 epochs.", _grid("mnist", short, choices, None)
         ),
-        "mnist": Study("Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"])),
-        "cifar10": Study("Overfitting over 10 epochs.", overfitting("cifar10", _CIFAR, [_DEFAULT, "fgsm"])),
+        "mnist": Study(
+            "Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"], penalised)
+        ),
+        "cifar10": Study(
+            "Overfitting over 10 epochs.",
+            overfitting("cifar10", _CIFAR, [for_photographs, "fgsm"], strided)
+            + _grid("cifar10", _CIFAR, [_DEFAULT], quick, seeds=(0, 1)),
+        ),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
         "twins": Study(
             "A low-rank and a dense model, trained for 24 epochs at 0.33 and attacked at 0.3. Wong et al. publish "

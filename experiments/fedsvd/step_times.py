@@ -41,7 +41,7 @@ class Workload:
 
 # The workloads, and the number and width of the server's adapters.
 SCALES = {
-    "smoke": ([Workload(_MINILM, 2, 1, 8)], 2, 64),
+    "smoke": ([Workload(_MINILM, 8, 1, 8)], 2, 64),
     "cpu": ([Workload(_MINILM, 32, 6), Workload(_MINILM, 128, 2), Workload(_MINILM, 32, 2, 64)], 48, 1024),
     "paper": ([Workload("FacebookAI/roberta-large", 64, 8, tokens) for tokens in (None, 128)], 48, 1024),
 }

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_trainable
+from robustlr._checks import check_choice, check_integer, check_trainable
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import LOSSES, Loss, check_labels, check_logits
@@ -93,6 +93,7 @@ class Objective:
             if there is an attack.
         weight: The penalty's weight (with `-a`, its peak) or a `regularizers.Controller`. By default it is
             relative, 1% of the loss, as fixed weights do not carry over between data sets.
+        stride: The penalty is measured on every `stride`-th example, for that much less work and a noisier mean.
     """
 
     def __init__(
@@ -105,6 +106,7 @@ class Objective:
         loss: Loss | None = None,
         penalty: str | _penalties.Penalty | None = None,
         weight: Scalar | Controller | None = None,
+        stride: int = 1,
     ) -> None:
         if isinstance(method, type):
             raise TypeError(f"method must be a name or an instance, got a class. Write {method.__name__}().")
@@ -114,10 +116,12 @@ class Objective:
         check_choice("norm", norm, NORMS)
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function of (logits, y), got {loss!r}.")
-        if penalty is None and weight is not None:
-            raise ValueError("weight is that of a penalty. Pass one, such as penalty='elle', or leave weight out.")
+        check_integer("stride", stride)
+        if penalty is None and (weight is not None or stride != 1):
+            name = "stride" if weight is None else "weight"
+            raise ValueError(f"{name} is that of a penalty. Pass one, such as penalty='elle', or leave {name} out.")
         self._method = method if isinstance(method, Method) else METHODS[method]
-        self._eps, self._norm, self._bounds, self._loss = eps, norm, bounds, loss
+        self._eps, self._norm, self._bounds, self._loss, self._stride = eps, norm, bounds, loss, stride
         self._penalty = None if penalty is None else _penalties.as_penalty(penalty)
         self._controller = None if penalty is None else _penalties.as_controller(penalty, weight)
 
@@ -191,7 +195,9 @@ class Objective:
                     return self._losses(call(penalty_fn or apply_fn, params, u)[0], y)
 
                 _check_deterministic(loss_fn, x, y)
-                penalty = average(_penalties.measure(penalty_key, self._penalty, step, loss_fn, terms.adversarial))
+                penalty = average(
+                    _penalties.measure(penalty_key, self._penalty, step, loss_fn, terms.adversarial, self._stride)
+                )
                 weight, controller = self._controller.update(controller, penalty, loss)
             info = ObjectiveInfo(loss, penalty, weight, terms.adversarial, terms.logits, terms.model_state)
             return loss + weight * penalty, (controller, info)

@@ -42,16 +42,16 @@ def as_controller(penalty: str | Penalty, weight: Scalar | Controller | None) ->
 
 
 def measure(
-    key: jax.Array, penalty: Penalty, step: Step, loss_fn: Callable[..., jax.Array], adversarial: jax.Array
+    key: jax.Array, penalty: Penalty, step: Step, loss_fn: Callable[..., jax.Array], adversarial: jax.Array, stride: int
 ) -> jax.Array:
-    """The penalty around the clean inputs."""
+    """The penalty around every `stride`-th clean input. A stride, unlike a prefix, takes some from each device."""
     threat = step.threat
     options: dict[str, Any] = {"eps": threat.eps}
     if threat.norm != "linf":
         options["norm"] = threat.norm
     if adversarial is not threat.x and "adversarial" in inspect.signature(penalty).parameters:
-        options["adversarial"] = jax.lax.stop_gradient(adversarial)
-    value = penalty(key, loss_fn, threat.x, step.y, **options)
+        options["adversarial"] = jax.lax.stop_gradient(adversarial[::stride])
+    value = penalty(key, loss_fn, threat.x[::stride], step.y[::stride], **options)
     if (shape := getattr(value, "shape", None)) != ():
         raise ValueError(f"penalty must return a scalar array, got {type(value).__name__} of shape {shape}.")
     return value

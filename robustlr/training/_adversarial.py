@@ -88,7 +88,8 @@ def _penalty(config: Any, steps: int, bounds: Bounds) -> dict[str, Any]:
         function = functools.partial(regularizers.elle, huber=True, bounds=bounds)
         rule = functools.partial(rule, window=_IMAGENET_WINDOW, immediate=True)
     size = config.penalty_share if relative else config.penalty_weight
-    return {"penalty": function, "weight": rule(size, relative=relative, warmup=int(config.penalty_warmup * steps))}
+    weight = rule(size, relative=relative, warmup=int(config.penalty_warmup * steps))
+    return {"penalty": function, "weight": weight, "stride": config.penalty_stride or 1}
 
 
 def _paper_weight(config: Any) -> float:

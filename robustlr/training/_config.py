@@ -49,7 +49,7 @@ _LOW_RANK_ONLY = (
     "idle_pass",
     "regularize_ends",
 )
-_PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup"
+_PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup", "penalty_stride"
 _ADVERSARIAL_ONLY = (
     "adversarial_steps",
     "adversarial_weight",
@@ -117,6 +117,7 @@ class Config(PrivacyOptions):
     penalty_warmup: float | None = option(
         float, "the first share of steps, with a rising weight (default: 0.5; for --penalty-weight, 0)", below=1
     )
+    penalty_stride: int | None = option(int, "measure the penalty on every n-th example of a batch (default: all)")
     monitor_examples: int | None = option(
         int, "how many validation examples to attack after each epoch (default: 512); 0 for none", low=0
     )

@@ -13,7 +13,17 @@ from robustlr import regularizers
 from robustlr.objectives import FGSM, PGD, HalfBatch, Objective
 from robustlr.objectives._objective import METHODS
 from tests.helpers import KEY, assert_close, normal
-from tests.objectives.problems import EPS, PARAMS, X, Y, cross_entropy, first_step, model, plain_gradient
+from tests.objectives.problems import (
+    EPS,
+    PARAMS,
+    X,
+    Y,
+    cross_entropy,
+    first_step,
+    input_gradient,
+    model,
+    plain_gradient,
+)
 
 PENALTIES = ["elle", "gradalign", "llr", "cure"]
 LONE_LOGIT = {"apply_fn": lambda params, x: model(params, x)[:, :1], "loss": lambda z, y: (z[:, 0] - y) ** 2}
@@ -101,6 +111,12 @@ def test_the_gradient_is_the_method_s_plus_the_weighted_penalty_s():
     assert_close(first_step("n-fgsm", penalty="elle", weight=0)[0], plain, 1e-6)
 
 
+def test_a_stride_measures_the_penalty_on_every_third_example_and_its_own_attack():
+    _, info = first_step("fgsm", penalty="cure", weight=1.0, stride=3)
+    change = (input_gradient(info.adversarial) - input_gradient(X))[::3]
+    assert_close(info.penalty, jnp.square(change).sum(1).mean())
+
+
 def test_the_attack_may_see_another_mode_and_the_radius_may_rise():
     objective = Objective("fgsm", eps=optax.linear_schedule(0, EPS, 2), bounds=None)
     state = objective.init(X)
@@ -145,9 +161,12 @@ def test_devices_share_one_gradient_and_one_controller(transform):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("method", "axes"), [("n-fgsm", "Auto"), ("nuat", "Explicit"), ("half-batch", "Explicit")])
-def test_a_sharded_batch_gives_the_same_step(method, axes):
-    objective, mesh = Objective(method, eps=EPS, penalty="elle"), jax.make_mesh((4,), ("d",), (AxisType[axes],))
+@pytest.mark.parametrize(
+    ("method", "axes", "stride"), [("n-fgsm", "Auto", 2), ("nuat", "Explicit", 1), ("half-batch", "Explicit", 2)]
+)
+def test_a_sharded_batch_gives_the_same_step(method, axes, stride):
+    objective = Objective(method, eps=EPS, penalty="elle", stride=stride)
+    mesh = jax.make_mesh((4,), ("d",), (AxisType[axes],))
     step = jax.jit(lambda x, y: objective.grad(KEY, model, PARAMS, objective.init(x), x, y)[0])
     expected = step(X, Y)
     with jax.set_mesh(mesh):
@@ -164,6 +183,8 @@ def test_a_sharded_batch_gives_the_same_step(method, axes):
         (lambda: Objective("nfgsm", eps=EPS), "method must be one of fgsm, rs-fgsm, n-fgsm.*'nfgsm'"),
         (lambda: Objective("fgsm", eps=EPS, penalty="ELLE"), "penalty must be one of elle, elle-a"),
         (lambda: Objective("fgsm", eps=EPS, weight=3), "weight is that of a penalty"),
+        (lambda: Objective("fgsm", eps=EPS, stride=2), "stride is that of a penalty"),
+        (lambda: Objective("fgsm", eps=EPS, penalty="elle", stride=0), "stride must be"),
         (lambda: first_step("fgsm", loss=lambda z, y: cross_entropy(z, y).mean()), "one value for each example"),
         (lambda: first_step("fgsm", y=jax.nn.one_hot(Y, 3)), "one-hot"),
         (lambda: first_step("advmixup", y=jax.nn.one_hot(Y, 3)), "one-hot"),
