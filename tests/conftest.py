@@ -12,6 +12,11 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling, not running. Subprocesses keep the usual optimiser.
 jax.config.update("jax_disable_most_optimizations", PLATFORM == "cpu")
+# The older code generator compiles twice as fast. XLA aborts at a flag that it does not know, hence the version.
+if PLATFORM == "cpu" and jax.__version_info__[:2] == (0, 10) and "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    jax.devices()
+    del os.environ["XLA_FLAGS"]
 if PLATFORM != "cpu":  # The tolerances are float32's, and accelerators round products more coarsely by default.
     jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -11,6 +11,8 @@ from experiments.elle.accuracy import _publish, main
 from experiments.fedsvd import accuracy as fedsvd
 from experiments.fedsvd import hessian, tuning_split
 from experiments.fedsvd import studies as fedsvd_studies
+from experiments.gtsono import accuracy as gtsono
+from experiments.gtsono import studies as gtsono_studies
 from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, training
@@ -121,3 +123,33 @@ def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
     monkeypatch.delattr(training, "federate")
     fedsvd.main(arguments)
     assert (tmp_path / "methods.md").read_text() == table
+
+
+@pytest.mark.parametrize("scale", gtsono_studies.SCALES)
+def test_every_run_of_the_gtsono_studies_has_valid_options_and_every_arm_the_same_tuning(scale):
+    for study in gtsono_studies.SCALES[scale]().values():
+        sizes = {len({training.Config(**study.options | c, eps=0.1) for c in arm}) for arm in study.arms.values()}
+        assert sizes in ({1}, {6})
+
+
+def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypatch):
+    names = "diverged", "losses", "validation_accuracy", "validation_loss"
+    figures = [(True,), (False, [1, 0.01, 0.01], 0.9, 0.1), (False, [1, 1, 0.001], 0.95, 0.2), (False, [1], 0.95, 0.3)]
+    candidates = [dict(zip(names, row, strict=False)) for row in figures]
+    monkeypatch.setattr(gtsono.Runner, "_trained", lambda self, candidate, seed: candidate)
+    for name, best in (("speed", 1), ("digits", 2)):
+        runner = gtsono.Runner(gtsono_studies.SCALES["cpu"]()[name], "digits", tmp_path, work=False)
+        assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, None]) is None
+
+
+@pytest.mark.slow
+def test_the_gtsono_script_writes_its_table_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
+    for name in ("AutoAttack", "CW", "Square"):  # They would only add compilation.
+        monkeypatch.delitem(gtsono.ATTACKS, name)
+    arguments = ["--scale", "smoke", "--out", str(tmp_path)]
+    gtsono.main(arguments)
+    table = (tmp_path / "digits.md").read_text()
+    assert "1 of 1 runs" in table and "| SGD | 0.01 | 0.0266 |" in table and "| Another (quoted) |" in table
+    monkeypatch.delattr(training, "train")
+    gtsono.main(arguments)
+    assert (tmp_path / "digits.md").read_text() == table and (tmp_path / "digits.png").exists()

@@ -9,6 +9,7 @@ LEVELS = [
     "_linalg",
     "linalg",
     "weights",
+    "ode",
     "privacy",
     "attacks",
     "regularizers",
@@ -24,7 +25,8 @@ LEVELS = [
 
 def test_the_core_loads_no_flax_orbax_or_readers():
     loaded = run([sys.executable, "-c", "import robustlr, sys; print(*sys.modules)"]).stdout.split()
-    assert not {"flax", "orbax", "tensorflow_datasets", "sklearn", "matplotlib"} & {m.split(".")[0] for m in loaded}
+    heavy = {"flax", "orbax", "tensorflow_datasets", "sklearn", "matplotlib", "diffrax"}
+    assert not heavy & {m.split(".")[0] for m in loaded}
 
 
 def test_imports_point_down_the_layers():

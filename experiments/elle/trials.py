@@ -2,19 +2,17 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from experiments.records import Record, digest
 from robustlr import data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._config import with_defaults
 from robustlr.training._folder import write_whole
-
-Record = dict[str, Any]
 
 FORMAT_VERSION = 1
 
@@ -46,13 +44,7 @@ def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Rec
     config = _filled(trial.config(source))
     settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
     settings["data"] = trial.dataset
-    parts = (
-        trial.dataset,
-        config.adversarial,
-        config.penalty,
-        hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8],
-    )
-    name = "-".join(filter(None, parts))
+    name = "-".join(filter(None, (trial.dataset, config.adversarial, config.penalty, digest(settings))))
     path, run = out / "records" / f"{name}.json", out / "runs" / name
     if (stored := _read(path)) and stored["data_sha256"] != _fingerprint(source):
         raise ValueError(f"{path} was measured on other data than {source}; choose another --out")

@@ -8,15 +8,12 @@ public, so the runs record their times, and their noise comes from a fixed secre
 
 import argparse
 import dataclasses
-import hashlib
 import json
 import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import filelock
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
@@ -24,14 +21,12 @@ from matplotlib.ticker import PercentFormatter
 from experiments.arguments import chosen_studies, data_sources
 from experiments.fedsvd import tuning_split
 from experiments.fedsvd.studies import SCALES, Arm, Options, Study
+from experiments.records import Record, digest, recorded
 from experiments.tables import percentages, write_table
 from robustlr import training
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.training._federation._config import with_defaults
-from robustlr.training._folder import write_whole
 from robustlr.training._wording import budget
-
-Record = dict[str, Any]
 
 FORMAT_VERSION = 1
 HEADER = ["Data", "Method", "Epsilon", "Rate", "Seeds", "Validation %", "Test %", "Published %", "Drift", "Minutes"]
@@ -51,23 +46,13 @@ class Runner:
         dataset, source = dataset + "-tuning" * tuning, self.sources[dataset]
         settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
         settings["data"] = dataset
-        name = f"{dataset}-{config.method}-{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]}"
-        path, run = self.out / "records" / f"{name}.json", self.out / "runs" / name
-        if self.work and not path.exists():
-            for folder in (path.parent, run.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with filelock.FileLock(run.parent / f".{name}.lock", blocking=False):
-                    data = tuning_split.write(source, run.parent / dataset) if tuning else source
-                    write_whole(
-                        path,
-                        json.dumps(
-                            _measure(dataclasses.replace(config, data=(data,)), run) | {"config": settings}
-                        ).encode(),
-                    )
-            except filelock.Timeout:
-                return None
-        return json.loads(path.read_text()) if path.exists() else None
+        name = f"{dataset}-{config.method}-{digest(settings)}"
+
+        def measure() -> Record:
+            data = tuning_split.write(source, self.out / "runs" / dataset) if tuning else source
+            return _measure(dataclasses.replace(config, data=(data,)), self.out / "runs" / name) | {"config": settings}
+
+        return recorded(self.out, name, measure, work=self.work)
 
     def results(self, study: Study, arm: Arm) -> tuple[list[Record], list[Record]]:
         """The finished runs that try the rates and, once all of those are, the finished seeds."""

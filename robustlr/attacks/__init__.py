@@ -8,6 +8,7 @@ from robustlr.attacks._fab import fab
 from robustlr.attacks._gradient import fgsm, pgd
 from robustlr.attacks._problem import AttackResult
 from robustlr.attacks._robustdlrt import jitter, max_normalized_fgsm, mixup
+from robustlr.attacks._similarity import Similarity, feature_similarity
 from robustlr.attacks._square import square
 from robustlr.attacks._transfer import transfer
 
@@ -16,11 +17,13 @@ __all__ = [
     "Diagnostics",
     "EnsembleResult",
     "Finding",
+    "Similarity",
     "apgd",
     "autoattack",
     "carlini_wagner",
     "diagnose",
     "fab",
+    "feature_similarity",
     "fgsm",
     "jitter",
     "max_normalized_fgsm",

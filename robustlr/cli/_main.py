@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from robustlr import training
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
+from robustlr.ode._adaptive import OUT_OF_STEPS
 from robustlr.training import _comparison
 from robustlr.training._federation._page import summary as federated_summary
 from robustlr.training._wording import summary
@@ -22,9 +24,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own defaults.
+    logging.getLogger("jax._src.callback").setLevel(logging.CRITICAL)  # It logs the errors that it also raises.
     try:
         print(commands[options.pop("command")](**options))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
+        # An error inside a compiled program comes wrapped in its traceback, as one of several types.
+        if found := re.search(f"{OUT_OF_STEPS}.*", str(error)):
+            return _fail(RuntimeError(found[0].replace("max_steps", "--solver-max-steps")), 1)
+        if isinstance(error, RuntimeError):
+            raise
         return _fail(error, 2)
     except (FloatingPointError, OSError) as error:
         return _fail(error, 1)

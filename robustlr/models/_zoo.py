@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from robustlr._checks import check_integer, check_number
+from robustlr.models._ode import ODECNN, ODEMLP
 from robustlr.models._preactivation import preact_resnet18, wide_resnet
 from robustlr.models._pretrained import find_checkpoint, load_weights
 from robustlr.models._resnet import ResNet
@@ -36,6 +37,8 @@ ZOO = {
     "resnet50": _Entry(functools.partial(ResNet, depth=50), 1),
     "convnet": _Entry(ConvNet, 4, takes_width=True),
     "preact-resnet18": _Entry(preact_resnet18, 1, takes_width=True),
+    "ode-mlp": _Entry(ODEMLP, None, takes_width=True),
+    "ode-cnn": _Entry(ODECNN, 6, takes_width=True),
 }
 
 
@@ -54,13 +57,13 @@ def create(
     Args:
         key: A random key.
         name: `mlp`, `cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`, `resnet50`,
-            `preact-resnet18`, or a WideResNet by its depth and widening factor, such as `wrn-28-10`. For
-            pretrained weights, the Hugging Face id or the folder of one of timm's ResNet-18 or ResNet-50
-            checkpoints; its classifier is new unless `num_classes` is the checkpoint's own.
+            `preact-resnet18`, `ode-mlp`, `ode-cnn`, or a WideResNet by its depth and widening factor, such as
+            `wrn-28-10`. For pretrained weights, the Hugging Face id or the folder of one of timm's ResNet-18 or
+            ResNet-50 checkpoints; its classifier is new unless `num_classes` is the checkpoint's own.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
-        width: A multiplier on every layer's channels, for `convnet`, `preact-resnet18` and WideResNets.
+        width: A multiplier on every layer's channels, for `convnet`, `preact-resnet18`, ODEs and WideResNets.
     """
     check_integer("num_classes", num_classes, low=2)
     check_width(name, width)
@@ -80,9 +83,8 @@ def check_width(name: str, width: float | None) -> None:
     if width is not None:
         check_number("width", width, positive=True)
         if not ((entry := _entry(name)) and entry.takes_width):
-            raise ValueError(
-                f"Only convnet, preact-resnet18 and wrn-DEPTH-FACTOR take a width; got the model {name!r}."
-            )
+            takers = ", ".join(other for other, entry in ZOO.items() if entry.takes_width)
+            raise ValueError(f"Only {takers} and wrn-DEPTH-FACTOR take a width; got the model {name!r}.")
 
 
 def is_pretrained(name: str) -> bool:

@@ -19,6 +19,7 @@ from robustlr.objectives import _penalties
 from robustlr.objectives._consistency import GAT, TRADES, NuAT
 from robustlr.objectives._method import Method, Scalar, Scheduled, Step, at, check_scheduled
 from robustlr.objectives._perturbed import FGSM, PGD, AdvMixUp, Clean, Free, HalfBatch
+from robustlr.optim._curvature import Curvature, curvature_of, empty_sums, on_each_device, tapped
 from robustlr.regularizers import Controller, ControllerState
 from robustlr.regularizers._linearity import per_example
 
@@ -66,6 +67,7 @@ class ObjectiveInfo:
         penalty, weight: The unweighted penalty and its weight in this step; both 0 if there is none.
         adversarial: The inputs that were trained on.
         logits, model_state: From the pass on those inputs. No other pass moves the model's state.
+        curvature: For `optim.snopt` and `optim.gtsono`, if it was asked for.
     """
 
     loss: jax.Array
@@ -74,6 +76,7 @@ class ObjectiveInfo:
     adversarial: jax.Array
     logits: jax.Array
     model_state: PyTree
+    curvature: Curvature | None = None
 
 
 class Objective:
@@ -144,6 +147,7 @@ class Objective:
         penalty_fn: ApplyFn | None = None,
         attack_fn: ApplyFn | None = None,
         axis_name: Hashable | None = None,
+        curvature: bool = False,
     ) -> tuple[PyTree, ObjectiveState, ObjectiveInfo]:
         """The gradient in `params` on one batch, the next state, and what the step computed.
 
@@ -159,6 +163,8 @@ class Objective:
             attack_fn: `apply_fn` as the attack is to see it, such as in inference mode.
             axis_name: Under `pmap` or `shard_map`, the axis to average the gradient, the loss and the penalty over.
                 Each device then draws its own noise from the key.
+            curvature: Whether to collect `optim.Curvature` from the passes of the method's loss. Those of the attack
+                and the penalty add nothing. Under `jit` it is static.
         """
         check_trainable(params)
         if not isinstance(state, ObjectiveState) or (state.controller is None) != (self._controller is None):
@@ -175,14 +181,16 @@ class Objective:
         def average(tree: PyTree) -> PyTree:
             return tree if axis_name is None else jax.lax.pmean(tree, axis_name)
 
-        def total(params: PyTree, carried: jax.Array | None) -> tuple[jax.Array, tuple[Any, ObjectiveInfo]]:
+        def total(params: PyTree, sums: Any, carried: jax.Array | None) -> tuple[jax.Array, tuple[Any, ObjectiveInfo]]:
+            """One device's own loss."""
+            train_fn = (lambda params, *args: tapped(apply_fn)(params, sums, *args)) if curvature else apply_fn
             step = Step(
                 method_key,
                 state.count,
                 threat,
                 y,
                 carried,
-                train=lambda u: call(apply_fn, params, u),
+                train=lambda u: call(train_fn, params, u),
                 probe=lambda u: call(attack_fn or apply_fn, constant(params), u)[0],
                 losses=lambda logits: self._losses(logits, y),
             )
@@ -195,14 +203,15 @@ class Objective:
                     return self._losses(call(penalty_fn or apply_fn, params, u)[0], y)
 
                 _check_deterministic(loss_fn, x, y)
-                penalty = average(
-                    _penalties.measure(penalty_key, self._penalty, step, loss_fn, terms.adversarial, self._stride)
-                )
-                weight, controller = self._controller.update(controller, penalty, loss)
-            info = ObjectiveInfo(loss, penalty, weight, terms.adversarial, terms.logits, terms.model_state)
-            return loss + weight * penalty, (controller, info)
+                penalty = _penalties.measure(penalty_key, self._penalty, step, loss_fn, terms.adversarial, self._stride)
+                weight, controller = self._controller.update(controller, average(penalty), loss)
+            info = ObjectiveInfo(loss, average(penalty), weight, terms.adversarial, terms.logits, terms.model_state)
+            return terms.loss + weight * penalty, (controller, info)
 
-        (grads, pull), (controller, info) = jax.grad(total, (0, 1), has_aux=True)(params, state.perturbation)
+        own = on_each_device((params, empty_sums(params) if curvature else None), axis_name)
+        (grads, sums, pull), (controller, info) = jax.grad(total, (0, 1, 2), has_aux=True)(*own, state.perturbation)
+        if curvature:
+            info = dataclasses.replace(info, curvature=curvature_of(sums, len(x), axis_name))
         perturbation = self._method._carry(threat, info.adversarial, pull)
         return average(grads), ObjectiveState(optax.safe_increment(state.count), perturbation, controller), info
 

@@ -20,6 +20,7 @@ from robustlr.regularizers._spectral import _gram_deviation, spectral
 from robustlr.weights._lowrank import (
     Factors,
     active_ranks,
+    cores_of,
     default_min_rank,
     factors_in,
     layout_of,
@@ -93,7 +94,7 @@ def dlrt(
 
     def init(params: PyTree) -> DLRTState:
         weights = check_params(params, also_regularize)
-        cores = _cores(params)
+        cores = cores_of(params)
         if moments != "reset":
             _moments.check_transportable(inner, cores, list(weights))
         ranks = {path: active_ranks(weight) for path, weight in weights.items()}
@@ -125,8 +126,10 @@ def dlrt(
         augmenting = (state.phase == 0) & basis_gradients
         truncating = state.phase >= coefficient_steps
 
-        cores = _cores(params)
-        core_grads = _core_gradients(cores, _cores(grads), state.ranks, beta if regularized else None, also_regularize)
+        cores = cores_of(params)
+        core_grads = _core_gradients(
+            cores, cores_of(grads), state.ranks, beta if regularized else None, also_regularize
+        )
         updates, inner_state = inner.update(core_grads, state.inner_state, cores, **extra)
         if idle_pass:
             updates = jax.tree.map(lambda u: jnp.where(augmenting, 0, u), updates)
@@ -192,10 +195,6 @@ def _basis_step(
         is_leaf=lambda node: node is None,
     )
     return weights, after._replace(inner_state=inner_state)
-
-
-def _cores(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda w: w.S if isinstance(w, Factors) else w, tree, is_leaf=is_structured)
 
 
 def _core_gradients(

@@ -11,10 +11,14 @@ import optax
 from robustlr._linalg import project
 from robustlr._tree import PyTree, named_leaves, path_name, replace_leaves
 from robustlr.optim._basis import Rotation, mask
+from robustlr.optim._eigenbasis import LayerState
+from robustlr.optim._gda import GDAState
+from robustlr.optim._second_order import KroneckerState
 
 RULES = ("transport", "transport-roots", "reset")
 
 # For each state, its fields that have the shape of the parameters: 1 for averages, 2 for those of squares.
+# 0 is for a `LayerState`, which knows how to follow its kernel.
 _ORDERS: dict[type, dict[str, int]] = {
     optax.EmaState: {"ema": 1},
     optax.ScaleByAdaDeltaState: {"e_g": 2, "e_x": 2},
@@ -25,14 +29,18 @@ _ORDERS: dict[type, dict[str, int]] = {
     optax.ScaleByRmsState: {"nu": 2},
     optax.ScaleByRssState: {"sum_of_squares": 2},
     optax.TraceState: {"trace": 1},
+    GDAState: {"adversary": 1},
+    KroneckerState: {"layers": 0},
 }
 
 
-def map_moments(fn: Callable[[str, int, jax.Array], Any], state: optax.OptState) -> optax.OptState:
+def map_moments(fn: Callable[[str, int, Any], Any], state: optax.OptState) -> optax.OptState:
     """Applies `fn(path, order, moment)` to each moment of each parameter in the states that we know."""
 
     def over_field(tree: PyTree, order: int) -> PyTree:
-        return jax.tree.map_with_path(lambda path, moment: fn(path_name(path), order, moment), tree)
+        return jax.tree.map_with_path(
+            lambda path, moment: fn(path_name(path), order, moment), tree, is_leaf=lambda x: isinstance(x, LayerState)
+        )
 
     def over_state(node: Any) -> Any:
         orders = _ORDERS.get(type(node), {})
@@ -49,9 +57,11 @@ def transport(state: optax.OptState, rotations: dict[str, Rotation], rule: jax.A
     zero under a first moment that does not, which makes Adam take huge steps.
     """
 
-    def carry(path: str, order: int, moment: jax.Array) -> jax.Array:
+    def carry(path: str, order: int, moment: Any) -> Any:
         if path not in rotations:
             return moment
+        if order == 0:
+            return moment.following(rotations[path])
         return _carry(moment, rotations[path], rule == RULES.index("transport-roots"), order)
 
     return map_moments(carry, state)
@@ -85,7 +95,7 @@ def reset(
 
 def check_transportable(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> None:
     tied, probed = _probe(inner, params, cores)
-    known = jax.tree.leaves(map_moments(lambda path, _, moment: True if path in cores else moment, probed))
+    known = jax.tree.leaves(map_moments(lambda path, _, moment: jax.tree.map(lambda _: path in cores, moment), probed))
     for (path, _), is_tied, leaf in zip(jax.tree.leaves_with_path(probed), tied, known, strict=True):
         if is_tied and leaf is not True:
             raise ValueError(

@@ -81,7 +81,7 @@ def check_state_fits(weights: Weights, state: DLRTState) -> None:
         raise ValueError("state has a leading device axis. Take one replica: jax.tree.map(lambda x: x[0], ...).")
 
     def check(path: str, order: int, moment: jax.Array) -> None:
-        if path in weights and moment.shape != weights[path].S.shape:
+        if order and path in weights and moment.shape != weights[path].S.shape:
             raise ValueError(
                 f"state was made for a core of shape {moment.shape} at {path!r}, got {weights[path].S.shape}. "
                 "The result of compact is for inference; to go on training, use both results of resize."

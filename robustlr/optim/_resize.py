@@ -65,11 +65,15 @@ def resize(
         raise ValueError("With moments='reset', resize needs the optimizer, as transform=, to build the new state.")
     params, state = end_cycle(params, state)
     columns = capacities(state, headroom=headroom)
-    params = _reshape(params, columns)
+    before, params = factors_in(params), _reshape(params, columns)
     fresh = iter(find_states(transform.init(params)) if transform and any(resets) else find_states(state))
 
-    def fit_moment(path: str, order: int, moment: jax.Array) -> jax.Array:
-        return _fit(moment, (*moment.shape[:-2], *columns[path])) if path in columns else moment
+    def fit_moment(path: str, order: int, moment: Any) -> Any:
+        if path not in columns:
+            return moment
+        if order == 0:
+            return moment.resized(before[path].S.shape, columns[path])
+        return _fit(moment, (*moment.shape[:-2], *columns[path]))
 
     def fit(path: jax.tree_util.KeyPath, node: Any) -> Any:
         if isinstance(node, Factors):  # A wrapper's own copy, such as the gradients that MultiSteps sums.

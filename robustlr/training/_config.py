@@ -7,8 +7,9 @@ from robustlr.attacks._threat import NORMS
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
+from robustlr.ode._solve import SOLVERS
 from robustlr.optim._moments import RULES
-from robustlr.training import _adversarial
+from robustlr.training import _adversarial, _second_order
 from robustlr.training._options import (
     PRIVATE_DEFAULTS,
     PRIVATE_ONLY,
@@ -68,13 +69,19 @@ class Config(PrivacyOptions):
     data: str = option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
     model: str | None = option(
         str,
-        "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, a WideResNet "
-        "such as wrn-28-10, a Hugging Face id, a folder, or package.module:function (default: cnn for images of 16 "
-        "pixels and up, else mlp)",
+        "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, ode-mlp, "
+        "ode-cnn, a WideResNet such as wrn-28-10, a Hugging Face id, a folder, or package.module:function (default: "
+        "cnn for images of 16 pixels and up, else mlp)",
     )
     width: float | None = option(
-        float, "a multiplier on the channels of convnet, preact-resnet18 or a WideResNet (default: 1)", positive=True
+        float,
+        "a multiplier on the channels of convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
+        positive=True,
     )
+    solver: str | None = option(str, "a neural ODE's solver (default: rk4)", choices=SOLVERS)
+    solver_steps: int | None = option(int, "the steps of euler, midpoint or rk4 (default: 2)")
+    solver_tolerance: float | None = option(float, "the tolerance of the other solvers (default: 0.001)", positive=True)
+    solver_max_steps: int | None = option(int, "the most steps that those may try (default: 64)")
     method: str = option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
     preset: str | None = option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
     seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
@@ -129,15 +136,22 @@ class Config(PrivacyOptions):
     batch_size: int | None = option(
         int, "examples per step, over all devices (default: 32; 64 from 10,000 examples; more with --epsilon)"
     )
-    optimizer: str = option(str, "AdamW, or SGD with momentum 0.9", "adamw", choices=("adamw", "sgd"))
+    optimizer: str = option(
+        str,
+        "sgd has momentum 0.9; the rest are second-order or min-max",
+        "adamw",
+        choices=("adamw", "sgd", *_second_order.DEFAULTS),
+    )
     learning_rate: float | None = option(
-        float, "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05)", positive=True
+        float,
+        "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05; gda: 0.1; the others: 0.03)",
+        positive=True,
     )
     schedule: str = option(
         str, "the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps")
     )
     warmup: float | None = option(float, "the first share of steps, with a rising rate (default: 0.05)", below=1)
-    weight_decay: float | None = option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005)")
+    weight_decay: float | None = option(float, "the decay of kernels and cores (default: 0.01; sgd: 0.0005; snopt: 0)")
     clip: float = option(
         float, "the largest norm of the gradient or, with --epsilon, of each example's; 0 for none", 1.0
     )
@@ -148,6 +162,17 @@ class Config(PrivacyOptions):
     )
     precision: str = option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))
     validation: float = option(float, "the share of training examples held out", 0.1, below=1)
+
+    damping: float | None = option(float, "what snopt adds to the curvature (default: 0.05)", positive=True)
+    coupled_decay: bool | None = option(bool, "precondition snopt's weight decay too, as the game does")
+    refresh_every: int | None = option(int, "the steps of an epoch between refreshes of the curvature (default: 100)")
+    r_u: float | None = option(float, "the game's regularisation of the weights (default: 0.001; gda: 0.0009)")
+    r_v: float | None = option(float, "that of the adversary (default: 0.01; gda: 1)")
+    eps_u: float | None = option(float, "gtsono's damping of the weights (default: 0.044)")
+    eps_v: float | None = option(float, "that of the adversary (default: 0.44)")
+    batch_adversary: float | None = option(
+        float, "take each gradient this far up the batch's own gradient, at twice the cost", positive=True
+    )
 
     norm: str = option(str, "the norm of the attacks", "linf", choices=NORMS)
     eps: tuple[float, ...] | None = option(
@@ -164,6 +189,7 @@ class Config(PrivacyOptions):
         if self.method == "dlrt" and (self.beta or self.regularize_ends):
             raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
         self._check_adversarial()
+        _second_order.check_options(self)
         if self.epsilon is None:
             refuse(self, (*PRIVATE_ONLY, "microbatch"), "needs a privacy budget, such as --epsilon 6.")
         elif not self.clip:
@@ -226,6 +252,7 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
         "regularize_ends": False,
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
         **PRESETS.get(config.preset or "", {}),
+        **_second_order.DEFAULTS.get(config.optimizer, {}),
     }
     if not pretrained:
         defaults["start"] = "scratch"

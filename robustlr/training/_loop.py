@@ -25,6 +25,7 @@ from robustlr.training._measure import Meter
 from robustlr.training._monitor import History, Monitor, best_epoch
 from robustlr.training._plan import Plan
 from robustlr.training._progress import Progress
+from robustlr.training._second_order import diagnostics
 from robustlr.training._step import Tally, TrainState
 from robustlr.training._trained import save_model
 
@@ -57,7 +58,8 @@ def fit(
             if batch == 0 and epoch and plan.low_rank:
                 state = devices.replicate(refit_capacities(plan, state, index))
 
-            state = step(state, key, index, *examples, _augments(plan, index))
+            refresh = {"refresh": True} if config.refresh_every and batch % config.refresh_every == 0 else {}
+            state = step(state, key, index, *examples, _augments(plan, index), **refresh)
             done, ends_epoch = index + 1, batch + 1 == per_epoch
             if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):
                 params, optimizer_state = end_cycle(state.params, state.optimizer_state)
@@ -142,6 +144,7 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int, guarantee: 
         "parameters": plan.parameters(plan.layers(ranks)),
         "ranks": ranks,
         "capacities": capacities_of(state),
+        **diagnostics(state.optimizer_state),
     }
     if guarantee:
         (row["epsilon"],) = guarantee.ledger.spent()

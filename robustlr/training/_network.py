@@ -5,7 +5,7 @@ import importlib
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from flax import linen, nnx
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
+from robustlr.models._ode import set_solver
 from robustlr.models._zoo import check_width, create
 
 # Names that a module's call may have for its mode, and their values in training.
@@ -45,13 +46,29 @@ def is_import_path(name: str) -> bool:
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name) is not None
 
 
-def build(key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, **options: Any) -> Network:
+def solver_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an `ODEBlock` that a run's options give."""
+    names = {"solver": "solver"} | {name: f"solver_{name}" for name in ("steps", "tolerance", "max_steps")}
+    return {name: config[option] for name, option in names.items() if config.get(option) is not None}
+
+
+def build(
+    key: jax.Array,
+    name: str,
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    *,
+    solver: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Network:
     """The network that `--model name` stands for. `options` are a zoo model's `mean`, `std` and `width`."""
     check_width(name, options.get("width"))
     if is_import_path(name):
         module = _import(name)(key, input_shape, num_classes)
     else:
         module = create(key, name, input_shape, num_classes, **options)
+    if solver:
+        set_solver(module, **solver)
     return from_module(key, module, input_shape, num_classes)
 
 

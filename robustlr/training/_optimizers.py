@@ -6,13 +6,16 @@ import jax
 import optax
 
 from robustlr._tree import PyTree
+from robustlr.training import _second_order
 
 _MOMENTUM, _MOMENTUM_AT_PEAK = 0.9, 0.8
 
 
 def inner_optimizer(config: Any, steps: int) -> optax.GradientTransformation:
     rate = learning_rate(config, steps)
-    if config.optimizer == "adamw":
+    if config.optimizer in _second_order.DEFAULTS:
+        rule = _second_order.make_optimizer(config, rate)
+    elif config.optimizer == "adamw":
         rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
     else:
         rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), _sgd(config, rate))

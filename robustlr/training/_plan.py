@@ -24,6 +24,7 @@ from robustlr.training._devices import Devices
 from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
 from robustlr.training._private import load_data, make_private_step
+from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
 from robustlr.training._step import Tally, TrainState, make_step
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
@@ -121,6 +122,7 @@ class Plan:
             penalty_fn=factored(network.steady),  # In float32: a penalty is a small difference of large losses.
             attack_fn=(lambda params, state, x, key: (infer(params, state, x), state)) if in_inference else None,
             replays=self.replays,
+            rho=self.config.batch_adversary,
             sharding=self.devices.replicated,
         )
 
@@ -194,6 +196,7 @@ def make_plan(config: Config) -> Plan:
         name,
         dataset.input_shape,
         len(dataset.classes),
+        solver=_network.solver_options(dataclasses.asdict(config)),
         mean=mean,
         std=std,
         width=config.width,
@@ -212,6 +215,8 @@ def make_plan(config: Config) -> Plan:
         reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
         raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
     result.ledger()  # Refuses a budget that cannot be met.
+    if config.optimizer in SECOND_ORDER:
+        result.state_template()  # Refuses constants and masks that make no game.
     return result
 
 

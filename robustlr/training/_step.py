@@ -11,6 +11,7 @@ import optax
 from robustlr._tree import PyTree
 from robustlr.data._dataset import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
+from robustlr.optim import batch_adversary
 from robustlr.training._augment import augment
 from robustlr.weights._lowrank import freeze_bases
 
@@ -68,11 +69,13 @@ def make_step(
     penalty_fn: Forward | None = None,
     attack_fn: Forward | None = None,
     replays: int = 1,
+    rho: float | None = None,
     sharding: jax.sharding.Sharding | None = None,
 ) -> Callable[..., TrainState]:
-    """Compiles `step(state, key, index, x, y, basis_gradients)`, which consumes `state`.
+    """Compiles `step(state, key, index, x, y, basis_gradients, refresh=False)`, which consumes `state`.
 
-    A step whose loss or gradient is not finite changes nothing but the tally.
+    With `refresh`, the optimizer gets the curvature. A step whose loss or gradient is not finite changes nothing but
+    the tally.
 
     Args:
         forward: `forward(params, model_state, x, key)` gives the logits and the new model state.
@@ -81,12 +84,19 @@ def make_step(
         objective: By default the cross-entropy on clean inputs, which has no state.
         penalty_fn, attack_fn: Other modes of `forward`; see `Objective.grad`.
         replays: How many steps in a row get one batch, and so one augmentation.
+        rho: That of `optim.batch_adversary`, if the gradient is to be taken there.
         sharding: Where the state lives.
     """
     transform = optax.with_extra_args_support(optimizer)
 
     def step(
-        state: TrainState, key: jax.Array, index: int, x: jax.Array, y: jax.Array, basis_gradients: bool
+        state: TrainState,
+        key: jax.Array,
+        index: int,
+        x: jax.Array,
+        y: jax.Array,
+        basis_gradients: bool,
+        refresh: bool = False,
     ) -> TrainState:
         augment_key, _ = jax.random.split(jax.random.fold_in(key, index // replays))
         _, model_key = jax.random.split(jax.random.fold_in(key, index))
@@ -97,19 +107,27 @@ def make_step(
                 return None
             return lambda params, rest, x: fn(params if basis_gradients else freeze_bases(params), rest, x, model_key)
 
-        grads, objective_state, info = (objective or _STANDARD).grad(
-            jax.random.fold_in(model_key, 2**31 - 1),
-            bound(forward),
-            state.params,
-            state.objective_state or _STANDARD.init(x),
-            x,
-            y,
-            model_state=state.model_state,
-            penalty_fn=bound(penalty_fn),
-            attack_fn=bound(attack_fn),
-        )
+        def gradient(params: PyTree, curvature: bool) -> tuple[PyTree, ObjectiveState, ObjectiveInfo]:
+            return (objective or _STANDARD).grad(
+                jax.random.fold_in(model_key, 2**31 - 1),
+                bound(forward),
+                params,
+                state.objective_state or _STANDARD.init(x),
+                x,
+                y,
+                model_state=state.model_state,
+                penalty_fn=bound(penalty_fn),
+                attack_fn=bound(attack_fn),
+                curvature=curvature,
+            )
+
+        grads, objective_state, info = gradient(state.params, refresh and not rho)
+        curvature = info.curvature
+        if rho:
+            grads, _, moved = gradient(batch_adversary(grads, state.params, rho=rho), refresh)
+            curvature = moved.curvature
         updates, optimizer_state = transform.update(
-            grads, state.optimizer_state, state.params, basis_gradients=basis_gradients
+            grads, state.optimizer_state, state.params, basis_gradients=basis_gradients, curvature=curvature
         )
         params, tally = optax.apply_updates(state.params, updates), state.tally.after(info, y)
         finite = jnp.isfinite(info.loss + info.penalty) & jnp.isfinite(optax.tree.norm(grads))
@@ -119,4 +137,4 @@ def make_step(
             dataclasses.replace(state, tally=state.tally.after_skipping()),
         )
 
-    return jax.jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=sharding)
+    return jax.jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)

@@ -46,10 +46,11 @@ def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTr
     return stored["params"], stored["state"]
 
 
-def load(run: str | os.PathLike[str]) -> Trained:
+def load(run: str | os.PathLike[str], *, solver_steps: int | None = None) -> Trained:
     """The model of a finished run. It needs neither the data nor the pretrained weights.
 
-    A run of `--model package.module:function` imports and calls that function.
+    A run of `--model package.module:function` imports and calls that function. `solver_steps` replaces a neural
+    ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
     """
     folder = RunFolder(run)
     description = folder.read_json("run.json")
@@ -63,7 +64,9 @@ def load(run: str | os.PathLike[str]) -> Trained:
     if name != description["config"]["model"]:
         built_for = pretrained_input_shape(name, shape)
     key = jax.random.key(0)
-    network = _network.build(key, name, built_for, len(classes), width=description["config"].get("width"))
+    config = description["config"]
+    solver = _network.solver_options(config) if solver_steps is None else {"steps": solver_steps}
+    network = _network.build(key, name, built_for, len(classes), solver=solver, width=config.get("width"))
 
     def template() -> PyTree:
         if not checkpoint.layouts:

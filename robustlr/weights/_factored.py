@@ -46,8 +46,7 @@ def factored(
         raise ValueError(f"compute_dtype must be a floating type such as jnp.bfloat16, got {compute_dtype}.")
 
     def handler(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
-        looping = convolutions == "auto" and site.repeats > 1
-        site = dataclasses.replace(site, convolutions="patches" if looping else convolutions)
+        site = site.convolving(convolutions)
         if compute_dtype is not None:
             site = dataclasses.replace(site, dtype=compute_dtype, accumulator=None)
         if is_structured(weight):

@@ -99,6 +99,11 @@ def factors_in(params: PyTree) -> dict[str, Factors]:
     return {path: w for path, w in named_leaves(params, is_structured).items() if isinstance(w, Factors)}
 
 
+def cores_of(tree: PyTree) -> PyTree:
+    """`tree` with each factorised weight replaced by its core."""
+    return jax.tree.map(lambda w: w.S if isinstance(w, Factors) else w, tree, is_leaf=is_structured)
+
+
 def layout_of(weight: Factors) -> Layout:
     """The weight's layout; factors that were put together by hand are in the standard one."""
     U, S, V = weight.U.shape, weight.S.shape, weight.V.shape

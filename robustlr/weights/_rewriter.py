@@ -12,6 +12,7 @@ from jax.extend import core
 
 from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._convolution import CHOICE_NAME
+from robustlr.weights._driven import Driven, driven, read_driven
 from robustlr.weights._layout import View
 from robustlr.weights._site import Site, Use, convolution_use, product_use
 from robustlr.weights._structured import is_structured, misuse
@@ -34,8 +35,8 @@ def intercept(
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
     `fn` sees every structured weight as a dense array. Parameters are followed through casts, transposes,
-    reshapes, `stop_gradient`, `jit`, `remat` and the constants of a `scan`. Any other use of a structured
-    weight raises.
+    reshapes, `stop_gradient`, `jit`, `remat`, the constants of a `scan` and the field of `ode.solve`. Any other use
+    of a structured weight raises.
 
     Args:
         fn: A pure function.
@@ -151,6 +152,8 @@ class _Replay:
             return self._product(eqn, operands)
         if name == "conv_general_dilated":
             return self._convolution(eqn, operands)
+        if name == "jit" and (call := read_driven(eqn.params["jaxpr"], operands)):
+            return self._drive(eqn, call)
         if name in _CALLS:
             undoing = self.undoing or eqn.params.get("name") == CHOICE_NAME
             return dataclasses.replace(self, undoing=undoing).run(eqn.params[_CALLS[name]], operands)
@@ -225,6 +228,14 @@ class _Replay:
         options = {key: p[key] for key in ("length", "reverse", "unroll")}
         carry, ys = lax.scan(body, moving[:n_carry], moving[n_carry:], **options)
         return [*carry, *ys]
+
+    def _drive(self, eqn: core.JaxprEqn, call: Driven) -> list[Any]:
+        inner = dataclasses.replace(self, repeats=self.repeats * call.repeats)
+
+        def body(*args: jax.Array) -> list[Any]:
+            return [inner._release(x, eqn) for x in inner.run(call.body, [*call.constants, *args])]
+
+        return driven(call.driver, body, *(jnp.asarray(self._release(x, eqn)) for x in call.args), repeats=call.repeats)
 
 
 def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:

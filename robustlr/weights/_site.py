@@ -39,6 +39,10 @@ class Site:
     accumulator: Any
     convolutions: str = "native"
 
+    def convolving(self, choice: str) -> "Site":
+        """The site with one of `factored`'s choices. In a loop, XLA's CPU gradients are never the faster."""
+        return dataclasses.replace(self, convolutions="patches" if choice == "auto" and self.repeats > 1 else choice)
+
     def apply(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """The site's own operation, with a `[*window, n_in, n_out]` kernel of any channel counts."""
         if self.geometry is None:

@@ -132,3 +132,7 @@ def test_a_run_folder_named_like_a_wide_resnet_does_not_hide_it(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wrn-10-1").mkdir()
     assert len(nnx.eval_shape(lambda: create(KEY, "wrn-10-1", (8, 8, 3), 2)).blocks) == 3
+
+
+def test_snopt_s_image_network_has_its_published_size():
+    assert sum(leaf.size for leaf in jax.tree.leaves(outline("ode-cnn", (32, 32, 3), 10)[1])) == 208_458

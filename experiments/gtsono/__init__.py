@@ -1,0 +1,1 @@
+"""GTSONO beside first- and second-order optimizers: accuracy under attack, and step times."""

@@ -1,0 +1,112 @@
+"""Trains neural ODEs with each optimizer, attacks them, and writes each study's table and plot.
+
+    python -m experiments.gtsono.accuracy --scale cpu --data mnist=mnist.npz --out runs/gtsono
+
+The same command again resumes. Processes and hosts that share --out divide the runs among themselves.
+"""
+
+import argparse
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from experiments.arguments import chosen_studies, data_sources
+from experiments.gtsono import plots
+from experiments.gtsono.studies import SCALES, Options, Study
+from experiments.gtsono.trials import ATTACKS, Runner, epochs_to
+from experiments.records import Record
+from experiments.tables import median_and_range, percentages, write_table
+from robustlr.cli._allocator import retain_freed_memory
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="where each data set is")
+    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
+    parser.add_argument("--tables-only", action="store_true", help="train nothing")
+    parser.add_argument("--out", type=Path, default=Path("runs/gtsono"))
+    arguments = parser.parse_args(argv)
+    try:
+        studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
+        sources = data_sources(arguments.data, {study.dataset for study in studies.values()})
+        retain_freed_memory()
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        for name, study in studies.items():
+            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+                runner = Runner(study, sources[study.dataset], arguments.out, work)
+                chosen = {arm: best for arm, candidates in study.arms.items() if (best := runner.chosen(candidates))}
+                results = {arm: runner.seeds(candidate) for arm, candidate in chosen.items()}
+            _publish(arguments.out / name, runner, chosen, results)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def _publish(stem: Path, runner: Runner, chosen: dict[str, Options], results: dict[str, list[Record]]) -> None:
+    study, records = runner.study, [record for records in results.values() for record in records]
+    count = f"{len(records)} of {study.seeds * len(study.arms)} runs are finished."
+    if diverged := [arm for arm, records in results.items() for record in records if record["diverged"]]:
+        count += f" These diverged, and are left out: {', '.join(diverged)}."
+    groups = {arm: kept for arm, records in results.items() if (kept := [r for r in records if not r["diverged"]])}
+    table = _speed(study, groups) if study.choose == "speed" else _robustness(runner, groups)
+    settings = [[arm, ", ".join(f"{name} {value}" for name, value in best.items())] for arm, best in chosen.items()]
+    text = f"{study.description} {count}\n\n{write_table(stem, *table)}\n"
+    text += write_table(stem.with_name(f"{stem.name}-settings"), ["Optimizer", "Chosen"], settings)
+    stem.with_suffix(".md").write_text(text, encoding="utf-8")
+    print(text)
+    if groups and study.choose == "speed":
+        plots.losses(stem.with_suffix(".png"), groups, study.target_loss)
+    elif groups:
+        plots.robust_against_clean(stem.with_suffix(".png"), groups, runner.radii(study.radii[0])[0])
+
+
+def _speed(study: Study, groups: dict[str, list[Record]]) -> Table:
+    """The first epoch compiles, so an epoch's time is the median one's."""
+    rows = []
+    for arm, records in groups.items():
+        reached = [(epochs, record) for record in records if (epochs := epochs_to(study.target_loss, record))]
+        columns = [(n, n * statistics.median(record["seconds"]), sum(record["seconds"][:n])) for n, record in reached]
+        figures = [median_and_range(column, 1) for column in zip(*columns, strict=True)] or ["", "", ""]
+        accuracy = percentages([record["clean_accuracy"] for record in records])
+        rows.append([arm, f"{len(reached)} of {len(records)}", *figures, accuracy])
+    return [
+        "Optimizer",
+        f"Seeds that reach {study.target_loss:g}",
+        "Epochs",
+        "Seconds",
+        "With compilation",
+        "Test %",
+    ], rows
+
+
+def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
+    study, rows = runner.study, []
+    header = ["Optimizer", "Radius in pixels", "Standardised", "Published PGD-20 %", "Seeds", "Test %"]
+    header += [*(f"{name} %" for name in ATTACKS), "Worst case %", "Cosine: attacked, unrelated", "Warnings"]
+    header += ["Parameters", "Minutes"]
+    for index, radius in enumerate(study.radii):
+        radii = [f"{value:.3g}" for value in runner.radii(radius)]
+        published = {name: figures.get(radius.value, "") for name, figures in study.published.items()}
+        for arm, records in groups.items():
+            found = [record["attacks"][index] for record in records]
+            cosines = zip(*(result["similarity"] for result in found), strict=True)
+            row = [arm, *radii, published.get(arm, ""), str(len(records))]
+            row += [percentages([record["clean_accuracy"] for record in records])]
+            row += [percentages([result["accuracy"][name] for result in found]) for name in ATTACKS]
+            row += [
+                percentages([result["worst_case"] for result in found]),
+                ", ".join(f"{statistics.mean(values):.2f}" for values in cosines),
+                ", ".join(sorted({name for result in found for name in result["warnings"]})),
+                f"{records[0]['parameters']:,}",
+                f"{statistics.mean(sum(record['seconds']) for record in records) / 60:.1f}",
+            ]
+            rows.append(row)
+        rows += [[f"{name} (quoted)", *radii, figure] for name, figure in published.items() if name not in study.arms]
+    return header, [row + [""] * (len(header) - len(row)) for row in rows]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""robustlr's side of the timings: the step of `robustlr train`, and a gradient alone."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+
+import robustlr
+from experiments.gtsono.step_times import Solve
+from experiments.speed.ours import KEY, cycle_of, device, peak_device_bytes
+from experiments.speed.workloads import CLASSES, Timed
+from robustlr import optim
+from robustlr.training._network import build
+from robustlr.training._step import Tally, TrainState, make_step
+
+__all__ = ["device", "peak_device_bytes", "prepare"]
+
+_RATE = 1e-3
+_OPTIMIZERS = {
+    "adam": optax.adam(_RATE),
+    "sgd": optax.sgd(_RATE, 0.9),
+    "gda": optim.gda(_RATE),
+    "c-gtsono": optim.gtsono(_RATE, mask=functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 4)),
+    **dict.fromkeys(("snopt", "batch-adversary"), optim.snopt(_RATE)),
+    **dict.fromkeys(("gtsono", "refresh"), optim.gtsono(_RATE)),
+}
+
+
+def prepare(case: str, work: Solve, x: np.ndarray, y: np.ndarray) -> Timed:
+    network = build(KEY, "ode-cnn", x.shape[1:], CLASSES, solver={"steps": work.solver_steps})
+    forward, batch = robustlr.factored(network.train), jax.device_put((x, y))
+    if case == "gradient":
+
+        def loss(params: optax.Params, x: jax.Array, y: jax.Array) -> jax.Array:
+            return optax.softmax_cross_entropy_with_integer_labels(forward(params, network.state, x, KEY)[0], y).mean()
+
+        gradient = jax.jit(jax.grad(loss))
+        return lambda: [jax.block_until_ready(gradient(network.params, *batch)) for _ in range(work.steps)]
+
+    optimizer, refresh = _OPTIMIZERS[case], case == "refresh"
+    step = make_step(forward, optimizer, augmentation="none", rho=0.05 if case == "batch-adversary" else None)
+    state = TrainState(network.params, network.state, optimizer.init(network.params), Tally.empty())
+    steps = 1 if refresh else work.steps
+    return cycle_of(functools.partial(step, refresh=refresh), state, *batch, low_rank=False, steps=steps)

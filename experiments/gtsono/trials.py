@@ -1,0 +1,166 @@
+"""Trains, tunes and attacks the arms of a study. Studies share the runs that coincide."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from experiments.gtsono.studies import Options, Radius, Study
+from experiments.records import Record, digest, recorded
+from robustlr import attacks, data, training
+from robustlr.data._dataset import channel_statistics, fingerprint
+
+FORMAT_VERSION = 1
+FINE_STEPS = 16
+
+_PGD = functools.partial(attacks.pgd, steps=20)
+_KEY = jax.random.key(0)
+# Each attack's ensemble, and the steps of the fine solver if it goes through that.
+ATTACKS: dict[str, tuple[Any, int | None]] = {
+    "PGD-20": ([_PGD], None),
+    "CW": ([functools.partial(attacks.pgd, steps=20, loss="margin")], None),
+    "Square": (["square"], None),
+    "AutoAttack": ("standard", None),
+    "PGD-20, fine solver": ([_PGD], FINE_STEPS),
+}
+
+
+@dataclasses.dataclass
+class Runner:
+    """Each method gives None, or leaves out, what is unfinished."""
+
+    study: Study
+    source: str
+    out: Path
+    work: bool
+    _functions: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def chosen(self, candidates: list[Options]) -> Options | None:
+        records = [self._trained(candidate, 0) for candidate in candidates]
+        if len(finished := list(filter(None, records))) < len(records):
+            return None
+        scores = [self._score(*pair) for pair in zip(candidates, finished, strict=True)]
+        return None if None in scores else max(zip(candidates, scores, strict=True), key=lambda pair: pair[1] or ())[0]
+
+    def seeds(self, candidate: Options) -> list[Record]:
+        """Each seed's record of training, with the `attacks` at each radius. One that diverged has none."""
+        records = []
+        for seed in range(self.study.seeds):
+            if record := self._trained(candidate, seed):
+                radii = () if self.study.choose == "speed" or record["diverged"] else self.study.radii
+                found = [self._attacked(candidate, seed, radius) for radius in radii]
+                records += [record | {"attacks": found}] if all(found) else []
+        return records
+
+    def radii(self, radius: Radius) -> tuple[float, float]:
+        """In pixels, and in standard deviations."""
+        pixels = radius.value * self._deviation if radius.standardised else radius.value
+        return pixels, pixels / self._deviation
+
+    def _score(self, candidate: Options, record: Record) -> tuple[float, ...] | None:
+        if record["diverged"]:
+            return (-np.inf,)
+        if self.study.choose == "speed":
+            return -(epochs_to(self.study.target_loss, record) or np.inf), -record["losses"][-1]
+        if self.study.choose == "clean":
+            return record["validation_accuracy"], -record["validation_loss"]
+        eps = self.radii(self.study.radii[0])[0]
+
+        def measure() -> Record:
+            examples = _dataset(self.source, 0).validation.take(slice(1024))
+            result = training.evaluate(_KEY, *self._model(candidate, 0), *_batch(examples), **_threat(eps, [_PGD]))
+            return {"format_version": FORMAT_VERSION, "accuracy": result.accuracy}
+
+        attacked = recorded(self.out, f"{self._name(candidate, 0)}-validation-{eps:.4g}", measure, work=self.work)
+        return (attacked["accuracy"], record["validation_accuracy"]) if attacked else None
+
+    def _trained(self, candidate: Options, seed: int) -> Record | None:
+        def measure() -> Record:
+            record = {"format_version": FORMAT_VERSION, "options": self._options(candidate, seed), "diverged": False}
+            try:
+                run, report = self._run(candidate, seed)
+            except FloatingPointError:
+                return record | {"diverged": True}
+            epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+            record |= {name: report[name] for name in ("clean_accuracy", "validation_accuracy", "environment")}
+            return record | {
+                "validation_loss": epochs[-1]["validation_loss"],
+                "parameters": report["compression"]["parameters"],
+                "losses": [round(epoch["loss"], 4) for epoch in epochs],
+                "seconds": [epoch["seconds"] for epoch in epochs],
+            }
+
+        return recorded(self.out, self._name(candidate, seed), measure, work=self.work)
+
+    def _attacked(self, candidate: Options, seed: int, radius: Radius) -> Record | None:
+        eps, count = self.radii(radius)[0], self.study.examples
+
+        def measure() -> Record:
+            test = _dataset(self.source, seed).test
+            x, y = _batch(test.take(np.random.default_rng(0).permutation(len(test))[:count]))
+            results = {
+                name: training.evaluate(_KEY, *self._model(candidate, seed, steps), x, y, **_threat(eps, ensemble))
+                for name, (ensemble, steps) in ATTACKS.items()
+            }
+            clean, attacked = (jnp.asarray(images[:256]) for images in (x, results["PGD-20"].adversarial))
+            similarity = attacks.feature_similarity(*self._model(candidate, seed), clean, attacked)
+            return {
+                "format_version": FORMAT_VERSION,
+                "accuracy": {name: result.accuracy for name, result in results.items()},
+                "worst_case": float(np.all([result.robust for result in results.values()], axis=0).mean()),
+                "warnings": sorted({finding.name for result in results.values() for finding in result.warnings}),
+                "similarity": [float(similarity.attacked), float(similarity.unrelated)],
+            }
+
+        return recorded(self.out, f"{self._name(candidate, seed)}-test-{eps:.4g}-{count}", measure, work=self.work)
+
+    def _model(self, candidate: Options, seed: int, solver_steps: int | None = None) -> tuple[Any, Any]:
+        """The arms of one seed differ only in their parameters, so they share a function and its compiled attacks."""
+        model = training.load(self._run(candidate, seed)[0], solver_steps=solver_steps)
+        return self._functions.setdefault((seed, solver_steps), model.apply_fn), model.params
+
+    def _run(self, candidate: Options, seed: int) -> tuple[Path, Record]:
+        run = self.out / "runs" / self._name(candidate, seed)
+        if not run.exists():
+            print(f"{candidate}, seed {seed}: {run}", flush=True)
+        config = training.Config(data=self.source, attack_examples=0, **self._options(candidate, seed))
+        return run, training.train(config, run, progress=False)
+
+    def _options(self, candidate: Options, seed: int) -> Options:
+        radius = {"eps": self.radii(self.study.radii[0])[0]} if "adversarial" in self.study.options else {}
+        return self.study.options | radius | candidate | {"seed": seed}
+
+    def _name(self, candidate: Options, seed: int) -> str:
+        settings = sorted(self._options(candidate, seed).items())
+        return f"{self.study.dataset}-{candidate['optimizer']}-{digest([self._fingerprint, settings])}"
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(_dataset(self.source, 0))
+
+    @functools.cached_property
+    def _deviation(self) -> float:
+        return float(channel_statistics(_dataset(self.source, 0).train)[1].mean())
+
+
+def epochs_to(loss: float, record: Record) -> int | None:
+    """The first epoch whose mean training loss is that low."""
+    return next((epoch for epoch, mean in enumerate(record["losses"], 1) if mean <= loss), None)
+
+
+def _threat(eps: float, ensemble: Any) -> Options:
+    return {"norm": "linf", "eps": eps, "ensemble": ensemble, "channels_first": False, "progress": False}
+
+
+def _batch(examples: data.Split) -> tuple[np.ndarray, np.ndarray]:
+    return examples.inputs(), examples.y
+
+
+@functools.lru_cache(maxsize=2)
+def _dataset(source: str, seed: int) -> data.Dataset:
+    return data.load(source, seed=seed)

@@ -1,0 +1,71 @@
+"""diffrax's solvers with an error controller. diffrax is imported at the first solve."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._tree import PyTree
+from robustlr.ode._fixed import Field
+from robustlr.weights._driven import Body, driven
+
+SOLVERS = {"bosh3": "Bosh3", "dopri5": "Dopri5", "tsit5": "Tsit5", "dopri8": "Dopri8"}
+OUT_OF_STEPS = "The ODE solver used all its steps before the end of the span."
+
+
+def integrate(
+    field: Field, start: jax.Array, end: jax.Array, x: PyTree, solver: Any, tolerance: Any, max_steps: int
+) -> PyTree:
+    import diffrax
+
+    solver = getattr(diffrax, SOLVERS[solver])() if isinstance(solver, str) else solver
+    if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
+        raise TypeError(f"solver must be a name, or an adaptive solver such as diffrax.Tsit5(); got {solver!r}.")
+    leaves, structure = jax.tree.flatten(x)
+
+    def body(t: jax.Array, end: jax.Array, tolerance: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(field(t, jax.tree.unflatten(structure, leaves)))
+
+    def driver(body: Body, start: jax.Array, end: jax.Array, tolerance: jax.Array, *leaves: jax.Array) -> Any:
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, leaves, _: list(body(jnp.asarray(t, start.dtype), end, tolerance, *leaves))),
+            solver,
+            start,
+            end,
+            None,
+            list(leaves),
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance),
+            max_steps=max_steps,
+            throw=False,
+        )
+        # A field that is not finite rejects every step. That gives NaN, as with a fixed grid, for the caller to skip.
+        finite = jnp.array([jnp.isfinite(slope).all() for slope in body(start, end, tolerance, *leaves)]).all()
+        failed = solution.result != diffrax.RESULTS.successful
+        message = f"{OUT_OF_STEPS} Raise max_steps ({max_steps}) or the tolerance, or take a fixed-step solver."
+        ends = _complain([path[-1] for path in solution.ys], failed & finite, message)
+        return [leaf + jnp.where(finite, 0, jnp.nan).astype(leaf.dtype) for leaf in ends]
+
+    weights = getattr(getattr(solver, "tableau", None), "b_sol", None)
+    stages = 2 if weights is None else len(weights)
+    ends = driven(driver, body, start, end, jnp.asarray(tolerance, start.dtype), *leaves, repeats=stages)
+    return jax.tree.unflatten(structure, ends)
+
+
+def _complain(ends: list[jax.Array], failed: jax.Array, message: str) -> list[jax.Array]:
+    """An error or, with several devices, a warning: one device's error would leave the others waiting for it."""
+    import equinox
+
+    if jax.device_count() == 1:
+        return equinox.error_if(ends, failed, message)
+
+    def warn(failed: Any) -> Any:
+        if failed.any():
+            warnings.warn(f"{message} The result is NaN.", RuntimeWarning, stacklevel=1)
+        return failed
+
+    def report() -> jax.Array:
+        return jax.pure_callback(warn, jax.ShapeDtypeStruct((), bool), failed, vmap_method="expand_dims")
+
+    warned = jax.lax.cond(failed, report, lambda: failed)
+    return [leaf + jnp.where(warned, jnp.nan, 0).astype(leaf.dtype) for leaf in ends]

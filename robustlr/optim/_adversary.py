@@ -1,0 +1,66 @@
+"""Adversaries on the weights: the one that a game's state holds, and one that is solved afresh on each batch."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import check_number
+from robustlr._linalg import widen
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.optim import _basis
+from robustlr.optim._blocks import Mask, find_blocks, masked_paths
+from robustlr.optim._game import Scalar
+from robustlr.optim._gda import GDAState
+from robustlr.optim._second_order import KroneckerState
+from robustlr.weights._lowrank import active_ranks, cores_of, factors_in
+from robustlr.weights._structured import is_structured
+
+
+def adversary(state: optax.OptState, params: PyTree) -> PyTree:
+    """The weights v of the `gtsono` or `gda` in `state`, in the shape of `params`, so that u = params - v.
+
+    They are zero where there is no adversary. For a factorised weight they are those of its core.
+    """
+    if len(games := game_states(state)) != 1:
+        raise ValueError(f"state must hold the state of one gtsono or gda, found {len(games)}.")
+    zeros = optax.tree.zeros_like(cores_of(params))
+    if isinstance(games[0], GDAState):
+        return replace_leaves(zeros, games[0].adversary)
+    leaves = named_leaves(zeros)
+    for path, block in find_blocks(zeros).items():
+        if (v := games[0].layers[path].adversary) is not None:
+            leaves |= block.leaves(v[...], leaves)
+    return replace_leaves(zeros, leaves)
+
+
+def game_states(state: optax.OptState) -> list[Any]:
+    def is_game(node: Any) -> bool:
+        return isinstance(node, KroneckerState | GDAState)
+
+    return list(filter(is_game, jax.tree.leaves(state, is_leaf=is_game)))
+
+
+def batch_adversary(grads: PyTree, params: PyTree, *, rho: Scalar, mask: Mask = None) -> PyTree:
+    """`params` moved a distance `rho` up the batch's gradient. Take the gradient there, and step `params` with it.
+
+    This is sharpness-aware minimisation (Foret et al., 2021), and not GTSONO. Unlike that game's adversary, it does
+    not reduce to weight decay, and it costs a second gradient.
+
+    Args:
+        grads: The gradient at `params`.
+        params: Of a factorised weight, only the core moves.
+        rho: The length of the move, over all parameters that take part.
+        mask: Those parameters, as in Optax; by default all. A function sees each factorised weight as its core.
+    """
+    check_number("rho", rho)
+    cores, weights, slopes = cores_of(params), factors_in(params), named_leaves(cores_of(grads))
+    slopes |= {path: _basis.mask(slopes[path], active_ranks(weight)) for path, weight in weights.items()}
+    slopes = {path: widen(slopes[path]) for path in masked_paths(mask, cores, slopes)}
+    norm, values = optax.tree.norm(slopes), named_leaves(cores)
+    scale = rho / jnp.where(norm > 0, norm, 1)
+    moved: dict[str, Any] = {p: values[p] + (scale * slope).astype(values[p].dtype) for p, slope in slopes.items()}
+    moved |= {path: dataclasses.replace(weight, S=moved.get(path, weight.S)) for path, weight in weights.items()}
+    return replace_leaves(params, moved, is_structured)
