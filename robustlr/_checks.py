@@ -1,11 +1,12 @@
 """Checks on arguments. Traced values pass unchecked, since they have no value yet."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from robustlr._tree import PyTree
 
@@ -73,3 +74,13 @@ def check_trainable(params: PyTree) -> None:
             "params must hold only what is trained, got NNX state with BatchNorm statistics or random keys. "
             "Separate them with nnx.split(model, nnx.Param, ...)."
         )
+
+
+def draws_noise(fn: Callable[..., Any], *args: Any) -> bool:
+    def search(jaxpr: core.Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name == "random_bits" or any(map(search, core.jaxprs_in_params(eqn.params)))
+            for eqn in jaxpr.eqns
+        )
+
+    return search(jax.make_jaxpr(fn)(*args).jaxpr)

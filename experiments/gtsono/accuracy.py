@@ -6,10 +6,13 @@ The same command again resumes. Processes and hosts that share --out divide the 
 """
 
 import argparse
+import io
 import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from experiments.arguments import chosen_studies, data_sources
 from experiments.gtsono import plots
@@ -17,7 +20,9 @@ from experiments.gtsono.studies import SCALES, Options, Study
 from experiments.gtsono.trials import ATTACKS, Runner, epochs_to
 from experiments.records import Record
 from experiments.tables import median_and_range, percentages, write_table
+from robustlr import data
 from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._folder import write_whole
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -33,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {study.dataset for study in studies.values()})
+        if sources["digits"] == "digits":
+            sources["digits"] = _digits_split_once(arguments.out)
         retain_freed_memory()
         logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
@@ -40,18 +47,32 @@ def main(argv: Sequence[str] | None = None) -> None:
                 runner = Runner(study, sources[study.dataset], arguments.out, work)
                 chosen = {arm: best for arm, candidates in study.arms.items() if (best := runner.chosen(candidates))}
                 results = {arm: runner.seeds(candidate) for arm, candidate in chosen.items()}
-            _publish(arguments.out / name, runner, chosen, results)
+                timed = study.choose == "speed" and len(chosen) == len(study.arms)
+                seconds = runner.epoch_seconds(chosen) if timed else None
+            _publish(arguments.out / name, runner, chosen, results, seconds or {})
     except ValueError as error:
         parser.error(str(error))
 
 
-def _publish(stem: Path, runner: Runner, chosen: dict[str, Options], results: dict[str, list[Record]]) -> None:
+def _digits_split_once(out: Path) -> str:
+    """A run's seed would choose the test images too, and those of one seed would help to tune the others."""
+    digits, path, content = data.load("digits", validation=0), out / "runs" / "digits.npz", io.BytesIO()
+    np.savez(content, x_train=digits.train.x, y_train=digits.train.y, x_test=digits.test.x, y_test=digits.test.y)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        write_whole(path, content.getvalue())
+    return str(path)
+
+
+def _publish(
+    stem: Path, runner: Runner, chosen: dict[str, Options], results: dict[str, list[Record]], seconds: dict[str, float]
+) -> None:
     study, records = runner.study, [record for records in results.values() for record in records]
     count = f"{len(records)} of {study.seeds * len(study.arms)} runs are finished."
     if diverged := [arm for arm, records in results.items() for record in records if record["diverged"]]:
         count += f" These diverged, and are left out: {', '.join(diverged)}."
     groups = {arm: kept for arm, records in results.items() if (kept := [r for r in records if not r["diverged"]])}
-    table = _speed(study, groups) if study.choose == "speed" else _robustness(runner, groups)
+    table = _speed(study, groups, seconds) if study.choose == "speed" else _robustness(runner, groups)
     settings = [[arm, ", ".join(f"{name} {value}" for name, value in best.items())] for arm, best in chosen.items()]
     text = f"{study.description} {count}\n\n{write_table(stem, *table)}\n"
     text += write_table(stem.with_name(f"{stem.name}-settings"), ["Optimizer", "Chosen"], settings)
@@ -63,30 +84,22 @@ def _publish(stem: Path, runner: Runner, chosen: dict[str, Options], results: di
         plots.robust_against_clean(stem.with_suffix(".png"), groups, runner.radii(study.radii[0])[0])
 
 
-def _speed(study: Study, groups: dict[str, list[Record]]) -> Table:
-    """The first epoch compiles, so an epoch's time is the median one's."""
+def _speed(study: Study, groups: dict[str, list[Record]], seconds: dict[str, float]) -> Table:
     rows = []
     for arm, records in groups.items():
-        reached = [(epochs, record) for record in records if (epochs := epochs_to(study.target_loss, record))]
-        columns = [(n, n * statistics.median(record["seconds"]), sum(record["seconds"][:n])) for n, record in reached]
-        figures = [median_and_range(column, 1) for column in zip(*columns, strict=True)] or ["", "", ""]
+        reached = [epochs for record in records if (epochs := epochs_to(study.target_loss, record))]
+        epochs_text = median_and_range(reached, 0) if reached else ""
+        time = median_and_range([n * seconds[arm] for n in reached], 1) if reached and arm in seconds else ""
         accuracy = percentages([record["clean_accuracy"] for record in records])
-        rows.append([arm, f"{len(reached)} of {len(records)}", *figures, accuracy])
-    return [
-        "Optimizer",
-        f"Seeds that reach {study.target_loss:g}",
-        "Epochs",
-        "Seconds",
-        "With compilation",
-        "Test %",
-    ], rows
+        rows.append([arm, f"{len(reached)} of {len(records)}", epochs_text, time, accuracy])
+    return ["Optimizer", f"Seeds that reach {study.target_loss:g}", "Epochs", "Seconds", "Test %"], rows
 
 
 def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
     study, rows = runner.study, []
     header = ["Optimizer", "Radius in pixels", "Standardised", "Published PGD-20 %", "Seeds", "Test %"]
     header += [*(f"{name} %" for name in ATTACKS), "Worst case %", "Cosine: attacked, unrelated", "Warnings"]
-    header += ["Parameters", "Minutes"]
+    header += ["Parameters, with the adversary's", "Minutes"]
     for index, radius in enumerate(study.radii):
         radii = [f"{value:.3g}" for value in runner.radii(radius)]
         published = {name: figures.get(radius.value, "") for name, figures in study.published.items()}
@@ -100,7 +113,7 @@ def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
                 percentages([result["worst_case"] for result in found]),
                 ", ".join(f"{statistics.mean(values):.2f}" for values in cosines),
                 ", ".join(sorted({name for result in found for name in result["warnings"]})),
-                f"{records[0]['parameters']:,}",
+                f"{records[0]['parameters'] + records[0]['adversary_parameters']:,}",
                 f"{statistics.mean(sum(record['seconds']) for record in records) / 60:.1f}",
             ]
             rows.append(row)

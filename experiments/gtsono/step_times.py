@@ -68,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     extra = (times["refresh"] - times["gtsono"]) / PERIOD
     times = {case: values + extra * (case in _REFRESHING) for case, values in times.items()}
 
+    peaks = {case: result["peak_bytes"] for case, result in results.items()}
+    peaks = {case: max(peak, peaks["refresh"] * (case in _REFRESHING)) for case, peak in peaks.items()}
+
     bases = [case for case in ("adam", "torch", "torch-channels-last") if case in times]
     name = f"Batch {work.batch}, {4 * work.solver_steps} evaluations, {arguments.allocator} allocator"
     rows = [
@@ -75,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             CASES[case],
             median_and_range(values.tolist(), 0),
             *(median_and_range((values / times[base]).tolist(), 2) for base in bases),
-            f"{results[case]['peak_bytes'] / 1e9:.1f}",
+            f"{peaks[case] / 1e9:.1f}",
         ]
         for case, values in times.items()
     ]

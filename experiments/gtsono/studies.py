@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,7 +52,14 @@ _GAMES = [
 
 def _matched(game: Options) -> Options:
     options = optim.matched_snopt(**game)
-    return {name: float(f"{options[name]:.12g}") for name in ("damping", "weight_decay")} | {"coupled_decay": True}
+    return options | {name: float(f"{options[name]:.12g}") for name in ("damping", "weight_decay")}
+
+
+def _equally_damped(game: Options) -> Options:
+    """The one damping for both players that leaves a b / (b - a) at 0.05, so that only their ratio differs."""
+    gap = game["r_v"] - game["r_u"]
+    eps = float(f"{math.sqrt(gap**2 / 4 + 0.05 * gap) - gap / 2 - game['r_u']:.4g}")
+    return game | {"eps_u": eps, "eps_v": eps}
 
 
 # Each arm's optimizer, its middle rate, and a weak and a strong regularisation.
@@ -62,7 +70,7 @@ _ARMS: dict[str, tuple[str, float, list[Options]]] = {
     "SNOpt": ("snopt", 0.05, [{"weight_decay": decay} for decay in (0.02, 0.2)]),
     "Matched SNOpt": ("snopt", 0.05, [_matched(game) for game in _GAMES]),
     "GTSONO": ("gtsono", 0.05, _GAMES),
-    "GTSONO, equal damping": ("gtsono", 0.05, [game | {"eps_v": game["eps_u"]} for game in _GAMES]),
+    "GTSONO, equal damping": ("gtsono", 0.05, [_equally_damped(game) for game in _GAMES]),
     "c-GTSONO": ("c-gtsono", 0.05, _GAMES),
     "Per-batch adversary": ("snopt", 0.05, [_matched(_GAMES[0]) | {"batch_adversary": rho} for rho in (0.1, 0.3)]),
 }
@@ -149,7 +157,13 @@ _DIFFERENCES = (
 
 
 def _paper() -> dict[str, Study]:
-    options = _BASE | {"solver": "dopri5", "augment": "none", "schedule": "constant", "warmup": 0.0}
+    options = _BASE | {
+        "solver": "dopri5",
+        "solver_max_steps": 256,
+        "augment": "none",
+        "schedule": "constant",
+        "warmup": 0.0,
+    }
     studies = {}
     for (dataset, published), trades in itertools.product(_PUBLISHED.items(), (False, True)):
         values = (0.03, 0.05) if dataset in ("cifar10", "svhn") else (0.03,)

@@ -9,11 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from experiments.gtsono.studies import Options, Radius, Study
+from experiments.gtsono.timing import epoch_seconds
 from experiments.records import Record, digest, recorded
-from robustlr import attacks, data, training
+from robustlr import attacks, data, optim, training
 from robustlr.data._dataset import channel_statistics, fingerprint
+from robustlr.ode._adaptive import out_of_steps
+from robustlr.optim._adversary import game_states
+from robustlr.training._plan import make_plan
 
 FORMAT_VERSION = 1
 FINE_STEPS = 16
@@ -57,6 +62,20 @@ class Runner:
                 records += [record | {"attacks": found}] if all(found) else []
         return records
 
+    def config(self, candidate: Options, seed: int) -> training.Config:
+        return training.Config(data=self.source, attack_examples=0, **self._options(candidate, seed))
+
+    def epoch_seconds(self, candidates: dict[str, Options]) -> dict[str, float] | None:
+        """Each arm's time for an epoch's steps alone, taken in turns."""
+
+        def measure() -> Record:
+            configs = {arm: self.config(candidate, 0) for arm, candidate in candidates.items()}
+            return {"format_version": FORMAT_VERSION, "seconds": epoch_seconds(configs)}
+
+        name = f"{self.study.dataset}-times-{digest([self._name(candidate, 0) for candidate in candidates.values()])}"
+        timed = recorded(self.out, name, measure, work=self.work)
+        return timed["seconds"] if timed else None
+
     def radii(self, radius: Radius) -> tuple[float, float]:
         """In pixels, and in standard deviations."""
         pixels = radius.value * self._deviation if radius.standardised else radius.value
@@ -84,13 +103,16 @@ class Runner:
             record = {"format_version": FORMAT_VERSION, "options": self._options(candidate, seed), "diverged": False}
             try:
                 run, report = self._run(candidate, seed)
-            except FloatingPointError:
+            except (FloatingPointError, RuntimeError, ValueError) as error:
+                if not isinstance(error, FloatingPointError) and not out_of_steps(error):
+                    raise
                 return record | {"diverged": True}
             epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
             record |= {name: report[name] for name in ("clean_accuracy", "validation_accuracy", "environment")}
             return record | {
                 "validation_loss": epochs[-1]["validation_loss"],
                 "parameters": report["compression"]["parameters"],
+                "adversary_parameters": _adversary_size(self.config(candidate, seed)),
                 "losses": [round(epoch["loss"], 4) for epoch in epochs],
                 "seconds": [epoch["seconds"] for epoch in epochs],
             }
@@ -119,17 +141,16 @@ class Runner:
 
         return recorded(self.out, f"{self._name(candidate, seed)}-test-{eps:.4g}-{count}", measure, work=self.work)
 
-    def _model(self, candidate: Options, seed: int, solver_steps: int | None = None) -> tuple[Any, Any]:
+    def _model(self, candidate: Options, seed: int, rk4_steps: int | None = None) -> tuple[Any, Any]:
         """The arms of one seed differ only in their parameters, so they share a function and its compiled attacks."""
-        model = training.load(self._run(candidate, seed)[0], solver_steps=solver_steps)
-        return self._functions.setdefault((seed, solver_steps), model.apply_fn), model.params
+        model = training.load(self._run(candidate, seed)[0], rk4_steps=rk4_steps)
+        return self._functions.setdefault((seed, rk4_steps), model.apply_fn), model.params
 
     def _run(self, candidate: Options, seed: int) -> tuple[Path, Record]:
         run = self.out / "runs" / self._name(candidate, seed)
         if not run.exists():
             print(f"{candidate}, seed {seed}: {run}", flush=True)
-        config = training.Config(data=self.source, attack_examples=0, **self._options(candidate, seed))
-        return run, training.train(config, run, progress=False)
+        return run, training.train(self.config(candidate, seed), run, progress=False)
 
     def _options(self, candidate: Options, seed: int) -> Options:
         radius = {"eps": self.radii(self.study.radii[0])[0]} if "adversarial" in self.study.options else {}
@@ -151,6 +172,14 @@ class Runner:
 def epochs_to(loss: float, record: Record) -> int | None:
     """The first epoch whose mean training loss is that low."""
     return next((epoch for epoch, mean in enumerate(record["losses"], 1) if mean <= loss), None)
+
+
+def _adversary_size(config: training.Config) -> int:
+    state = make_plan(config).state_template()
+    if not game_states(state.optimizer_state):
+        return 0
+    params, optimizer_state = optax.tree.ones_like((state.params, state.optimizer_state))
+    return sum(int(np.count_nonzero(v)) for v in jax.tree.leaves(optim.adversary(optimizer_state, params)))
 
 
 def _threat(eps: float, ensemble: Any) -> Options:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from robustlr import training
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
-from robustlr.ode._adaptive import OUT_OF_STEPS
+from robustlr.ode._adaptive import out_of_steps
 from robustlr.training import _comparison
 from robustlr.training._federation._page import summary as federated_summary
 from robustlr.training._wording import summary
@@ -28,9 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         print(commands[options.pop("command")](**options))
     except (ValueError, TypeError, RuntimeError) as error:
-        # An error inside a compiled program comes wrapped in its traceback, as one of several types.
-        if found := re.search(f"{OUT_OF_STEPS}.*", str(error)):
-            return _fail(RuntimeError(found[0].replace("max_steps", "--solver-max-steps")), 1)
+        if complaint := out_of_steps(error):
+            return _fail(RuntimeError(complaint.replace("max_steps", "--solver-max-steps")), 1)
         if isinstance(error, RuntimeError):
             raise
         return _fail(error, 2)

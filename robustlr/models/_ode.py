@@ -42,12 +42,13 @@ class ODEBlock(nnx.Module):
 
 
 def set_solver(module: Any, **options: Any) -> None:
-    """Gives every `ODEBlock` of a model these options, and the defaults for the others."""
+    """Gives every `ODEBlock` of a model these options. It keeps its others, unless it gets a new `solver`."""
     nodes = nnx.iter_graph(module) if isinstance(module, nnx.Module) else ()
     if not (blocks := [node for _, node in nodes if isinstance(node, ODEBlock)]):
         raise ValueError("A solver is for a model with a robustlr.models.ODEBlock, such as ode-cnn or ode-mlp.")
     for block in blocks:
-        ODEBlock.__init__(block, block.field, **options)
+        own = {name: getattr(block, name) for name in ("solver", "steps", "tolerance", "max_steps")}
+        ODEBlock.__init__(block, block.field, **options if "solver" in options else own | options)
 
 
 class TimedField(nnx.Module):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_trainable
+from robustlr._checks import check_choice, check_integer, check_trainable, draws_noise
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import LOSSES, Loss, check_labels, check_logits
@@ -230,7 +230,7 @@ class Objective:
 
 
 def _check_deterministic(loss_fn: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> None:
-    if _penalties.draws_noise(loss_fn, x, y):
+    if draws_noise(loss_fn, x, y):
         raise ValueError(
             "The model draws random numbers, as dropout does, and a penalty would count that noise as curvature. "
             "Pass penalty_fn: the same model with its batch statistics, and with dropout off."

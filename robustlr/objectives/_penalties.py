@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from robustlr import regularizers
 from robustlr._checks import check_choice, check_number
@@ -55,13 +54,3 @@ def measure(
     if (shape := getattr(value, "shape", None)) != ():
         raise ValueError(f"penalty must return a scalar array, got {type(value).__name__} of shape {shape}.")
     return value
-
-
-def draws_noise(fn: Callable[..., Any], *args: Any) -> bool:
-    def search(jaxpr: core.Jaxpr) -> bool:
-        return any(
-            eqn.primitive.name == "random_bits" or any(map(search, core.jaxprs_in_params(eqn.params)))
-            for eqn in jaxpr.eqns
-        )
-
-    return search(jax.make_jaxpr(fn)(*args).jaxpr)

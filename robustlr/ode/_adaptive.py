@@ -1,5 +1,6 @@
 """diffrax's solvers with an error controller. diffrax is imported at the first solve."""
 
+import re
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ from robustlr.ode._fixed import Field
 from robustlr.weights._driven import Body, driven
 
 SOLVERS = {"bosh3": "Bosh3", "dopri5": "Dopri5", "tsit5": "Tsit5", "dopri8": "Dopri8"}
-OUT_OF_STEPS = "The ODE solver used all its steps before the end of the span."
+_OUT_OF_STEPS = "The ODE solver used all its steps before the end of the span."
 
 
 def integrate(
@@ -42,7 +43,7 @@ def integrate(
         # A field that is not finite rejects every step. That gives NaN, as with a fixed grid, for the caller to skip.
         finite = jnp.array([jnp.isfinite(slope).all() for slope in body(start, end, tolerance, *leaves)]).all()
         failed = solution.result != diffrax.RESULTS.successful
-        message = f"{OUT_OF_STEPS} Raise max_steps ({max_steps}) or the tolerance, or take a fixed-step solver."
+        message = f"{_OUT_OF_STEPS} Raise max_steps ({max_steps}) or the tolerance, or take a fixed-step solver."
         ends = _complain([path[-1] for path in solution.ys], failed & finite, message)
         return [leaf + jnp.where(finite, 0, jnp.nan).astype(leaf.dtype) for leaf in ends]
 
@@ -50,6 +51,12 @@ def integrate(
     stages = 2 if weights is None else len(weights)
     ends = driven(driver, body, start, end, jnp.asarray(tolerance, start.dtype), *leaves, repeats=stages)
     return jax.tree.unflatten(structure, ends)
+
+
+def out_of_steps(error: Exception) -> str | None:
+    """A solver's complaint, if that is what `error` is. It leaves a compiled program wrapped in a traceback."""
+    found = re.search(f"{_OUT_OF_STEPS}.*", str(error))
+    return found[0] if found else None
 
 
 def _complain(ends: list[jax.Array], failed: jax.Array, message: str) -> list[jax.Array]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from robustlr._checks import check_choice, check_integer, check_number
+from robustlr._checks import check_choice, check_integer, check_number, draws_noise
 from robustlr._tree import PyTree
 from robustlr.ode import _adaptive, _fixed
 from robustlr.ode._fixed import Field
@@ -17,6 +17,11 @@ DEFAULT_STEPS, DEFAULT_TOLERANCE, DEFAULT_MAX_STEPS = 2, 1e-3, 64
 
 # What Flax raises when a layer writes to its statistics or draws from a random stream.
 _MUTATIONS = "TraceContextError", "ModifyScopeVariableError", "ScopeCollectionNotFound", "InvalidRngError"
+_IMPURE = (
+    "The ODE's field changes state or draws noise, as BatchNorm and dropout do in training. A solver calls it many "
+    "times and needs the same function each time. Use GroupNorm or LayerNorm, and draw noise outside the field. "
+    "A Linen layer that has yet to create its variables changes state too: call it once before the solve."
+)
 
 
 def solve(
@@ -31,7 +36,8 @@ def solve(
 ) -> PyTree:
     """The state at the end of `span`, for dx/dt = field(t, x) and the state `x` at its start.
 
-    Gradients are those of the solver's own steps, in `x` and in whatever `field` closes over.
+    Gradients are those of the solver's own steps, in `x` and in whatever `field` closes over. An adaptive solver
+    has only first derivatives, in reverse mode.
 
     Args:
         field: A pure function of a scalar time and a state, which gives a slope of the state's shape.
@@ -59,10 +65,15 @@ def solve(
     def checked(t: jax.Array, x: PyTree) -> PyTree:
         return rewritten(None, t, x)
 
-    if is_fixed(solver):
-        return _fixed.integrate(checked, start, end, x, _fixed.TABLEAUX[solver], steps or DEFAULT_STEPS)
-    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
-    return _adaptive.integrate(checked, start, end, x, solver, tolerance, max_steps or DEFAULT_MAX_STEPS)
+    try:
+        if draws_noise(lambda t, x: _slope(field, t, x), start, x):
+            raise ValueError(_IMPURE)
+        if is_fixed(solver):
+            return _fixed.integrate(checked, start, end, x, _fixed.TABLEAUX[solver], steps or DEFAULT_STEPS)
+        tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        return _adaptive.integrate(checked, start, end, x, solver, tolerance, max_steps or DEFAULT_MAX_STEPS)
+    except jax.errors.UnexpectedTracerError as error:
+        raise ValueError(_IMPURE) from error
 
 
 def is_fixed(solver: Any) -> bool:
@@ -89,10 +100,7 @@ def _slope(field: Field, t: jax.Array, x: PyTree) -> PyTree:
     except Exception as error:
         if type(error).__name__ not in _MUTATIONS:
             raise
-        raise ValueError(
-            "The ODE's field changes state, as BatchNorm and dropout do in training. A solver calls it many times "
-            "and needs the same function each time. Use GroupNorm or LayerNorm, and put dropout outside the block."
-        ) from error
+        raise ValueError(_IMPURE) from error
     if (found := jax.tree.map(jnp.shape, slope)) != (expected := jax.tree.map(jnp.shape, x)):
         raise ValueError(f"field(t, x) must give a slope of the shape of x, {expected}; got {found}.")
     return jax.tree.map(lambda slope, x: jnp.asarray(slope, x.dtype), slope, x)

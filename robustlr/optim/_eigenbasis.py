@@ -18,7 +18,8 @@ class LayerState(NamedTuple):
     Attributes:
         inputs, outputs: The eigenvectors of A and of B. A side that is too wide has None, for the coordinate axes.
         table: S `[n_in + 1, n_out]`.
-        known: Whether the layer has had a refresh.
+        known: `[n_in + 1, 1]`: the rows that a refresh has covered. A core's bias never is, as it adds to the layer's
+            output and not to the core's.
         adversary: v as a matrix `[n_in + 1, n_out]`, if the layer has one.
     """
 
@@ -31,7 +32,7 @@ class LayerState(NamedTuple):
     @classmethod
     def first(cls, zeros: jax.Array, adversary: jax.Array | None) -> Self:
         inputs, outputs = (None if n > WIDEST else jnp.eye(n, dtype=zeros.dtype) for n in zeros.shape)
-        return cls(inputs, outputs, zeros, jnp.zeros((), bool), adversary)
+        return cls(inputs, outputs, zeros, jnp.zeros((len(zeros), 1), bool), adversary)
 
     def rotate_in(self, matrix: jax.Array) -> jax.Array:
         return _between(None if self.inputs is None else self.inputs.T, matrix, self.outputs)
@@ -41,12 +42,14 @@ class LayerState(NamedTuple):
 
     def refreshed(self, A: jax.Array, B: jax.Array, rows: jax.Array) -> tuple[Self, jax.Array]:
         """The state for the curvature A (x) B, and whether that failed. A failure changes nothing."""
+        biased = A.ravel()[-1] > 0
         if A.ndim == 2:  # Without a bias, keep that row's axis apart from the other directions of no curvature.
-            A = A.at[-1, -1].set(jnp.where(A[-1, -1] > 0, A[-1, -1], -jnp.trace(A) - 1))
+            A = A.at[-1, -1].set(jnp.where(biased, A[-1, -1], -jnp.trace(A) - 1))
         (left, inputs), (right, outputs) = _decompose(A), _decompose(B)
         table = jnp.outer(left, right).astype(self.table.dtype)
         finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((table, inputs, outputs))]).all()
-        new = self._replace(inputs=inputs, outputs=outputs, table=table, known=jnp.ones((), bool))
+        known = jnp.ones((len(A), 1), bool).at[-1].set(biased)
+        new = self._replace(inputs=inputs, outputs=outputs, table=table, known=known)
         return optax.tree.where(finite & (rows > 0), optax.tree.cast_like(new, self), self), ~finite
 
     @precise

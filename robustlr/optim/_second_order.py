@@ -24,7 +24,7 @@ class KroneckerState(NamedTuple):
 
     Attributes:
         count: The steps so far.
-        layers: For each kernel's path its bases, curvature and adversary.
+        layers: For each kernel's path its bases, curvature and adversary, in a form that is not public.
         batch_size: That of the last refresh.
         failures: How often a layer's refresh was not finite, and its old basis was kept.
         nonconcave: The share of the adversary's directions whose curvature exceeds r_v + eps_v. There the game is
@@ -43,7 +43,7 @@ def snopt(
     *,
     damping: Scalar = 0.05,
     weight_decay: Scalar = 0.0,
-    coupled: bool = False,
+    coupled_decay: bool = False,
     alpha: Scalar = 0.75,
 ) -> optax.GradientTransformationExtraArgs:
     """The second-order neural ODE optimizer (Liu, Chen and Theodorou, 2021). It suits any network.
@@ -52,18 +52,19 @@ def snopt(
 
     `update(grads, state, params, *, curvature=None)` refreshes the bases from a `grad_and_curvature`; None keeps
     them. Pass one at the first step, and then every hundred or so. Parameters that have had none take plain gradient
-    steps, as norms' scales and embeddings always do. To train factorised weights, wrap this in `dlrt`.
+    steps, as norms' scales, embeddings and the biases of factorised kernels always do. To train factorised weights,
+    wrap this in `dlrt`.
 
     Args:
         learning_rate: A number or a schedule; the paper's are 0.01 to 0.02.
         damping: Added to the curvature.
         weight_decay: Of each layer's kernel and bias.
-        coupled: Whether the decay is preconditioned with the gradient. The authors add it afterwards.
+        coupled_decay: Whether the decay is preconditioned with the gradient. The authors add it afterwards.
         alpha: The share of S that each step keeps.
     """
     check_number("damping", damping, positive=True)
     check_number("weight_decay", weight_decay)
-    return _kronecker(learning_rate, alpha, _one_player(damping, weight_decay, coupled))
+    return _kronecker(learning_rate, alpha, _one_player(damping, weight_decay, coupled_decay))
 
 
 def gtsono(
@@ -113,7 +114,7 @@ def matched_snopt(
     """
     game = Game(r_u, r_v, eps_u, eps_v)
     decay = r_u * r_v / (r_v - r_u + (r_v == 0))
-    return {"damping": game.a * game.b / (game.b - game.a), "weight_decay": decay, "coupled": True}
+    return {"damping": game.a * game.b / (game.b - game.a), "weight_decay": decay, "coupled_decay": True}
 
 
 def _one_player(damping: Scalar, decay: Scalar, coupled: bool) -> Rule:
@@ -162,10 +163,10 @@ def _kronecker(
         updates = {path: (-rate * gradient).astype(gradient.dtype) for path, gradient in gradients.items()}
         for path, block in blocks.items():
             layer, gradient = state.layers[path], block.matrix(gradients)
-            rotated = layer.rotate_in(gradient)
+            rotated = layer.rotate_in(layer.known * gradient)
             table = alpha * layer.table + (1 - alpha) * state.batch_size * jnp.square(rotated)
             layer = layer._replace(table=table.astype(layer.table.dtype))
-            dw, dv = rule(layer, rotated, block.matrix(weights))
+            dw, dv = rule(layer, rotated, layer.known * block.matrix(weights))
             updates |= block.leaves(rate * jnp.where(layer.known, dw, -gradient), gradients)
             if dv is not None:
                 layer = layer._replace(adversary=layer.adversary + (rate * layer.known * dv).astype(dv.dtype))

@@ -7,7 +7,7 @@ from robustlr.attacks._threat import NORMS
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
-from robustlr.ode._solve import SOLVERS
+from robustlr.ode._solve import SOLVERS, is_fixed
 from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial, _second_order
 from robustlr.training._options import (
@@ -165,7 +165,7 @@ class Config(PrivacyOptions):
 
     damping: float | None = option(float, "what snopt adds to the curvature (default: 0.05)", positive=True)
     coupled_decay: bool | None = option(bool, "precondition snopt's weight decay too, as the game does")
-    refresh_every: int | None = option(int, "the steps of an epoch between refreshes of the curvature (default: 100)")
+    refresh_every: int | None = option(int, "the steps between refreshes of the curvature (default: 100)")
     r_u: float | None = option(float, "the game's regularisation of the weights (default: 0.001; gda: 0.0009)")
     r_v: float | None = option(float, "that of the adversary (default: 0.01; gda: 1)")
     eps_u: float | None = option(float, "gtsono's damping of the weights (default: 0.044)")
@@ -203,6 +203,8 @@ class Config(PrivacyOptions):
             if given and getattr(self, needed) is None:
                 example = "n-fgsm" if needed == "adversarial" else "elle-a"
                 raise ValueError(f"{flag(given[0])} needs {flag(needed)}, such as {flag(needed)} {example}.")
+        if self.solver and not is_fixed(self.solver) and not (self.penalty or "elle").startswith("elle"):
+            raise ValueError(f"--penalty {self.penalty} takes second derivatives, which need a solver such as rk4.")
         if self.adversarial is None:
             if self.preset == _adversarial.PAPER_PRESET:
                 raise ValueError(f"--preset {self.preset} needs --adversarial, such as --adversarial fgsm.")

@@ -55,10 +55,11 @@ def fit(
     with progress.bar(first, plan.steps) as bar:
         for index, examples in _batches(plan, first):
             epoch, batch = divmod(index, per_epoch)
-            if batch == 0 and epoch and plan.low_rank:
+            if refits := batch == 0 and epoch and plan.low_rank:
                 state = devices.replicate(refit_capacities(plan, state, index))
 
-            refresh = {"refresh": True} if config.refresh_every and batch % config.refresh_every == 0 else {}
+            due = config.refresh_every and (refits or index % config.refresh_every == 0)
+            refresh = {"refresh": True} if due else {}
             state = step(state, key, index, *examples, _augments(plan, index), **refresh)
             done, ends_epoch = index + 1, batch + 1 == per_epoch
             if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):

@@ -11,12 +11,12 @@ import numpy as np
 import optax
 
 from robustlr import data, optim, privacy
+from robustlr._checks import draws_noise
 from robustlr._tree import PyTree
 from robustlr.data._dataset import channel_statistics, public_view
 from robustlr.models._pretrained import find_checkpoint
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
-from robustlr.objectives._penalties import draws_noise
 from robustlr.training import _network
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults

@@ -45,7 +45,8 @@ def check_options(config: Any) -> None:
 
 def make_optimizer(config: Any, rate: optax.Schedule) -> optax.GradientTransformation:
     if config.optimizer == "snopt":
-        return optim.snopt(rate, damping=config.damping, weight_decay=config.weight_decay, coupled=config.coupled_decay)
+        options = {name: getattr(config, name) for name in ("damping", "weight_decay", "coupled_decay")}
+        return optim.snopt(rate, **options)
     if config.optimizer == "gda":
         return optim.gda(rate, r_u=config.r_u, r_v=config.r_v)
     mask = _convolutions if config.optimizer == "c-gtsono" else None

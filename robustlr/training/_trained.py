@@ -46,10 +46,10 @@ def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTr
     return stored["params"], stored["state"]
 
 
-def load(run: str | os.PathLike[str], *, solver_steps: int | None = None) -> Trained:
+def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Trained:
     """The model of a finished run. It needs neither the data nor the pretrained weights.
 
-    A run of `--model package.module:function` imports and calls that function. `solver_steps` replaces a neural
+    A run of `--model package.module:function` imports and calls that function. `rk4_steps` replaces a neural
     ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
     """
     folder = RunFolder(run)
@@ -65,7 +65,7 @@ def load(run: str | os.PathLike[str], *, solver_steps: int | None = None) -> Tra
         built_for = pretrained_input_shape(name, shape)
     key = jax.random.key(0)
     config = description["config"]
-    solver = _network.solver_options(config) if solver_steps is None else {"steps": solver_steps}
+    solver = _network.solver_options(config) if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}
     network = _network.build(key, name, built_for, len(classes), solver=solver, width=config.get("width"))
 
     def template() -> PyTree:

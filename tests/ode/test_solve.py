@@ -11,6 +11,7 @@ from flax import linen, nnx
 import robustlr
 from robustlr import models, ode, training
 from robustlr.cli._main import main
+from robustlr.models._ode import set_solver
 from tests.helpers import KEY, assert_close, convolve, equations, everything, normal
 
 MATRIX, X = normal(3, 3), normal(2, 3)
@@ -30,6 +31,20 @@ def test_each_fixed_solver_shows_its_order(solver, order):
         solve = functools.partial(ode.solve, functools.partial(field, MATRIX), X.astype(float), solver=solver)
         coarse, fine = (np.linalg.norm(solve(steps=steps) - exact()) for steps in (32, 64))
     assert np.log2(coarse / fine) == pytest.approx(order, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("solver", "order"), [("bosh3", 3), ("dopri5", 5), ("tsit5", 5), ("dopri8", 8)])
+def test_one_step_of_an_adaptive_solver_shows_its_order(solver, order):
+    @jax.jit
+    def error(angle):  # The span is shorter than the first step that the controller tries.
+        turn = lambda t, x: 256 * angle * x[::-1] * np.array([-1, 1])
+        end = ode.solve(turn, np.array([1.0, 0]), solver=solver, tolerance=1e3, max_steps=1, span=(0, 1 / 256))
+        return jnp.linalg.norm(end - jnp.array([jnp.cos(angle), jnp.sin(angle)]))
+
+    size = 0.5 if order == 8 else 0.05
+    with jax.enable_x64():
+        assert order + 0.7 < np.log2(error(size) / error(size / 2)) < order + 2  # dopri8's leading term is tiny.
 
 
 @pytest.mark.parametrize("solver", ["dopri5", pytest.param(diffrax.Bosh3(), marks=pytest.mark.slow)])
@@ -87,11 +102,38 @@ def test_a_field_that_changes_state_is_refused(make):
     assert_close(block(X), X * (1 + 1 / 2 + 1 / 8 + 1 / 48 + 1 / 384) ** 2)
 
 
-def test_so_is_a_linen_field():
-    layer = linen.BatchNorm(use_running_average=False)
-    variables = layer.init(KEY, X)
+class LinenBlock(linen.Module):
+    layer: linen.Module
+    called_before: bool = True
+
+    @linen.compact
+    def __call__(self, x):
+        if self.called_before and self.is_initializing():
+            self.layer(x)
+        return ode.solve(lambda t, x: self.layer(x), x, solver="euler", steps=1)
+
+
+def test_a_linen_field_works_once_its_variables_exist():
+    y, variables = LinenBlock(linen.Dense(3, use_bias=False)).init_with_output(KEY, X)
+    assert_close(y, X + X @ variables["params"]["layer"]["kernel"])
+    with pytest.raises(ValueError, match="call it once before the solve"):
+        LinenBlock(linen.Dense(3), called_before=False).init(KEY, X)
+
+
+@pytest.mark.parametrize("layer", [linen.BatchNorm(False), linen.Dropout(0.5, deterministic=False)])
+@pytest.mark.parametrize("mutable", [False, ["batch_stats"]])
+def test_a_linen_field_that_changes_state_is_refused(layer, mutable):
+    variables = {name: {"layer": part} for name, part in layer.init(KEY, X).items()}
     with pytest.raises(ValueError, match="field changes state"):
-        ode.solve(lambda t, x: layer.apply(variables, x), X)
+        LinenBlock(layer).apply(variables, X, rngs={"dropout": KEY}, mutable=mutable)
+
+
+def test_a_block_keeps_the_options_that_are_not_set_unless_its_solver_changes():
+    block = models.ODEBlock(lambda t, x: x, solver="dopri5", tolerance=0.1)
+    set_solver(block, max_steps=200)
+    assert (block.solver, block.tolerance, block.max_steps) == ("dopri5", 0.1, 200)
+    set_solver(block, solver="euler")
+    assert_close(block(X), X * 1.5**2)
 
 
 @pytest.mark.parametrize(

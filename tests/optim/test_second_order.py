@@ -101,7 +101,7 @@ def test_on_a_quadratic_game_the_error_shrinks_by_one_minus_the_rate(rate):
 
 
 def test_the_default_game_is_matched_snopt_and_other_damping_is_not(float64):
-    assert optim.matched_snopt() == pytest.approx({"damping": 0.05, "weight_decay": 1 / 900, "coupled": True})
+    assert optim.matched_snopt() == pytest.approx({"damping": 0.05, "weight_decay": 1 / 900, "coupled_decay": True})
     expected, _ = trained(optim.snopt(0.05, **optim.matched_snopt()))
     assert_close(trained(optim.gtsono(0.05))[0], expected, 1e-9)
     assert loss(expected) < 0.5 * loss(start())
@@ -134,7 +134,7 @@ def test_outside_the_mask_a_layer_steps_alone_and_other_parameters_descend():
     updates, state = first_step(optim.gtsono(0.1, mask={"first": True, "last": False, "norm": False}))
     assert_close(updates["first"], first_step(optim.snopt(0.1, **optim.matched_snopt()))[0]["first"])
     assert_close(
-        updates["last"], first_step(optim.snopt(0.1, damping=0.045, weight_decay=1e-3, coupled=True))[0]["last"]
+        updates["last"], first_step(optim.snopt(0.1, damping=0.045, weight_decay=1e-3, coupled_decay=True))[0]["last"]
     )
     assert_close(updates["norm"]["scale"], -0.1 * grads["norm"]["scale"])
     v = optim.adversary(state, params)
@@ -143,6 +143,27 @@ def test_outside_the_mask_a_layer_steps_alone_and_other_parameters_descend():
 
     plain, decayed = (first_step(optim.snopt(0.1, weight_decay=decay))[0]["first"] for decay in (0, 0.5))
     assert_close(decayed, optax.tree.add_scale(plain, -0.05, params["first"]))
+
+
+def test_a_wide_side_is_preconditioned_along_its_axes():
+    x, params = normal(8, 2100), {"kernel": normal(2100, 1) / 50}
+    grads, curvature = jax.jit(optim.grad_and_curvature(lambda p: jnp.sin(x @ p["kernel"]).mean(), batch_size=8))(
+        params
+    )
+    optimizer = optim.snopt(1.0, alpha=0.5)
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params, curvature=curvature)
+    G, S = grads["kernel"], np.square(x).mean(0)[:, None] * np.square(np.cos(x @ params["kernel"])).mean()
+    assert_close(updates["kernel"], -G / (S / 2 + 8 * G**2 / 2 + 0.05))
+
+
+def test_with_b_below_a_the_loss_rises():
+    def first_step(eps_v):  # Traced constants pass unchecked.
+        optimizer, (grads, curvature) = optim.gtsono(0.01, eps_v=eps_v), collect(start())
+        updates, _ = optimizer.update(grads, optimizer.init(start()), start(), curvature=curvature)
+        return loss(optax.apply_updates(start(), updates))
+
+    collect, first_step = optim.grad_and_curvature(loss, batch_size=24), jax.jit(first_step)
+    assert first_step(0.44) < loss(start()) < first_step(0.034)
 
 
 def test_gda_is_heavy_ball_momentum(float64):

@@ -40,6 +40,17 @@ def test_the_preconditioner_and_the_adversary_turn_with_a_core():
     assert_close(after.adversary[:-1], turn(before.adversary) * (np.arange(6) % 3 < 2)[:, None])
 
 
+def test_a_bias_descends_plainly_even_beside_a_core_as_wide_as_itself():
+    params = {"kernel": normal(12, 12), "bias": normal(12)}
+    params = robustlr.factorize(model, params, X, rank=2, capacity=12, where=everything)
+    grads, curvature = jax.jit(optim.grad_and_curvature(loss, batch_size=32))(params)
+    grads, cores = ({"kernel": tree["kernel"].S, "bias": tree["bias"]} for tree in (grads, params))
+    optimizer = optim.gtsono(0.05)
+    updates, state = jax.jit(optimizer.update)(grads, optimizer.init(cores), cores, curvature=curvature)
+    assert cores["kernel"].shape == (12, 12) and not optim.adversary(state, cores)["bias"].any()
+    assert_close(updates["bias"], -0.05 * grads["bias"])
+
+
 @pytest.mark.parametrize("inner", [optim.gtsono(0.05), pytest.param(optim.gda(0.2), marks=pytest.mark.slow)])
 def test_a_game_trains_the_cores_of_a_field_and_goes_on_after_a_resize(inner):
     optimizer = optim.dlrt(inner, beta=0, tolerance=0.2, coefficient_steps=4)
@@ -85,4 +96,4 @@ def test_an_nnx_optimizer_takes_the_curvature():
     losses = [step(module, optimizer, index % 10 == 0) for index in range(40)]
     assert losses[-1] < 0.2 * losses[0]
     layers = optimizer.opt_state.inner_state.layers
-    assert len(layers) == 4 and all(layer.known[...] for layer in layers.values())
+    assert len(layers) == 4 and all(layer.known[0] for layer in layers.values())

@@ -4,7 +4,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from robustlr.objectives._penalties import draws_noise
+from robustlr._checks import draws_noise
 from robustlr.training._network import from_module
 from tests.helpers import KEY, normal
 

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -33,7 +34,34 @@ def test_gtsono_learns_digits_and_its_adversary_ends_as_a_shrunken_negative_copy
     u = optax.tree.sub(model.params, v)
     assert optax.tree.vdot(u, v) / optax.tree.norm(u) / optax.tree.norm(v) < -0.99
     assert optax.tree.norm(v) / optax.tree.norm(u) == pytest.approx(0.1, rel=0.1)
-    assert 0 < np.abs(training.load(tmp_path, solver_steps=16)(x) - model(x)).max() < 0.2
+    assert 0 < np.abs(training.load(tmp_path, rk4_steps=16)(x) - model(x)).max() < 0.2
+
+
+@pytest.mark.slow
+def test_on_digits_the_default_game_is_matched_snopt():
+    def trained(**changes):
+        plan = make_plan(dataclasses.replace(BASE, epochs=10, **changes))
+        network, optimizer, split = plan.network, plan.optimizer(), plan.dataset.train
+
+        def loss(params, x, y):
+            return optax.softmax_cross_entropy_with_integer_labels(network.infer(params, network.state, x), y).mean()
+
+        @jax.jit
+        def step(params, state, x, y):
+            grads, curvature = optim.grad_and_curvature(loss, batch_size=128)(params, x, y)
+            updates, state = optimizer.update(grads, state, params, curvature=curvature)
+            return optax.apply_updates(params, updates), state
+
+        with jax.enable_x64():
+            params = optax.tree.cast(network.params, "float64")
+            state = optimizer.init(params)
+            for index in range(plan.steps):
+                batch = split.take(np.random.default_rng(index).permutation(len(split))[:128])
+                params, state = step(params, state, np.float64(batch.inputs()), batch.y)
+            assert loss(params, split.inputs(), split.y) < 0.2
+            return jax.device_get(params)
+
+    assert_close(trained(), trained(optimizer="snopt", **optim.matched_snopt()), 1e-6)
 
 
 @pytest.mark.slow
@@ -87,6 +115,7 @@ def test_on_several_devices_a_solver_that_runs_out_of_steps_warns_and_the_run_st
         ({"optimizer": "c-gtsono"}, "the model has none"),
         ({"model": "mlp", "width": None, "solver": "euler"}, "A solver is for a model with"),
         ({"solver": "dopri5", "solver_steps": 3}, "chooses its own steps"),
+        ({"solver": "dopri5", "adversarial": "fgsm", "eps": 0.1, "penalty": "cure"}, "takes second derivatives"),
     ],
 )
 def test_mistakes_are_refused_before_training(changes, message):
