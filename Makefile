@@ -14,7 +14,8 @@ test: $(VENV)/.installed-test
 test-core: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/optim tests/regularizers/test_spectral.py \
 		tests/objectives/test_objective.py::test_batch_norm_and_dropout_are_no_curvature \
-		tests/attacks/test_gradient.py tests/attacks/test_ensemble.py
+		tests/ode/test_solve.py tests/attacks/test_gradient.py \
+		tests/attacks/test_ensemble.py::test_the_ensemble_traces_under_every_transform
 
 # Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers

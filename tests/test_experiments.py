@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import re
 
@@ -140,6 +141,18 @@ def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypa
     for name, best in (("speed", 1), ("digits", 2)):
         runner = gtsono.Runner(gtsono_studies.SCALES["cpu"]()[name], "digits", tmp_path, work=False)
         assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, None]) is None
+
+
+@pytest.mark.slow
+def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path, monkeypatch):
+    study = dataclasses.replace(gtsono_studies.SCALES["smoke"]()["digits"], choose="speed", target_loss=10)
+    study = dataclasses.replace(study, arms={"GTSONO": [{"optimizer": "gtsono"}]})
+    monkeypatch.setitem(gtsono.SCALES, "smoke", lambda: {"speed": study})
+    gtsono.main(["--scale", "smoke", "--out", str(tmp_path)])
+    (timed,), (trained,) = (list(tmp_path.glob(f"records/*-{name}-*")) for name in ("times", "gtsono"))
+    seconds, record = json.loads(timed.read_text())["seconds"]["GTSONO"], json.loads(trained.read_text())
+    assert f"| 1 of 1 | 1 (1 to 1) | {seconds:.1f} (" in (tmp_path / "speed.md").read_text()
+    assert record["adversary_parameters"] == record["parameters"]
 
 
 @pytest.mark.slow

@@ -56,6 +56,8 @@ def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:
     header = [*HEADER, "Parameters", "Minutes"]
     if attack:
         header += ["Test %", f"{ATTACK_NAMES[LABELS[attack[0]]]} on {attack[1]:,} %"]
+    if study.trials[0].whole_test:
+        header.insert(-1, "Test PGD-20 %")
     table = write_table(stem, header, [_row(key, group, study.trials[0]) for key, group in groups.items()])
     stem.with_suffix(".md").write_text(f"{study.description} {finished}\n\n{table}", encoding="utf-8")
     print(f"{stem.name}: {finished}\n{table}")
@@ -79,6 +81,9 @@ def _row(key: plots.Key, records: list[Record], trial: Trial) -> list[str]:
         attacked = [record["test"][attack_name(trial.attack)] for record in records]
         warned = ", ".join(sorted({name for result in attacked for name in result["warnings"]}))
         row.append(percentages([record["test"]["clean"] for record in records]))
+        if trial.whole_test:
+            measured = [record["test"]["pgd"] for record in records if "pgd" in record["test"]]
+            row.append(percentages(measured) if measured else "")
         row.append(percentages([result["accuracy"] for result in attacked]) + (f" ({warned})" if warned else ""))
     return row
 

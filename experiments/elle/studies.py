@@ -47,7 +47,8 @@ def _grid(
 
 def _smoke() -> dict[str, Study]:
     base = {"model": "convnet", "method": "dense", "epochs": 2, "monitor_examples": 32}
-    return {"radii": Study("A check of the script.", _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), [0.1]))}
+    (trial,) = _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), [0.1])
+    return {"radii": Study("A check of the script.", [dataclasses.replace(trial, whole_test=True)])}
 
 
 # Every run is measured as it ends, so that a failure shows.
@@ -82,6 +83,7 @@ def _cpu() -> dict[str, Study]:
     def overfitting(dataset: str, base: Options, repeated: list[Any], once: list[Any]) -> list[Trial]:
         return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
 
+    photographs = overfitting("cifar10", _CIFAR, [for_photographs, "fgsm"], strided)
     return {
         "choices": Study(
             "Single-step methods on validation, by default over 4 epochs.", _grid("mnist", short, choices, None)
@@ -91,7 +93,7 @@ def _cpu() -> dict[str, Study]:
         ),
         "cifar10": Study(
             "Overfitting over 10 epochs.",
-            overfitting("cifar10", _CIFAR, [for_photographs, "fgsm"], strided)
+            [dataclasses.replace(trial, whole_test=True) for trial in photographs]
             + _grid("cifar10", _CIFAR, [_DEFAULT], quick, seeds=(0, 1)),
         ),
         "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 
 from experiments.records import Record, digest
-from robustlr import data, training
+from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._config import with_defaults
 from robustlr.training._folder import write_whole
@@ -27,6 +28,8 @@ class Trial:
         options: For `training.Config`.
         attack: The ensemble and the number of test images. None keeps the test split out of the record.
         attack_eps: The radius of that attack, if it is not the one that was trained at.
+        whole_test: Whether the monitor's attacks also run on the whole test split. Its own 512 images leave the
+            figure uncertain by up to two points.
     """
 
     dataset: str
@@ -34,6 +37,7 @@ class Trial:
     options: dict[str, Any]
     attack: tuple[str, int] | None
     attack_eps: float | None = None
+    whole_test: bool = False
 
     def config(self, source: str) -> training.Config:
         return training.Config(data=source, attack_examples=0, **self.options)
@@ -85,8 +89,17 @@ def _work(trial: Trial, config: training.Config, settings: Record, run: Path, pa
         warnings = [finding["name"] for finding in row["warnings"]]
         record["test"]["clean"] = report["clean_accuracy"]
         record["test"][attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}
+    if trial.whole_test:
+        record["test"]["pgd"] = _pgd_on_test(config, run)
     write_whole(path, (json.dumps(record) + "\n").encode())
     return record
+
+
+def _pgd_on_test(config: training.Config, run: Path) -> float:
+    model, test = training.load(run), _dataset(config.data, config.validation).test
+    (eps,), ensemble = config.eps or (), [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
+    problem = jax.random.key(0), model.apply_fn, model.params, test.inputs(), test.y
+    return training.evaluate(*problem, norm=config.norm, eps=eps, ensemble=ensemble, progress=False).accuracy
 
 
 def _read(path: Path) -> Record | None:
@@ -95,7 +108,8 @@ def _read(path: Path) -> Record | None:
 
 def _finished(trial: Trial, path: Path) -> Record | None:
     record = _read(path)
-    return record if record and (trial.attack is None or attack_name(trial.attack) in record["test"]) else None
+    wanted = [attack_name(trial.attack)] if trial.attack else []
+    return record if record and all(name in record["test"] for name in wanted + ["pgd"] * trial.whole_test) else None
 
 
 def _filled(config: training.Config) -> training.Config:
