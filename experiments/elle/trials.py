@@ -97,7 +97,8 @@ def _work(trial: Trial, config: training.Config, settings: Record, run: Path, pa
 
 def _pgd_on_test(config: training.Config, run: Path) -> float:
     model, test = training.load(run), _dataset(config.data, config.validation).test
-    (eps,), ensemble = config.eps or (), [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
+    (eps,) = config.eps or ()
+    ensemble: list[Any] = [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
     problem = jax.random.key(0), model.apply_fn, model.params, test.inputs(), test.y
     return training.evaluate(*problem, norm=config.norm, eps=eps, ensemble=ensemble, progress=False).accuracy
 
