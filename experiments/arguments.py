@@ -1,9 +1,23 @@
-"""What --studies and --data mean to the scripts that run studies."""
+"""The flags of the scripts that run studies, and what --studies and --data mean."""
 
+import argparse
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def study_parser(
+    description: str | None, scales: Collection[str], out: str, data_help: str = "where each data set is"
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--scale", choices=scales, default="cpu")
+    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help=data_help)
+    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
+    parser.add_argument("--tables-only", action="store_true", help="train nothing")
+    parser.add_argument("--out", type=Path, default=Path(out))
+    return parser
 
 
 def chosen_studies(known: dict[str, T], names: Sequence[str] | None) -> dict[str, T]:

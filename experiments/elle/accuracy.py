@@ -6,13 +6,12 @@ The same command again resumes. Processes and hosts that share --out divide the 
 writes the tables of all that are finished.
 """
 
-import argparse
 import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.arguments import chosen_studies, data_sources
+from experiments.arguments import chosen_studies, data_sources, study_parser
 from experiments.elle import plots
 from experiments.elle.studies import SCALES, Study
 from experiments.elle.trials import Record, Trial, attack_name, carry_out
@@ -25,12 +24,7 @@ HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Best PGD-20 %", "Last
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="where each data set is")
-    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
-    parser.add_argument("--tables-only", action="store_true", help="train nothing")
-    parser.add_argument("--out", type=Path, default=Path("runs/elle"))
+    parser = study_parser(__doc__, SCALES, "runs/elle")
     arguments = parser.parse_args(argv)
     try:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)

@@ -6,7 +6,6 @@ The same command again resumes. Processes and hosts that share --out divide the 
 public, so the runs record their times, and their noise comes from a fixed secret to be repeatable.
 """
 
-import argparse
 import dataclasses
 import json
 import logging
@@ -18,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from experiments.arguments import chosen_studies, data_sources
+from experiments.arguments import chosen_studies, data_sources, study_parser
 from experiments.fedsvd import tuning_split
 from experiments.fedsvd.studies import SCALES, Arm, Options, Study
 from experiments.records import Record, digest, recorded
@@ -69,12 +68,7 @@ class Runner:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="folders with train and dev tables")
-    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
-    parser.add_argument("--tables-only", action="store_true", help="train nothing")
-    parser.add_argument("--out", type=Path, default=Path("runs/fedsvd"))
+    parser = study_parser(__doc__, SCALES, "runs/fedsvd", "folders with train and dev tables")
     arguments = parser.parse_args(argv)
     try:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)

@@ -5,7 +5,6 @@
 The same command again resumes. Processes and hosts that share --out divide the runs among themselves.
 """
 
-import argparse
 import io
 import logging
 import statistics
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.arguments import chosen_studies, data_sources
+from experiments.arguments import chosen_studies, data_sources, study_parser
 from experiments.gtsono import plots
 from experiments.gtsono.studies import SCALES, Options, Study
 from experiments.gtsono.trials import ATTACKS, Runner, epochs_to
@@ -28,12 +27,7 @@ Table = tuple[list[str], list[list[str]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="where each data set is")
-    parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
-    parser.add_argument("--tables-only", action="store_true", help="train nothing")
-    parser.add_argument("--out", type=Path, default=Path("runs/gtsono"))
+    parser = study_parser(__doc__, SCALES, "runs/gtsono")
     arguments = parser.parse_args(argv)
     try:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
