@@ -10,6 +10,8 @@ from jax.extend import core
 
 from robustlr._tree import PyTree
 
+Scalar = float | jax.Array  # An option that may be traced.
+
 
 def is_concrete(*trees: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(trees))

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from robustlr._checks import check_number
+from robustlr._checks import Scalar, check_number
 from robustlr._tree import PyTree
 from robustlr.attacks._problem import finite_part, for_loops
 from robustlr.attacks._threat import Threat
 
-Scalar = float | jax.Array
 Scheduled = Scalar | Callable[[jax.Array], Any]
 Losses = Callable[[jax.Array], jax.Array]
 

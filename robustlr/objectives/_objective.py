@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_trainable, draws_noise
+from robustlr._checks import Scalar, check_choice, check_integer, check_trainable, draws_noise
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import LOSSES, Loss, check_labels, check_logits
@@ -17,7 +17,7 @@ from robustlr.attacks._problem import constant
 from robustlr.attacks._threat import NORMS, Bounds, Threat, check_threat
 from robustlr.objectives import _penalties
 from robustlr.objectives._consistency import GAT, TRADES, NuAT
-from robustlr.objectives._method import Method, Scalar, Scheduled, Step, at, check_scheduled
+from robustlr.objectives._method import Method, Scheduled, Step, at, check_scheduled
 from robustlr.objectives._perturbed import FGSM, PGD, AdvMixUp, Clean, Free, HalfBatch
 from robustlr.optim._curvature import Curvature, curvature_of, empty_sums, on_each_device, tapped
 from robustlr.regularizers import Controller, ControllerState

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from robustlr import regularizers
-from robustlr._checks import check_choice, check_number
-from robustlr.objectives._method import Scalar, Step
+from robustlr._checks import Scalar, check_choice, check_number
+from robustlr.objectives._method import Step
 from robustlr.regularizers import Controller, adaptive_weight, steady_weight
 
 Penalty = Callable[..., jax.Array]

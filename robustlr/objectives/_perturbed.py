@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from robustlr._checks import check_integer, check_number, is_concrete
+from robustlr._checks import Scalar, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
 from robustlr.attacks._losses import check_labels, check_logits
 from robustlr.attacks._problem import finite_part
 from robustlr.attacks._threat import Threat, by_largest, choose, each
-from robustlr.objectives._method import Method, Scalar, Step, Terms
+from robustlr.objectives._method import Method, Step, Terms
 
 
 class Clean(Method):

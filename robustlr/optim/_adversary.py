@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_number
+from robustlr._checks import Scalar, check_number
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _basis
 from robustlr.optim._blocks import Mask, find_blocks, masked_paths
-from robustlr.optim._game import Scalar
 from robustlr.optim._gda import GDAState
 from robustlr.optim._second_order import KroneckerState
 from robustlr.weights._lowrank import active_ranks, cores_of, factors_in

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_number, is_concrete
+from robustlr._checks import Scalar, check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _moments
@@ -26,8 +26,6 @@ from robustlr.weights._lowrank import (
     layout_of,
 )
 from robustlr.weights._structured import is_structured
-
-Scalar = float | jax.Array
 
 
 def dlrt(

@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from robustlr._checks import check_number, is_concrete
-
-Scalar = float | jax.Array
+from robustlr._checks import Scalar, check_number, is_concrete
 
 
 @dataclasses.dataclass(frozen=True)

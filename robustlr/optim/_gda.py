@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_trainable
+from robustlr._checks import Scalar, check_trainable
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Mask, masked_paths
-from robustlr.optim._game import Scalar, check_rate, check_regularization, rate_at
+from robustlr.optim._game import check_rate, check_regularization, rate_at
 
 DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
 

@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_integer, check_number
-
-Scalar = float | jax.Array
+from robustlr._checks import Scalar, check_integer, check_number
 
 _LEAST_HISTORY = 3
 _MEMORY = 0.99  # Of the running means behind a relative steady weight.

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_number
+from robustlr._checks import Scalar, check_choice, check_integer, check_number
 from robustlr._linalg import widen
 from robustlr.attacks._threat import NORMS, Bounds, Threat, check_bounds, each, features
 
 LossFn = Callable[..., jax.Array]
-Scalar = float | jax.Array
 
 
 def elle(
