@@ -85,6 +85,11 @@ class Config(PrivacyOptions):
     method: str = option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
     preset: str | None = option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
     seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
+    warm_start: str | None = option(str, "a finished run, whose model this one starts from")
+    freeze: tuple[str, ...] | None = option(
+        str, "parameters to leave as they are, by regular expressions to find in their paths", many=True
+    )
+    train_only: tuple[str, ...] | None = option(str, "freeze all parameters but these, such as head", many=True)
 
     rank: int | None = option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
     tolerance: float | None = option(
@@ -188,6 +193,10 @@ class Config(PrivacyOptions):
             refuse(self, _LOW_RANK_ONLY, "has no meaning with --method dense. Leave one of them out.")
         if self.method == "dlrt" and (self.beta or self.regularize_ends):
             raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
+        if self.freeze and self.train_only:
+            raise ValueError("Give --freeze or --train-only, not both: each decides what is trained.")
+        if self.warm_start is not None and self.start == "scratch":
+            raise ValueError("--start scratch would discard the weights of --warm-start. Leave one of them out.")
         self._check_adversarial()
         _second_order.check_options(self)
         if self.epsilon is None:
@@ -196,6 +205,7 @@ class Config(PrivacyOptions):
             raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
         else:
             refuse(self, ["adversarial"], "cannot go with --epsilon: its objectives and weights couple a batch's rows.")
+            refuse(self, ["warm_start"], "cannot go with --epsilon: the guarantee would not cover the earlier run.")
 
     def _check_adversarial(self) -> None:
         for needed, names in (("adversarial", _ADVERSARIAL_ONLY), ("penalty", _PENALTY_ONLY)):
@@ -227,8 +237,10 @@ def default_model(dataset: Dataset) -> str:
     return "cnn" if _side(dataset) >= 16 else "mlp"
 
 
-def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Config:
-    """`config` with every choice made, but for a rank that `compression` decides."""
+def with_defaults(
+    config: Config, dataset: Dataset, *, pretrained: bool, inherited: dict[str, Any] | None = None
+) -> Config:
+    """`config` with every choice made, but for a rank that `compression` or a warm start decides."""
     sgd = config.optimizer == "sgd"
     batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
     if config.epsilon:  # Noise is added once a step, so large batches pay.
@@ -253,6 +265,7 @@ def with_defaults(config: Config, dataset: Dataset, *, pretrained: bool) -> Conf
         "idle_pass": False,
         "regularize_ends": False,
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
+        **(inherited or {}),
         **PRESETS.get(config.preset or "", {}),
         **_second_order.DEFAULTS.get(config.optimizer, {}),
     }

@@ -78,10 +78,11 @@ class RunFolder:
         rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
         self.write("metrics.jsonl", "".join(rows))
 
-    def check_is_ours(self, config: Any, fingerprint: str | None = None) -> None:
+    def check_is_ours(self, config: Any, fingerprint: str | None = None, warm_start: str | None = None) -> None:
         """Refuses a folder that holds anything but this same run.
 
         Without a `fingerprint` of the data, only the options that `config` has already decided are compared.
+        `warm_start` is the digest of the model that the run starts from, whose folder may move too.
         """
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
@@ -94,10 +95,13 @@ class RunFolder:
             raise self._foreign(f"it is a run of `robustlr {command}`")
         for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
             before = stored["config"].get(name)
-            if name not in MAY_CHANGE and value != before and (fingerprint or value is not None):
+            if name not in (*MAY_CHANGE, "warm_start") and value != before and (fingerprint or value is not None):
                 raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
         if fingerprint and fingerprint != stored["data"]["sha256"]:
             raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")
+        if fingerprint and warm_start != stored.get("warm_start_sha256"):
+            before = _spoken(stored["config"].get("warm_start"))
+            raise self._foreign(f"its --warm-start was {before}, and it now starts from other weights")
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:

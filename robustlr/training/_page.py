@@ -45,7 +45,7 @@ def _headline(report: dict[str, Any]) -> str:
 def _training(report: dict[str, Any], history: list[dict[str, Any]]) -> str:
     examples = report["examples"]
     images = [_html.plot(f"Learning curve: {m}", _plots.learning_curve, history, m) for m in ("loss", "accuracy")]
-    if factorised := [layer for layer in report["layers"] if layer["rank"]]:
+    if factorised := [layer for layer in report["layers"] if layer["path"] in history[-1].get("ranks", ())]:
         images += [
             _html.plot("Ranks over time", _plots.ranks, history, factorised),
             _html.plot("Size over time", _plots.size, history),

@@ -1,6 +1,7 @@
 """Turns options into a run that is ready to start. Every mistake in them is found here, before any long work."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,12 @@ import optax
 
 from robustlr import data, optim, privacy
 from robustlr._checks import draws_noise
-from robustlr._tree import PyTree
+from robustlr._tree import PyTree, replace_leaves
 from robustlr.data._dataset import channel_statistics, public_view
 from robustlr.models._pretrained import find_checkpoint
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
-from robustlr.training import _network
+from robustlr.training import _frozen, _network
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
@@ -25,11 +26,12 @@ from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
 from robustlr.training._private import load_data, make_private_step
 from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
-from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.training._step import Forward, Tally, TrainState, make_step
+from robustlr.training._warm_start import WarmStart, read_warm_start
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, describe, plan
-from robustlr.weights._lowrank import default_min_rank
+from robustlr.weights._lowrank import Factors, Ranks, default_min_rank, factors_in
 from robustlr.weights._survey import Usage, survey
 
 _PURPOSES = "model", "factors", "steps", "attacks", "monitor"
@@ -49,10 +51,17 @@ class Plan:
     network: _network.Network
     usages: list[Usage]
     devices: Devices
+    frozen: frozenset[str] = frozenset()
+    warm_start: WarmStart | None = None
+
+    @functools.cached_property
+    def adaptive(self) -> dict[str, Ranks]:
+        """The starting ranks of the kernels that are trained as factors."""
+        return {layer.path: layer.rank for layer in self.layers() if layer.rank and layer.path not in self.frozen}
 
     @property
     def low_rank(self) -> bool:
-        return self.config.method != "dense"
+        return bool(self.adaptive)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -90,13 +99,19 @@ class Plan:
 
     def layers(self, ranks: dict[str, Any] | None = None) -> list[Layer]:
         """The kernels at their starting ranks, or at `ranks`."""
-        if not self.low_rank:
+        if self.config.method == "dense":
             return [describe(usage, reason="the method is dense") for usage in self.usages if usage.is_kernel]
-        usages = {usage.path: usage for usage in self.usages}
-        return [
-            describe(usages[layer.path], tuple(ranks[layer.path])) if ranks and layer.rank else layer
-            for layer in plan(self.usages, self.config.rank, None)
-        ]
+        usages, earlier = {usage.path: usage for usage in self.usages}, self._earlier_factors()
+
+        def decide(layer: Layer) -> Layer:
+            usage, frozen = usages[layer.path], layer.path in self.frozen
+            if frozen or self.config.rank is None:
+                reason = layer.reason or ("it is frozen" if frozen else "it is dense in the warm start")
+                kept: Any = earlier[layer.path].S.shape[-2:] if layer.path in earlier else None
+                layer = describe(usage, kept) if kept else describe(usage, reason=reason)
+            return describe(usage, tuple(ranks[layer.path])) if ranks and layer.rank and not frozen else layer
+
+        return list(map(decide, plan(self.usages, self.config.rank, None)))
 
     def parameters(self, layers: list[Layer]) -> int:
         """The size of the whole model with these layers."""
@@ -109,24 +124,31 @@ class Plan:
         return plan_ledger(self.config, [self.config.batch_size / len(self.dataset.train)], [self.steps])
 
     def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
+        network, infer = self.network, self.rewritten(self.network.infer, "patches" if ledger else "auto")
+
+        def prepared(forward: Forward) -> Forward:
+            return _frozen.holding(forward) if self.frozen else forward
+
+        inferring = prepared(lambda params, state, x, key: (infer(params, state, x), state))
         if ledger:
-            infer = self.rewritten(self.network.infer, convolutions="patches")
-            return make_private_step(infer, self.optimizer(), self.config, ledger.accounts[0], self.devices)
-        network, infer = self.network, self.rewritten(self.network.infer)
-        in_inference = self.config.adversarial_mode == "inference"
-        return make_step(
-            self.rewritten(network.train),
-            self.optimizer(),
-            augmentation=self.config.augment,
-            objective=self.objective(),
-            penalty_fn=factored(network.steady),  # In float32: a penalty is a small difference of large losses.
-            attack_fn=(lambda params, state, x, key: (infer(params, state, x), state)) if in_inference else None,
-            replays=self.replays,
-            rho=self.config.batch_adversary,
-            sharding=self.devices.replicated,
-        )
+            step = make_private_step(inferring, self.optimizer(), self.config, ledger.accounts[0], self.devices)
+        else:
+            step = make_step(
+                prepared(self.rewritten(network.train)),
+                self.optimizer(),
+                augmentation=self.config.augment,
+                objective=self.objective(),
+                # In float32: a penalty is a small difference of large losses.
+                penalty_fn=prepared(factored(network.steady)),
+                attack_fn=inferring if self.config.adversarial_mode == "inference" else None,
+                replays=self.replays,
+                rho=self.config.batch_adversary,
+                sharding=self.devices.replicated,
+            )
+        return _frozen.around(step, self.frozen) if self.frozen else step
 
     def optimizer(self) -> optax.GradientTransformation:
+        """It is for the parameters that are not frozen."""
         config, inner = self.config, inner_optimizer(self.config, self.steps)
         if not self.low_rank:
             return inner
@@ -134,9 +156,10 @@ class Plan:
         compression = None
         if config.compression is not None:
             first = min(1 - self.parameters(layers) / self.dense_parameters, config.compression)
+            first, last = (self._share_of_trained(share) for share in (first, config.compression))
             span = int(_SHRINKING_SHARE * self.adaptive_steps)
-            compression = optax.linear_schedule(first, config.compression, span) if span else config.compression
-        ends = [layer.path for layer in (layers[0], layers[-1]) if layer.rank is None]
+            compression = optax.linear_schedule(first, last, span) if span else last
+        ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path not in self.frozen]
         return optim.dlrt(
             inner,
             beta=config.beta,
@@ -162,36 +185,82 @@ class Plan:
     def _state_of(self, params: PyTree, model_state: PyTree) -> TrainState:
         objective, batch = self.objective(), jnp.zeros((self.config.batch_size, *self.dataset.input_shape), "float32")
         objective_state = objective.init(batch) if objective else None
-        return TrainState(params, model_state, self.optimizer().init(params), self.empty_tally(), objective_state)
+        optimizer_state = self.optimizer().init(_frozen.partition(params, self.frozen)[0])
+        return TrainState(params, model_state, optimizer_state, self.empty_tally(), objective_state)
 
     def _first_params(self, start: str | None) -> PyTree:
-        network, train = self.network, _readable(self.config, self.dataset)
-        if not self.low_rank:
-            return network.params
+        params = self._factorized(start) if self.low_rank else self.network.params
+        return replace_leaves(params, {path: w for path, w in self._earlier_factors().items() if path in self.frozen})
+
+    def _factorized(self, start: str | None) -> PyTree:
+        network, train, ranks = self.network, _readable(self.config, self.dataset), self.adaptive
         model = network.infer, network.params, network.state, train.take(slice(1)).inputs()
+        chosen: dict[str, Any] = {"rank": lambda layer: ranks[layer.path], "where": lambda layer: layer.path in ranks}
         if start == "scratch":
-            return initialize(self.key("factors"), *model, rank=self.config.rank)
+            return initialize(self.key("factors"), *model, **chosen)
         calibration = None
         if start == "calibration":
             count = np.clip(_CALIBRATION_ENTRIES // train.x[0].size, 32, _CALIBRATION_EXAMPLES)
             calibration = train.take(np.random.default_rng(self.config.seed).permutation(len(train))[:count]).inputs()
-        return factorize(*model, rank=self.config.rank, calibration=calibration)
+        return factorize(*model, **chosen, calibration=calibration)
+
+    def _earlier_factors(self) -> dict[str, Factors]:
+        return factors_in(self.warm_start.params) if self.warm_start and self.config.method != "dense" else {}
+
+    def _share_of_trained(self, share: float) -> float:
+        """The share of the trained parameters to remove, so that the whole model loses `share` of all."""
+        trained = sum(math.prod(usage.shape) for usage in self.usages if usage.path not in self.frozen)
+        saved = sum(layer.dense_parameters - layer.parameters for layer in self.layers() if layer.path in self.frozen)
+        return max(share - saved / self.dense_parameters, 0) * (self.dense_parameters / trained)
 
 
 def make_plan(config: Config) -> Plan:
-    pretrained = config.model is not None and not _network.is_import_path(config.model) and is_pretrained(config.model)
-    checkpoint = find_checkpoint(config.model) if config.model and pretrained else None
+    config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
+    name = config.model
+    checkpoint = None
+    if not warm and name and not _network.is_import_path(name) and is_pretrained(name):
+        checkpoint = find_checkpoint(name)
     dataset = load_data(config.data, dataclasses.asdict(config))
-    if pretrained and dataset.bounds is None:
-        raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-    name = config.model or default_model(dataset)
-    config = with_defaults(dataclasses.replace(config, model=name), dataset, pretrained=pretrained)
+    if checkpoint and dataset.bounds is None:
+        raise ValueError(f"model {name!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
+    if warm:
+        warm.check_suits(config, dataset)
+    name = name or default_model(dataset)
+    config = with_defaults(
+        dataclasses.replace(config, model=name),
+        dataset,
+        pretrained=bool(checkpoint or warm),
+        inherited=warm.defaults(config) if warm else None,
+    )
     devices = Devices()
     if config.batch_size and config.batch_size % devices.count:
         raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
 
+    network = warm.network if warm else _new_network(config, name, dataset)
+    architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else name
+    pair = dataset.train.take(slice(2)).inputs()  # The shape at which the training mode has been traced.
+    if config.penalty and draws_noise(network.steady, network.params, network.state, pair, _key(0, "steps")):
+        raise ValueError(
+            "The model draws noise other than Flax's dropout in training, which --penalty would count as curvature. "
+            "Remove that noise, or leave out --penalty."
+        )
+    usages = survey(network.infer, network.params, (network.state, pair[:1]))
+    frozen = _frozen.frozen_paths(config, [usage.path for usage in usages])
+    result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm)
+    if config.compression is not None:
+        result = _reaching_compression(result)
+    if config.method != "dense" and not (result.low_rank or frozen):
+        reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
+        raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
+    result.ledger()  # Refuses a budget that cannot be met.
+    if config.optimizer in SECOND_ORDER:
+        result.state_template()  # Refuses constants and masks that make no game.
+    return result
+
+
+def _new_network(config: Config, name: str, dataset: data.Dataset) -> _network.Network:
     mean, std = channel_statistics(_readable(config, dataset))
-    network = _network.build(
+    return _network.build(
         _key(config.seed, "model"),
         name,
         dataset.input_shape,
@@ -201,23 +270,6 @@ def make_plan(config: Config) -> Plan:
         std=std,
         width=config.width,
     )
-    pair = dataset.train.take(slice(2)).inputs()  # The shape at which the training mode has been traced.
-    if config.penalty and draws_noise(network.steady, network.params, network.state, pair, _key(0, "steps")):
-        raise ValueError(
-            "The model draws noise other than Flax's dropout in training, which --penalty would count as curvature. "
-            "Remove that noise, or leave out --penalty."
-        )
-    usages = survey(network.infer, network.params, (network.state, pair[:1]))
-    result = Plan(config, dataset, checkpoint.architecture if checkpoint else name, network, usages, devices)
-    if config.compression is not None:
-        result = _reaching_compression(result)
-    if result.low_rank and not any(layer.rank for layer in result.layers()):
-        reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
-        raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
-    result.ledger()  # Refuses a budget that cannot be met.
-    if config.optimizer in SECOND_ORDER:
-        result.state_template()  # Refuses constants and masks that make no game.
-    return result
 
 
 def _readable(config: Config, dataset: data.Dataset) -> data.Split:

@@ -16,7 +16,7 @@ from robustlr.data._dataset import as_inputs, fingerprint, public_view
 from robustlr.training._augment import augment
 from robustlr.training._devices import Devices
 from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
-from robustlr.training._step import TrainState
+from robustlr.training._step import Forward, TrainState
 from robustlr.weights._lowrank import freeze_bases
 
 
@@ -46,7 +46,7 @@ def data_digest(dataset: data.Dataset, config: Mapping[str, Any]) -> str:
 
 
 def make_private_step(
-    infer: Callable[[PyTree, PyTree, jax.Array], jax.Array],
+    forward: Forward,
     optimizer: optax.GradientTransformation,
     config: Any,
     account: privacy.Account,
@@ -54,7 +54,7 @@ def make_private_step(
 ) -> Callable[..., TrainState]:
     """As `make_step`, but `x` and `y` are all training rows, and `key` is secret.
 
-    The model runs in inference mode, so that BatchNorm neither mixes examples nor records them.
+    `forward` must be in inference mode, so that BatchNorm neither mixes examples nor records them.
     """
     transform = optax.with_extra_args_support(optimizer)
     gradient = functools.partial(
@@ -71,7 +71,7 @@ def make_private_step(
     ) -> TrainState:
         def loss(params: PyTree, example: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
             inputs = as_inputs(augment(key, example[0][None], config.augment))
-            logits = infer(params if basis_gradients else freeze_bases(params), state.model_state, inputs)
+            logits, _ = forward(params if basis_gradients else freeze_bases(params), state.model_state, inputs, key)
             return optax.softmax_cross_entropy_with_integer_labels(logits[0].astype(jnp.float32), example[1])
 
         grads, info = gradient(jax.random.fold_in(key, index), loss, state.params, (x, y))

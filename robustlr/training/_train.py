@@ -6,6 +6,7 @@ from typing import Any
 
 from robustlr.training._config import Config
 from robustlr.training._folder import RunFolder
+from robustlr.training._frozen import describe_frozen
 from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._loop import compacted, fit
 from robustlr.training._monitor import kept_epoch
@@ -43,10 +44,11 @@ def train(
     folder.check_is_ours(config)
     plan = make_plan(config)
     digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))
+    start = plan.warm_start.digest if plan.warm_start else None
     with folder.locked():
-        folder.check_is_ours(plan.config, digest)
+        folder.check_is_ours(plan.config, digest, start)
         if folder.read_json("run.json") is None:
-            folder.write_json("run.json", _description(plan, digest))
+            folder.write_json("run.json", _description(plan, digest) | {"warm_start_sha256": start})
         if not all((folder.path / name).exists() for name in ("model", "report.html", "report.json")):
             _finish(plan, folder, source, Progress(progress))
         report = folder.read_json("report.json")
@@ -74,12 +76,9 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
         f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, in {len(dataset.classes)} classes."
     )
-    size = f"{config.model}: {plan.dense_parameters:,} parameters"
-    if plan.low_rank:
-        count = sum(layer.rank is not None for layer in layers)
-        size += f"; {plan.parameters(layers):,} with {count} of {len(layers)} kernels at rank {config.rank} or less"
-        size += f", from {config.start}"
-    progress.say(f"{size}.")
+    progress.say(_size(plan))
+    if plan.frozen:
+        progress.say(describe_frozen(plan.frozen, [usage.path for usage in plan.usages]))
     if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:
         progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
 
@@ -104,3 +103,12 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
     progress.say("Measuring the model on the test split.")
     params, model_state = plan.devices.replicate(model)
     publish(folder, make_report(plan, params, model_state, history, guarantee))
+
+
+def _size(plan: Plan) -> str:
+    config, layers = plan.config, plan.layers()
+    name = f"{config.model} of {config.warm_start}" if plan.warm_start else config.model
+    text = f"{name}: {plan.dense_parameters:,} parameters"
+    if ranks := [max(layer.rank) for layer in layers if layer.rank]:
+        text += f"; {plan.parameters(layers):,} with {len(ranks)} of {len(layers)} kernels at rank {max(ranks)} or less"
+    return f"{text}, from {config.start}." if plan.low_rank else f"{text}."

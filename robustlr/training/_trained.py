@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -58,15 +59,32 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
         raise ValueError(f"{str(run)!r} holds a text model. Use robustlr.models.load_adapter({str(adapter)!r}).")
     if description is None or not folder.model.exists():
         raise ValueError(f"{str(run)!r} is not a finished run. Run the command that made it to the end.")
-    checkpoint = _storage.read(folder.model)
-    name, classes = description["architecture"], tuple(description["data"]["classes"])
-    shape = built_for = tuple(description["data"]["input_shape"])
-    if name != description["config"]["model"]:
-        built_for = pretrained_input_shape(name, shape)
-    key = jax.random.key(0)
-    config = description["config"]
+    config, facts = description["config"], description["data"]
     solver = _network.solver_options(config) if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}
-    network = _network.build(key, name, built_for, len(classes), solver=solver, width=config.get("width"))
+    network, params, state = rebuild(folder, description, solver)
+    infer, shape = factored(network.infer), tuple(facts["input_shape"])
+
+    @jax.jit
+    def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
+        if x.shape[1:] != shape or x.dtype.kind in "biu":
+            raise ValueError(
+                f"x must be floats of shape [batch, {', '.join(map(str, shape))}], with pixels in [0, 1]; "
+                f"got {x.dtype} of shape {x.shape}."
+            )
+        return infer(params, state, x)
+
+    return Trained(apply_fn, params, tuple(facts["classes"]), shape)
+
+
+def rebuild(
+    folder: RunFolder, description: dict[str, Any], solver: dict[str, Any]
+) -> tuple[_network.Network, PyTree, PyTree]:
+    """A finished run's network with random weights, and its stored parameters and state."""
+    checkpoint, key = _storage.read(folder.model), jax.random.key(0)
+    name, config, facts = description["architecture"], description["config"], description["data"]
+    shape = tuple(facts["input_shape"])
+    built_for = shape if name == config["model"] else pretrained_input_shape(name, shape)
+    network = _network.build(key, name, built_for, len(facts["classes"]), solver=solver, width=config.get("width"))
 
     def template() -> PyTree:
         if not checkpoint.layouts:
@@ -77,15 +95,4 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
         )
 
     stored = _storage.fill({"params": jax.eval_shape(template), "state": network.state}, checkpoint)
-    infer = factored(network.infer)
-
-    @jax.jit
-    def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
-        if x.shape[1:] != shape or x.dtype.kind in "biu":
-            raise ValueError(
-                f"x must be floats of shape [batch, {', '.join(map(str, shape))}], with pixels in [0, 1]; "
-                f"got {x.dtype} of shape {x.shape}."
-            )
-        return infer(params, stored["state"], x)
-
-    return Trained(apply_fn, stored["params"], classes, shape)
+    return network, stored["params"], stored["state"]

@@ -1,0 +1,94 @@
+"""A finished run as the start of another."""
+
+import dataclasses
+from typing import Any
+
+from robustlr import data
+from robustlr._tree import PyTree
+from robustlr.training import _network
+from robustlr.training._config import Config
+from robustlr.training._digest import digest
+from robustlr.training._folder import RunFolder
+from robustlr.training._options import filled, flag
+from robustlr.training._private import data_digest, load_data
+from robustlr.training._trained import rebuild
+from robustlr.weights._lowrank import factors_in
+from robustlr.weights._structured import densify
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStart:
+    """What a run takes from an earlier one.
+
+    Attributes:
+        description: That run's run.json.
+        network: Its model, with dense kernels.
+        params: Its parameters as they were stored.
+    """
+
+    description: dict[str, Any]
+    network: _network.Network
+    params: PyTree
+
+    @property
+    def digest(self) -> str:
+        return digest([self.params, self.network.state])
+
+    def defaults(self, config: Config) -> dict[str, Any]:
+        """Those with which a low-rank model goes on as it is. Without a rank, each kernel keeps its own."""
+        if not factors_in(self.params):
+            return {}
+        before = self.description["config"]
+        defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before["beta"] else {})
+        return defaults if config.rank else defaults | {"tolerance": before["tolerance"] or 0.0}
+
+    def check_suits(self, config: Config, dataset: data.Dataset) -> None:
+        before, facts = self.description["config"], self.description["data"]
+        for what, was, now in (
+            ("examples of shape", tuple(facts["input_shape"]), dataset.input_shape),
+            ("the classes", list(facts["classes"]), list(dataset.classes)),
+        ):
+            if was != now:
+                raise ValueError(
+                    f"--warm-start {config.warm_start!r} was trained on {what} {_brief(was)}, but --data "
+                    f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
+                )
+        split = {name: before.get(name) for name in ("seed", "validation", "epsilon", "public_split")}
+        if data_digest(dataset, {}) != facts["sha256"] and _digest_of(config.data, split) == facts["sha256"]:
+            remedy = f"Give --seed {split['seed']} --validation {split['validation']:g}, as it had"
+            raise ValueError(
+                f"--warm-start {config.warm_start!r} split this data differently, so it may have trained on examples "
+                f"that are now held out. {'Start from a run without --epsilon' if split['epsilon'] else remedy}."
+            )
+
+
+def read_warm_start(config: Config) -> tuple[Config, WarmStart]:
+    """The run that `config` starts from, and `config` with that run's model."""
+    assert config.warm_start is not None
+    folder = RunFolder(config.warm_start)
+    description = folder.read_json("run.json")
+    if description is None or description.get("command", "train") != "train" or not folder.model.exists():
+        raise ValueError(f"--warm-start must be a finished run of `robustlr train`, but {config.warm_start!r} is not.")
+    before = description["config"]
+    for name, was in (("model", before["model"]), ("width", before.get("width") or 1)):
+        if getattr(config, name) not in (None, was):
+            raise ValueError(
+                f"{flag(name)} is {getattr(config, name)}, but --warm-start {config.warm_start!r} has {was}. "
+                f"Leave out {flag(name)}."
+            )
+    solver = () if config.solver else ("solver", "solver_steps", "solver_tolerance", "solver_max_steps")
+    config = filled(config, {name: before.get(name) for name in ("model", "width", *solver)})
+    network, params, state = rebuild(folder, description, _network.solver_options(dataclasses.asdict(config)))
+    return config, WarmStart(description, dataclasses.replace(network, params=densify(params), state=state), params)
+
+
+def _digest_of(source: str, split: dict[str, Any]) -> str | None:
+    """That of the data under another run's split, if it can be split that way."""
+    try:
+        return data_digest(load_data(source, split), split)
+    except ValueError:
+        return None
+
+
+def _brief(values: Any) -> str:
+    return str(values) if len(values) <= 12 else f"{values[:3]} and {len(values) - 3} more"
