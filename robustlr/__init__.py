@@ -4,7 +4,7 @@ Importing this package loads the pure core only. `robustlr.models`, `robustlr.da
 bring in Flax, Orbax and file access, and are imported by name.
 """
 
-from robustlr import attacks, federated, linalg, objectives, ode, optim, privacy, regularizers
+from robustlr import attacks, federated, linalg, multiindex, objectives, ode, optim, privacy, regularizers
 from robustlr.weights._adapt import adapt
 from robustlr.weights._adapters import DoRA, LoRA, adapter_dropout
 from robustlr.weights._factored import factored
@@ -32,6 +32,7 @@ __all__ = [
     "initialize",
     "layers",
     "linalg",
+    "multiindex",
     "objectives",
     "ode",
     "optim",

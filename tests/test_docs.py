@@ -23,7 +23,7 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
     namespace = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.S):
         exec(compile(block, page, "exec"), namespace)
-    assert "robustlr" in namespace or "training" in namespace
+    assert {"robustlr", "training", "multiindex"} & set(namespace)
 
 
 def test_every_command_has_valid_options():

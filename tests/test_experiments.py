@@ -14,9 +14,11 @@ from experiments.fedsvd import hessian, tuning_split
 from experiments.fedsvd import studies as fedsvd_studies
 from experiments.gtsono import accuracy as gtsono
 from experiments.gtsono import studies as gtsono_studies
+from experiments.multiindex import counterexamples, risks
+from experiments.multiindex.dimension import Dimension
 from experiments.speed import wide_layer
 from experiments.tables import write_table
-from robustlr import data, training
+from robustlr import data, multiindex, training
 from robustlr.training._config import with_defaults
 from tests.text import checkpoint, reviews, write_rows
 
@@ -166,3 +168,29 @@ def test_the_gtsono_script_writes_its_table_and_resumes_from_its_records_alone(t
     monkeypatch.delattr(training, "train")
     gtsono.main(arguments)
     assert (tmp_path / "digits.md").read_text() == table and (tmp_path / "digits.png").exists()
+
+
+@pytest.mark.parametrize(("name", "risk", "floor"), [("linf", 0.810, 0.83), ("coupled", 0.833, 0.89)])
+def test_a_linear_predictor_beats_every_function_of_the_direction_in_each_counterexample(name, risk, floor):
+    record = counterexamples.Counterexamples(test_examples=20_000).measure(None, name, 0)
+    assert record["risk"] == pytest.approx(risk, abs=0.001) and record["attacked"] == pytest.approx(risk, abs=0.03)
+    assert floor <= record["floor"] < record["along"]
+
+
+def test_the_examples_needed_are_interpolated_on_a_logarithmic_scale():
+    needed = Dimension(target=0.8).needed
+    assert needed({"sizes": [2, 4, 16], "closed": [0, 0.7, 0.9]}) == pytest.approx(8)
+    assert needed({"sizes": [2, 4], "closed": [0, 0.7]}) is None
+
+
+@pytest.mark.slow
+def test_the_multiindex_script_writes_its_tables_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
+    arguments = ["--scale", "smoke", "--out", str(tmp_path)]
+    risks.main(arguments)
+    tables = {path.stem: path.read_text() for path in tmp_path.glob("*.md")}
+    assert set(tables) == {path.stem for path in tmp_path.glob("*.png")} == set(risks.SCALES["smoke"])
+    assert "5 of 5 runs" in tables["arms"] and "| 0.227 ± 0.016 |" in tables["arms"]
+    monkeypatch.delattr(training, "train")
+    monkeypatch.delattr(multiindex, "teacher")
+    risks.main(arguments)
+    assert {path.stem: path.read_text() for path in tmp_path.glob("*.md")} == tables

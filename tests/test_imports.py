@@ -15,6 +15,7 @@ LEVELS = [
     "regularizers",
     "optim",
     "objectives",
+    "multiindex",
     "federated",
     "data",
     "models",

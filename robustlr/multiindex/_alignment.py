@@ -1,0 +1,73 @@
+"""How well features cover a target's directions.
+
+The paper's two notions of a feature learner, deterministic and stochastic, were not available to us word for word.
+These are working definitions in their spirit.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr._checks import check_number, is_concrete
+from robustlr._linalg import orthonormalize, precise
+from robustlr.multiindex._arrays import check_k, check_widths, matrix, unit_rows
+
+_PROBES = 512
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Alignment:
+    """Measures of unit rows w against the target's subspace U. Zero rows count as unaligned.
+
+    Attributes:
+        rows: Each row's ||U w||^2, in [0, 1].
+        mean: Their mean: k / d for random rows.
+        coverage: The least, over unit u in the subspace, of the share of rows with <w, u> >= 1 - tolerance. For
+            k > 1 it tries 1,024 fixed u, and so may be too high.
+        relative_coverage: That over tolerance^((k - 1) / 2), the order of an even cover.
+        share: The share of rows with ||U w||^2 >= 1 - tolerance.
+        spread: Of those rows within the subspace: 1 if even, 0 if they miss a direction.
+        overlap: ||U Q||^2 / k, with Q the rows' top k right singular vectors.
+    """
+
+    rows: jax.Array
+    mean: jax.Array
+    coverage: jax.Array
+    relative_coverage: jax.Array
+    share: jax.Array
+    spread: jax.Array
+    overlap: jax.Array
+
+
+@precise
+def alignment(features: jax.Array, directions: jax.Array, *, tolerance: float = 0.1) -> Alignment:
+    """Measures `features` `[neurons, d]` against the span of independent `directions` `[k, d]`."""
+    W, directions = unit_rows(matrix("features", features, "neurons, d")), matrix("directions", directions, "k, d")
+    check_widths("features", W, "directions", directions)
+    check_k(*directions.shape)
+    check_number("tolerance", tolerance, positive=True, below=1)
+    k, U = len(directions), orthonormalize(directions.T).T
+    if is_concrete(least := jnp.linalg.svdvals(unit_rows(directions))[-1]) and least < 1e-5:
+        raise ValueError("directions must be linearly independent. Leave out those that the others span.")
+
+    inside = W @ U.T
+    rows = jnp.minimum(jnp.sum(inside**2, -1), 1)
+    probes = unit_rows(jnp.asarray(np.random.default_rng(0).normal(size=(_PROBES, k)), W.dtype))
+    coverage = jnp.mean(inside @ jnp.vstack([probes, -probes]).T >= 1 - tolerance, 0).min()
+    aligned = rows >= 1 - tolerance
+    v = unit_rows(inside) * aligned[:, None]
+    spread = k * jnp.linalg.eigvalsh(v.T @ v / jnp.maximum(aligned.sum(), 1))[0]
+    _, values, vectors = jnp.linalg.svd(W, full_matrices=False)
+    leading = vectors[:k] * (values[:k, None] > 1e-5 * values[0])  # The rest are arbitrary.
+    return Alignment(
+        rows=rows,
+        mean=rows.mean(),
+        coverage=coverage,
+        relative_coverage=coverage / tolerance ** ((k - 1) / 2),
+        share=aligned.mean(),
+        spread=jnp.clip(spread, 0, 1),
+        overlap=jnp.sum((leading @ U.T) ** 2) / k,
+    )
