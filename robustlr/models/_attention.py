@@ -1,4 +1,4 @@
-"""What the text encoders and decoders share."""
+"""What the transformers share."""
 
 import dataclasses
 import functools
@@ -62,13 +62,15 @@ class Dropout:
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array, drop: Callable[[jax.Array], jax.Array]
+    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, drop: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
     """Attention on `[batch, tokens, heads, width]`, where `k` and `v` may have fewer heads; the heads are then joined.
 
-    `allowed` is `[batch, tokens or 1, tokens]`. A token that may see none stays finite.
+    `allowed` is `[batch, tokens or 1, tokens]`, or None for all. A token that may see none stays finite.
     """
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
-    weights = jax.nn.softmax(jnp.where(allowed[:, None], scores, jnp.finfo(scores.dtype).min))
+    if allowed is not None:
+        scores = jnp.where(allowed[:, None], scores, jnp.finfo(scores.dtype).min)
+    weights = jax.nn.softmax(scores)
     return jnp.einsum("bhqk,bkhd->bqhd", drop(weights), v).reshape(*q.shape[:2], -1)

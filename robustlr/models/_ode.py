@@ -76,7 +76,7 @@ class ODEMLP(nnx.Module):
         self.head = nnx.Linear(units, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.head(nnx.relu(self.block(self.stem(self.normalize(x).reshape(len(x), -1)))))
+        return self.head(nnx.relu(self.block(self.stem(self.normalize(x).reshape(x.shape[0], -1)))))
 
 
 class ODECNN(nnx.Module):

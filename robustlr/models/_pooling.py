@@ -4,15 +4,37 @@ The maxima have derivatives of their own, which remember the winning position in
 fraction of the time and memory of `reduce_window`'s derivative. Among equal values the first wins.
 """
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+_NATIVE = contextvars.ContextVar("native_pooling", default=False)
+
+
+@contextlib.contextmanager
+def native_pooling() -> Iterator[None]:
+    """Traces the maxima as `reduce_window`, which exporters know as one operation."""
+    token = _NATIVE.set(True)
+    try:
+        yield
+    finally:
+        _NATIVE.reset(token)
+
+
+def _native_maximum(x: jax.Array, size: int, padding: int) -> jax.Array:
+    sides = (0, 0), (padding, padding), (padding, padding), (0, 0)
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, size, size, 1), (1, 2, 2, 1), sides)
+
 
 def max_pool(x: jax.Array) -> jax.Array:
     """The maximum of each 2 x 2 block."""
+    if _NATIVE.get():
+        return _native_maximum(x, 2, 0)
     n, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
     return _block_maximum(x.reshape(n, height // 2, 2, width // 2, 2, channels))
@@ -36,6 +58,8 @@ def _corners(blocks: jax.Array) -> list[jax.Array]:
 
 def overlapping_max_pool(x: jax.Array) -> jax.Array:
     """A 3 x 3 maximum at stride 2 and padding 1, one axis at a time."""
+    if _NATIVE.get():
+        return _native_maximum(x, 3, 1)
     for axis in (1, 2):
         if x.shape[axis] % 2:
             x = jnp.pad(x, [(0, int(i == axis)) for i in range(4)], constant_values=-jnp.inf)

@@ -20,7 +20,7 @@ class MLP(nnx.Module):
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.normalize(x).reshape(len(x), -1)
+        x = self.normalize(x).reshape(x.shape[0], -1)
         for layer in self.hidden:
             x = nnx.relu(layer(x))
         return self.head(x)
@@ -59,4 +59,4 @@ class ConvNet(nnx.Module):
         x = self.normalize(x)
         for layer in self.convs:
             x = nnx.relu(layer(x))
-        return self.head(nnx.relu(self.hidden(x.reshape(len(x), -1))))
+        return self.head(nnx.relu(self.hidden(x.reshape(x.shape[0], -1))))

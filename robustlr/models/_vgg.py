@@ -37,7 +37,7 @@ class VGG(nnx.Module):
             x = nnx.relu(x + bias[...])  # Both commute with the pooling, and cost a quarter as much after it.
         if not len(self.hidden):
             return self.head(x.mean(axis=(1, 2)))
-        x = adaptive_average_pool(x, 7).transpose(0, 3, 1, 2).reshape(len(x), -1)
+        x = adaptive_average_pool(x, 7).transpose(0, 3, 1, 2).reshape(x.shape[0], -1)
         for linear, dropout in zip(self.hidden, self.dropouts, strict=True):
             x = dropout(nnx.relu(linear(x)))
         return self.head(x)

@@ -18,6 +18,7 @@ from robustlr.models._pretrained import find_checkpoint, load_weights
 from robustlr.models._resnet import ResNet
 from robustlr.models._small import CNN, MLP, ConvNet
 from robustlr.models._vgg import VGG
+from robustlr.models._vit import ViT, sizes_of
 
 
 class _Entry(NamedTuple):
@@ -57,9 +58,10 @@ def create(
     Args:
         key: A random key.
         name: `mlp`, `cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`, `resnet50`,
-            `preact-resnet18`, `ode-mlp`, `ode-cnn`, or a WideResNet by its depth and widening factor, such as
-            `wrn-28-10`. For pretrained weights, the Hugging Face id or the folder of one of timm's ResNet-18 or
-            ResNet-50 checkpoints; its classifier is new unless `num_classes` is the checkpoint's own.
+            `preact-resnet18`, `ode-mlp`, `ode-cnn`, a WideResNet by its depth and widening factor, such as
+            `wrn-28-10`, or a ViT by its size and patch, such as `vit-b16`. For pretrained weights, the Hugging Face id
+            or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers; its
+            classifier is new unless `num_classes` is the checkpoint's own.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
@@ -95,7 +97,7 @@ def is_pretrained(name: str) -> bool:
         return True
     close = difflib.get_close_matches(name, ZOO, n=1)
     raise ValueError(
-        f"model must be one of {', '.join(ZOO)}, wrn-DEPTH-FACTOR, a Hugging Face id, a folder or "
+        f"model must be one of {', '.join(ZOO)}, wrn-DEPTH-FACTOR, vit-b16, a Hugging Face id, a folder or "
         f"package.module:function; got {name!r}." + (f" Did you mean {close[0]}?" if close else "")
     )
 
@@ -108,8 +110,16 @@ def pretrained_input_shape(name: str, input_shape: Sequence[int]) -> tuple[int, 
 
 
 def _entry(name: str) -> _Entry | None:
-    if Path(name, "config.json").is_file() or not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
+    if name in ZOO or Path(name, "config.json").is_file():
         return ZOO.get(name)
+    return _family_member(name)
+
+
+def _family_member(name: str) -> _Entry | None:
+    if vit := sizes_of(name):
+        return _Entry(functools.partial(ViT, sizes=vit), vit.patch)
+    if not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
+        return None
     depth, factor = map(int, sizes.groups())
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"A WideResNet's depth must be 10, 16, 22, 28 and so on; got the model {name!r}.")
@@ -119,7 +129,7 @@ def _entry(name: str) -> _Entry | None:
 def _build(
     key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, width: float | None = None
 ) -> Any:
-    build, side, takes_width = _entry(name) or ZOO[name]
+    build, side, takes_width = _family_member(name) or ZOO[name]
     if takes_width:
         build = functools.partial(build, width=width or 1.0)
     if side is not None and (len(input_shape) != 3 or min(input_shape[:2]) < side):
