@@ -18,7 +18,7 @@ test-core: $(VENV)/.installed-test
 		tests/attacks/test_ensemble.py::test_the_ensemble_traces_under_every_transform
 
 # Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
-test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers
+test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers $(VENV)/.installed-onnx
 	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -m slow -rs
 
 lint: $(VENV)/.installed-lint

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from robustlr.training._wording import csv_cell
+
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -36,10 +38,7 @@ def write_table(stem: Path, header: Sequence[str], rows: Sequence[Sequence[str]]
     stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
 
     with open(stem.with_suffix(".csv"), "w", newline="", encoding="utf-8") as file:
-        # A spreadsheet would run a cell that begins like a formula.
-        csv.writer(file, lineterminator="\n").writerows(
-            [re.sub(r"^(?=[=+@]|-\D)", "'", c) for c in row] for row in table
-        )
+        csv.writer(file, lineterminator="\n").writerows(list(map(csv_cell, row)) for row in table)
 
     lines = [
         " & ".join(re.sub(r"[\\~^<>|&%$#_{}]", lambda m: _LATEX.get(m[0], "\\" + m[0]), c) for c in row) + r" \\"

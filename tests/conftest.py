@@ -3,6 +3,7 @@ import os
 # Before JAX starts: no search for accelerators or cloud hosts, and four devices for the parallel tests.
 PLATFORM = os.environ["JAX_PLATFORMS"] = os.environ.get("ROBUSTLR_TEST_PLATFORM", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["NO_GCE_CHECK"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis

@@ -28,7 +28,9 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 def test_every_command_has_valid_options():
     commands = re.findall(
-        r"^(?:\S*/)?robustlr ((?:train|federate|evaluate).*)$", "\n".join(PAGES.values()).replace("\\\n", ""), re.M
+        r"^(?:\S*/)?robustlr ((?:train|federate|evaluate|predict|export).*)$",
+        "\n".join(PAGES.values()).replace("\\\n", ""),
+        re.M,
     )
     assert commands
     for line in commands:

@@ -8,24 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from robustlr import training
+from robustlr._checks import check_integer
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.training import _comparison
 from robustlr.training._federation._page import summary as federated_summary
+from robustlr.training._predict import as_csv
 from robustlr.training._wording import summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 2 for a mistake in the input, and 1 for a run that failed."""
     options = vars(parser().parse_args(argv))
-    commands: dict[str, Callable[..., str]] = {"train": _train, "federate": _federate, "evaluate": _evaluate}
     retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own defaults.
     logging.getLogger("jax._src.callback").setLevel(logging.CRITICAL)  # It logs the errors that it also raises.
     try:
-        print(commands[options.pop("command")](**options))
+        print(_COMMANDS[options.pop("command")](**options))
     except (ValueError, TypeError, RuntimeError) as error:
         if complaint := out_of_steps(error):
             return _fail(RuntimeError(complaint.replace("max_steps", "--solver-max-steps")), 1)
@@ -61,6 +62,28 @@ def _evaluate(runs: list[str], out: str | None = None, **options: Any) -> str:
     if page:
         _comparison.write_page(page, runs, evaluations)
     return f"{_comparison.as_text(runs, evaluations)}\nReport: {page or os.path.join(runs[0], 'report.html')}"
+
+
+def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
+    check_integer("--top", top)
+    return as_csv(training.predict(run, files, **options), top)
+
+
+def _export(run: str, out: str | None = None, format: list[str] | None = None) -> str:
+    paths = training.export(run, out, formats=format)
+    lines = [f"{name:15}{path} ({path.stat().st_size / 1e6:.2f} MB)" for name, path in paths.items()]
+    if format is None and "onnx" not in paths:
+        lines.append("onnx           needs an extra: pip install '.[onnx]'")
+    return "\n".join([*lines, f"Classes and preprocessing are in {min(paths.values()).with_suffix('.json')}."])
+
+
+_COMMANDS: dict[str, Callable[..., str]] = {
+    "train": _train,
+    "federate": _federate,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "export": _export,
+}
 
 
 def _fail(error: Exception, status: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from robustlr import training
 from robustlr.attacks._threat import NORMS
 from robustlr.training._evaluate_runs import RUN_ENSEMBLES
+from robustlr.training._export import FORMATS
 from robustlr.training._options import PrivacyOptions, flag
 
 
@@ -36,6 +37,10 @@ def parser() -> argparse.ArgumentParser:
     _evaluate(
         commands.add_parser("evaluate", help="run AutoAttack on finished runs", description=description, **shared)
     )
+    description = "Classify files with a finished model, and print a CSV table."
+    _predict(commands.add_parser("predict", help="classify pictures or rows", description=description, **shared))
+    description = "Write a finished model for deployment, with its class names and preprocessing."
+    _export(commands.add_parser("export", help="write safetensors, StableHLO, ONNX", description=description, **shared))
     return top
 
 
@@ -72,6 +77,21 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--data", help="where the run's data is, if it has moved")
     add("--batch-size", type=int, metavar="N", help="examples per step; lower it if memory runs out")
     add("--out", metavar="PAGE", help="the page that compares runs (default: comparison.html beside the first)")
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("run", metavar="RUN", help="a run folder, or its export")
+    add("files", nargs="+", metavar="FILE", help="a picture or a folder of them, a table, or an .npz file with x")
+    add("--top", type=int, metavar="N", help="how many classes to list for each example (default: 1)")
+    add("--batch-size", type=int, metavar="N", help="examples per step (default: 64)")
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("run", metavar="RUN", help="a run folder")
+    add("--format", nargs="+", choices=FORMATS, help="by default all; onnx needs the extra of that name")
+    add("--out", metavar="FOLDER", help="where to write (default: RUN/export)")
 
 
 def _radius(text: str) -> float:

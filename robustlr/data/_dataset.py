@@ -1,4 +1,4 @@
-"""Labelled examples in memory."""
+"""Labelled examples."""
 
 import dataclasses
 import hashlib
@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from robustlr.data._stream import Stream, select
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     """Inputs and their class indices.
 
     Attributes:
-        x: `[examples, ...]`, channels last: uint8 pixels, or float32. `inputs` gives what a model takes.
+        x: `[examples, ...]`, channels last: uint8 pixels, or float32. `inputs` gives what a model takes. For
+            data that streams, it only stands in for the array: indexing it, or `take`, reads the examples.
         y: `[examples]`, int32.
     """
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
 
     def __len__(self) -> int:
@@ -27,7 +30,7 @@ class Split:
 
     def inputs(self) -> np.ndarray:
         """`x` as float32, with pixels in [0, 1]."""
-        return as_inputs(self.x)
+        return as_inputs(np.asarray(self.x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Dataset:
         train, validation, test: Only `validation` may be empty.
         classes: The name of each class index.
         bounds: (0, 1) for pixels; None for inputs with no natural limits.
+        preprocessing: How a picture or a table's row became an input. None for arrays.
+        notes: What the reader chose or left out.
     """
 
     train: Split
@@ -45,6 +50,12 @@ class Dataset:
     test: Split
     classes: tuple[str, ...]
     bounds: tuple[float, float] | None
+    preprocessing: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.train.x, Stream)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -58,17 +69,19 @@ def as_inputs(x: Any) -> Any:
 
 def channel_statistics(split: Split) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation along the last axis, from up to 5,000 evenly spaced examples."""
-    x = split.take(slice(None, None, -(-len(split) // 5000))).inputs()
+    count = 256 if isinstance(split.x, Stream) else 5000
+    x = split.take(slice(None, None, -(-len(split) // count))).inputs()
     rows = x.reshape(-1, x.shape[-1])
     mean, std = rows.mean(0, dtype=np.float64), rows.std(0, dtype=np.float64)
     return mean.astype(np.float32), np.where(std > 0, std, 1).astype(np.float32)
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """A digest of every example, label and split."""
+    """A digest of every example, label and split. Examples that stream count by their names."""
     digest = hashlib.sha256(repr((dataset.input_shape, dataset.classes)).encode())
     for split in (dataset.train, dataset.validation, dataset.test):
-        digest.update(np.ascontiguousarray(split.x).data)
+        streams = isinstance(split.x, Stream)
+        digest.update(split.x.name.encode() + split.x.rows.tobytes() if streams else np.ascontiguousarray(split.x).data)
         digest.update(np.ascontiguousarray(split.y).reshape(-1).data)
     return digest.hexdigest()
 
@@ -82,7 +95,7 @@ def hold_out(split: Split, share: float, rng: np.random.Generator, *, stratified
     for label in np.unique(strata):
         members = rng.permutation(np.flatnonzero(strata == label))
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True
-    return split.take(~held), split.take(held)
+    return Split(select(split.x, ~held), split.y[~held]), Split(select(split.x, held), split.y[held])
 
 
 def public_view(dataset: Dataset) -> Dataset:

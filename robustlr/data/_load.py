@@ -1,36 +1,66 @@
 """Turns a source of data into a checked `Dataset`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from robustlr._checks import check_integer, check_number
+from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.data._dataset import Dataset, Split, hold_out
-from robustlr.data._npz import Shard, read_shards
+from robustlr.data._features import read_features
+from robustlr.data._folders import check_none_is_lost, list_pictures, read_folder
+from robustlr.data._idx import is_idx, read_idx
+from robustlr.data._npz import is_npz, read_shards
+from robustlr.data._numbers import MARKS
+from robustlr.data._pictures import LARGEST_SIDE
+from robustlr.data._source import Reading, Shard, data_files
+from robustlr.data._stream import concatenate
+from robustlr.data._tables import table_kind
+from robustlr.data._tfds import PREFIX, read_tfds
 
 _TEST_SHARE = 0.2
 _MOST_CHANNELS = 4
 _MOST_SCALE_RATIO = 10
+_SOURCES = "'digits', tfds:NAME, an .npz, .csv, .tsv or .jsonl file, or a folder of those, of IDX files or of pictures"
 
 
-def load(source: str | os.PathLike[str], *, validation: float = 0.1, seed: int = 0) -> Dataset:
-    """Reads labelled data into memory.
+def load(
+    source: str | os.PathLike[str],
+    *,
+    validation: float = 0.1,
+    seed: int = 0,
+    image_size: int | None = None,
+    stream: bool | None = None,
+    label: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> Dataset:
+    """Reads labelled data.
 
     Parts that the source names are used as they are. Otherwise a fifth of each class becomes the test
     split, and `validation` of the rest the validation split.
 
     Args:
-        source: `"digits"` for scikit-learn's 8 x 8 digits, an .npz file, or a folder of .npz shards.
+        source: `"digits"` for scikit-learn's 8 x 8 digits; `"tfds:NAME"`; an .npz file or a table, or a folder of
+            them; a folder of IDX files; or one of pictures, with a subfolder for each class.
         validation: The share of the training examples to hold out.
         seed: Decides the random splits.
+        image_size: The side that pictures are cropped and scaled to. By default their own, up to 128.
+        stream: Whether pictures stay on disk until they are used. By default those of over 2 GiB, decoded.
+        label: The target's column. By default `label`.
+        ignore: Columns that are no features.
+        decimal: `"point"` or `"comma"`, for a table whose numbers could be read with either.
 
     Raises:
         ValueError: If a file is missing or damaged, or its arrays are not labelled examples.
     """
     check_number("validation", validation, below=1)
     check_integer("seed", seed, low=0)
-    return divided(source, read(source), validation, seed)
+    if decimal is not None:
+        check_choice("decimal", decimal, MARKS)
+    ignored = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    return divided(source, read(source, Reading(image_size, stream, label, ignored, decimal)), validation, seed)
 
 
 def divided(source: object, shards: list[Shard], validation: float, seed: int, *, stratified: bool = True) -> Dataset:
@@ -41,11 +71,11 @@ def divided(source: object, shards: list[Shard], validation: float, seed: int, *
 
     def gather(part: str) -> Split | None:
         members = [i for i, name in enumerate(parts) if name == part]
-        return Split(*(np.concatenate([a[i] for i in members]) for a in (inputs, labels))) if members else None
+        return Split(*(concatenate([a[i] for i in members]) for a in (inputs, labels))) if members else None
 
     train, held, test = gather("train"), gather("validation"), gather("test")
     if train is None:
-        raise ValueError(f"{str(source)!r} has no training examples. Expected x_train, or files train*.npz.")
+        raise ValueError(f"{str(source)!r} has no training examples. Expected x_train, or train in a name.")
     _check_classes(source, train, labels, classes)
     rng = np.random.default_rng(seed)
     if test is None:
@@ -54,19 +84,53 @@ def divided(source: object, shards: list[Shard], validation: float, seed: int, *
         raise ValueError(f"{str(source)!r} has too few examples to split: no class has 3. Are the labels classes?")
     if held is None:
         train, held = hold_out(train, validation, rng, stratified=stratified)
-    return Dataset(train, held, test, classes, bounds)
+    return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes)
 
 
-def read(source: str | os.PathLike[str]) -> list[Shard]:
+def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
+    if reading.image_size is not None:
+        check_integer("--image-size", reading.image_size)
+        check_number("--image-size", reading.image_size, below=LARGEST_SIDE + 1)
     if source == "digits":
         from sklearn.datasets import load_digits  # Slow to import.
 
+        reading.check_only("digits")
         digits = load_digits()
         return [Shard(None, digits.images / 16, digits.target, "digits", None)]
+    if isinstance(source, str) and source.startswith(PREFIX):
+        return read_tfds(source.removeprefix(PREFIX), reading)
+    if not exists(source):
+        raise ValueError(f"data must be {_SOURCES}; {str(source)!r} does not exist.")
     path = Path(source).expanduser()
-    if not os.fspath(source) or not path.exists():
-        raise ValueError(f"data must be 'digits', an .npz file or a folder of them; {str(source)!r} does not exist.")
+    if path.is_dir():
+        return _read_folder(path, reading)
+    if table_kind(path):
+        return read_features([(path, set())], reading)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ValueError(f"{str(source)!r} is a workbook. Save its sheet as CSV, in UTF-8.")
+    reading.check_only("arrays")
     return read_shards(path)
+
+
+def exists(source: str | os.PathLike[str]) -> bool:
+    """Whether `source` is a name or a path at which to look."""
+    name = os.fspath(source)
+    return name == "digits" or name.startswith(PREFIX) or (bool(name) and Path(name).expanduser().exists())
+
+
+def _read_folder(path: Path, reading: Reading) -> list[Shard]:
+    for wanted, reader in ((is_npz, read_shards), (is_idx, read_idx)):
+        if data_files(path, wanted):
+            reading.check_only("arrays")
+            return reader(path)
+    (pictures, others), tables = list_pictures(path), data_files(path, lambda file: table_kind(file) is not None)
+    # Tables may have some plots beside them, and pictures a list.
+    if pictures and (not tables or len({os.path.dirname(name) for name in pictures} - {""}) > 1):
+        return read_folder(path, pictures, others, reading)
+    if tables:
+        return read_features(tables, reading)
+    check_none_is_lost(path, pictures, others)
+    raise ValueError(f"The data folder {str(path)!r} holds no .npz file, IDX file, table or picture.")
 
 
 def _parts(shards: list[Shard]) -> list[str]:
@@ -102,8 +166,13 @@ def checked_together(shards: list[Shard]) -> list[Shard]:
                 f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
                 f"{shard.x.shape[1:]} in {shard.origin}."
             )
-    _check_scales(shards)
+    if not _are_pictures(shards):
+        _check_scales(shards)
     return shards
+
+
+def _are_pictures(shards: list[Shard]) -> bool:
+    return all(shard.preprocessing and shard.preprocessing["kind"] == "picture" for shard in shards)
 
 
 def _checked(shard: Shard) -> Shard:
@@ -127,12 +196,15 @@ def _checked(shard: Shard) -> Shard:
             )
     if y.dtype.kind == "f" and (bad := np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))).size:
         raise ValueError(f"{origin}: labels must be whole numbers or words, got {y[bad[0]]} for example {bad[0]}.")
-    if x.ndim == 3:
-        x = x[..., None]
-    elif x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > _MOST_CHANNELS:
-        x = np.moveaxis(x, 1, 3)
     classes = None if shard.classes is None else _as_text(shard.classes)
-    return shard._replace(x=x, y=_as_text(y) if y.dtype.kind in "SU" else y.astype(np.int64), classes=classes)
+    y = _as_text(y) if y.dtype.kind in "SU" else y.astype(np.int64)
+    return shard._replace(x=x if _are_pictures([shard]) else channels_last(x), y=y, classes=classes)
+
+
+def channels_last(x: np.ndarray) -> np.ndarray:
+    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > _MOST_CHANNELS:
+        return np.moveaxis(x, 1, 3)
+    return x[..., None] if x.ndim == 3 else x
 
 
 def _as_text(array: np.ndarray) -> np.ndarray:
@@ -157,6 +229,8 @@ def _check_scales(shards: list[Shard]) -> None:
 def common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
     """All inputs in one type, and their bounds: images in [0, 1] or with whole values to 255 are pixels."""
     xs = [shard.x for shard in shards]
+    if _are_pictures(shards):
+        return xs, (0.0, 1.0)
     low, high = min(x.min() for x in xs), max(x.max() for x in xs)
     if xs[0].ndim == 4 and low >= 0:
         if high <= 1:

@@ -3,16 +3,18 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _QUOTED_FIELD = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 _LONGEST_FIELD = 2**31 - 1
+_MOST_TITLE_ROWS = 50
 
 
 class Table(NamedTuple):
@@ -22,6 +24,7 @@ class Table(NamedTuple):
     columns: list[str]
     rows: list[dict[str, Any]]
     lines: list[int]
+    delimiter: str | None
 
 
 def table_kind(path: Path) -> str | None:
@@ -32,19 +35,72 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, expected: Collection[str] = (), largest: int | None = None) -> Table:
+    """Lines above the first that names an `expected` column are titles. `largest` is in bytes, unzipped."""
     csv.field_size_limit(_LONGEST_FIELD)
-    text, kind = _decoded(path), table_kind(path)
-    numbered = list(_objects(path, text) if kind == "jsonl" else _records(path, text, kind == "tsv"))
+    text, kind, delimiter = _decoded(path, largest), table_kind(path), None
+    if kind == "jsonl":
+        numbered = list(_objects(path, text))
+    else:
+        text = _without_titles(text, expected)
+        header = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
+        delimiter = "\t" if kind == "tsv" else max(",;\t|", key=header.count)
+        numbered = list(_records(path, _tab_separated(text) if kind == "tsv" else _delimited(path, text, delimiter)))
     if not numbered:
         raise ValueError(f"{str(path)!r} holds no rows.")
     lines, rows = map(list, zip(*numbered, strict=True))
-    return Table(path, list(dict.fromkeys(name for row in rows for name in row)), rows, lines)
+    return Table(path, list(dict.fromkeys(name for row in rows for name in row)), rows, lines, delimiter)
 
 
-def _decoded(path: Path) -> str:
+def check_has(table: Table, name: str, remedy: str = "") -> None:
+    if name not in table.columns:
+        raise ValueError(f"{str(table.path)!r} has no column {name!r}, only {', '.join(table.columns):.200}.{remedy}")
+
+
+def column(table: Table, name: str, read: Callable[[Any], Any]) -> list[Any]:
+    """`read` takes one cell, and refuses it by a `TypeError` that says what it must be."""
+    check_has(table, name)
+    values = []
+    for line, row in zip(table.lines, table.rows, strict=True):
+        try:
+            values.append(read(row[name]))
+        except (KeyError, TypeError) as error:
+            problem = "is missing" if isinstance(error, KeyError) else f"must be {error}, got {row[name]!r:.60}"
+            raise ValueError(f"{str(table.path)!r}, line {line}: {name} {problem}. Mend or remove the row.") from None
+    return values
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise TypeError("text")
+    return "" if value is None else str(value).encode(errors="replace").decode()  # JSON allows half a character.
+
+
+def label_name(value: Any) -> str:
+    """A label as text, with 1, 1.0 and "1" alike."""
+    if isinstance(value, list | dict) or value is None or value != value or not str(value).strip():
+        raise TypeError("a word or a number")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", cell_text(value).strip())
+
+
+def _without_titles(text: str, expected: Collection[str]) -> str:
+    """Empty lines take their place, which keeps the others' numbers."""
+    start = 0
+    for count, line in enumerate(itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_ROWS + 1)):
+        for delimiter in ",;\t|":
+            names = {column_name(field.strip().strip('"')) for field in line.split(delimiter)} - {""}
+            if not names.isdisjoint(expected) and (len(names) > 1 or not count):
+                return "\n" * count + text[start:] if count else text
+        start += len(line)
+    return text
+
+
+def _decoded(path: Path, largest: int | None) -> str:
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            content = file.read(-1 if largest is None else largest + 1)
+        if largest is not None and len(content) > largest:
+            raise ValueError(f"{str(path)!r} is over {largest // 2**20} MiB. Save so large a table as .npz shards.")
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot read {str(path)!r}: {error}. Copy it again.") from None
@@ -63,9 +119,9 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise ValueError(f"{str(path)!r}, line {number}: expected one JSON object on each line.") from None
 
 
-def _records(path: Path, text: str, tabs: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+def _records(path: Path, lines: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, dict[str, Any]]]:
     header: list[str] = []
-    for line, fields in _tab_separated(text) if tabs else _delimited(path, text):
+    for line, fields in lines:
         if not any(map(str.strip, fields)):
             continue
         if not header:
@@ -87,9 +143,7 @@ def _tab_separated(text: str) -> Iterator[tuple[int, list[str]]]:
         yield number, next(csv.reader([line], delimiter="\t")) if quoted else line.removesuffix("\n").split("\t")
 
 
-def _delimited(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    first = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
-    delimiter = max(",;\t|", key=first.count)
+def _delimited(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         yield from ((reader.line_num, fields) for fields in reader)
@@ -99,6 +153,6 @@ def _delimited(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
 
 def _malformed(path: Path, line: int, problem: str) -> ValueError:
     return ValueError(
-        f"{str(path)!r}, line {line}: {problem}. The first line must name the columns, a CSV field that holds the "
+        f"{str(path)!r}, line {line}: {problem}. A header line must name the columns, a CSV field that holds the "
         "delimiter must be in quotation marks, and a TSV row must be one line."
     )

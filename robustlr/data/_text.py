@@ -1,15 +1,14 @@
 """Finds the texts, labels and choices in tables."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from robustlr.data._load import meanings
 from robustlr.data._pool import Pool, table_files
-from robustlr.data._tables import Table, column_name, read_table
+from robustlr.data._tables import Table, cell_text, check_has, column, column_name, label_name, read_table
 
 TASKS = "classification", "multiple-choice", "language-model"
 
@@ -24,6 +23,7 @@ _USUAL_TEXTS = (
     ("ctx",),
 )
 _USUAL_CHOICES = "endings", "choices"
+_LABEL_REMEDY = " Name the labels' with --label, or use --task language-model."
 _USUAL_NUMBERS = {"id", "idx", "index", "row"}
 
 
@@ -46,7 +46,7 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
         for file, named in files:
             if len(named) > 1 or (not named and any(others for _, others in files)):
                 raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
-            tables.append(read_table(file))
+            tables.append(read_table(file, [column_name(wanted.label or "label")]))
             parts.append(min(named, default=None))
             sites.append(site)
     sizes, meant = [len(table.rows) for table in tables], meanings(parts)
@@ -56,7 +56,7 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
         columns[role] = np.empty(sum(sizes), object)
         for table, part, start in zip(tables, meant, np.cumsum([0, *sizes]), strict=False):
             if part == "train" or role not in ("client", "stratum"):
-                for row, value in enumerate(_column(table, name, _READERS[role]), start):
+                for row, value in enumerate(column(table, name, _READERS[role]), start):
                     columns[role][row] = value
     if task == "multiple-choice":
         columns["label"] = _answers(tables, columns["label"], columns["choices"])
@@ -73,7 +73,7 @@ def _roles(table: Table, wanted: Columns) -> tuple[str, dict[str, str]]:
     named |= {"choices": choices or "choices"} if task == "multiple-choice" else {}
     roles = {role: column_name(name) for role, name in named.items() if name is not None}
     for name in roles.values():
-        _check_has(table, name)
+        check_has(table, name, _LABEL_REMEDY if name == "label" else "")
     others = tuple(name for name in table.columns if name not in {*roles.values(), *_USUAL_NUMBERS, "label"})
     usual = next((names for names in _USUAL_TEXTS if set(names) <= set(others)), others if len(others) == 1 else ())
     texts = tuple(map(column_name, wanted.text or usual))
@@ -84,41 +84,10 @@ def _roles(table: Table, wanted: Columns) -> tuple[str, dict[str, str]]:
     return task, roles | dict(zip(("text", "pair"), texts, strict=False))
 
 
-def _check_has(table: Table, name: str) -> None:
-    if name not in table.columns:
-        remedy = " Name the labels' with --label, or use --task language-model." if name == "label" else ""
-        raise ValueError(f"{str(table.path)!r} has no column {name!r}, only {', '.join(table.columns):.200}.{remedy}")
-
-
-def _column(table: Table, name: str, read: Callable[[Any], Any]) -> list[Any]:
-    _check_has(table, name)
-    values = []
-    for line, row in zip(table.lines, table.rows, strict=True):
-        try:
-            values.append(read(row[name]))
-        except (KeyError, TypeError) as error:
-            problem = "is missing" if isinstance(error, KeyError) else f"must be {error}, got {row[name]!r:.60}"
-            raise ValueError(f"{str(table.path)!r}, line {line}: {name} {problem}. Mend or remove the row.") from None
-    return values
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise TypeError("text")
-    return "" if value is None else str(value).encode(errors="replace").decode()  # JSON allows half a character.
-
-
-def _name(value: Any) -> str:
-    """A label as text, with 1, 1.0 and "1" alike."""
-    if isinstance(value, list | dict) or value is None or value != value or not str(value).strip():
-        raise TypeError("a word or a number")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", _text(value).strip())
-
-
 def _choices(value: Any) -> list[str]:
     if not isinstance(value, list) or len(value) < 2 or not all(isinstance(choice, str) for choice in value):
         raise TypeError("a list of two texts or more, in a .jsonl file")
-    return list(map(_text, value))
+    return list(map(cell_text, value))
 
 
 def _answers(tables: list[Table], labels: np.ndarray, choices: np.ndarray) -> np.ndarray:
@@ -131,4 +100,11 @@ def _answers(tables: list[Table], labels: np.ndarray, choices: np.ndarray) -> np
     return labels.astype(int)
 
 
-_READERS = {"text": _text, "pair": _text, "choices": _choices, "label": _name, "client": _name, "stratum": _name}
+_READERS = {
+    "text": cell_text,
+    "pair": cell_text,
+    "choices": _choices,
+    "label": label_name,
+    "client": label_name,
+    "stratum": label_name,
+}

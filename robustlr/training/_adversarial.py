@@ -59,13 +59,14 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
     return chosen | {"penalty_warmup": warmup}
 
 
-def make_objective(config: Any, steps: int, bounds: Bounds) -> objectives.Objective:
+def make_objective(config: Any, steps: int, bounds: Bounds, loss: Any = None) -> objectives.Objective:
     (eps,), rising = config.eps, int(config.eps_warmup * steps)
     return objectives.Objective(
         _method(config, steps),
         eps=optax.linear_schedule(eps / rising, eps, rising - 1) if rising > 1 else eps,
         norm=config.norm,
         bounds=bounds,
+        loss=loss,
         **(_penalty(config, steps, bounds) if config.penalty else {}),
     )
 

@@ -5,12 +5,14 @@ from typing import Any
 
 from robustlr.attacks._threat import NORMS
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
+from robustlr.data._numbers import MARKS
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
 from robustlr.ode._solve import SOLVERS, is_fixed
 from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial, _second_order
 from robustlr.training._options import (
+    EARLIER_RUNS,
     PRIVATE_DEFAULTS,
     PRIVATE_ONLY,
     PrivacyOptions,
@@ -37,6 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     _adversarial.PAPER_PRESET: {},  # Its weights follow from the penalty and the radius.
 }
+PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
 _LOW_RANK_ONLY = (
     "rank",
@@ -66,12 +69,19 @@ _ADVERSARIAL_ONLY = (
 class Config(PrivacyOptions):
     """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer."""
 
-    data: str = option(str, "digits, an .npz file, or a folder of .npz shards", "digits")
+    data: str = option(
+        str, "digits, tfds:NAME, a folder of pictures by class or of IDX files, or tables or .npz files", "digits"
+    )
+    image_size: int | None = option(int, "the side that pictures are brought to (default: their own, up to 128)")
+    stream: bool | None = option(bool, "read pictures batch by batch (default: if they would take over 2 GiB)")
+    label: str | None = option(str, "a table's target column (default: label)")
+    ignore: tuple[str, ...] | None = option(str, "columns that are no features", many=True)
+    decimal: str | None = option(str, "a table's decimal mark, where its numbers leave it open", choices=tuple(MARKS))
     model: str | None = option(
         str,
         "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, ode-mlp, "
-        "ode-cnn, a WideResNet such as wrn-28-10, a Hugging Face id, a folder, or package.module:function (default: "
-        "cnn for images of 16 pixels and up, else mlp)",
+        "ode-cnn, a WideResNet such as wrn-28-10, vit-b16, a Hugging Face id, a folder, or package.module:function "
+        "(default: a pretrained ResNet-18 for a folder of photos, cnn for other images of 16 pixels and up, else mlp)",
     )
     width: float | None = option(
         float,
@@ -90,6 +100,9 @@ class Config(PrivacyOptions):
         str, "parameters to leave as they are, by regular expressions to find in their paths", many=True
     )
     train_only: tuple[str, ...] | None = option(str, "freeze all parameters but these, such as head", many=True)
+    teacher: str | None = option(str, "a finished run, whose answers this one learns from as well")
+    teacher_share: float | None = option(float, "their share of the loss (default: 0.5)", positive=True)
+    temperature: float | None = option(float, "what divides both models' logits there (default: 2)", positive=True)
 
     rank: int | None = option(int, "the starting rank and the largest kept (default: 32, or to suit --compression)")
     tolerance: float | None = option(
@@ -197,6 +210,12 @@ class Config(PrivacyOptions):
             raise ValueError("Give --freeze or --train-only, not both: each decides what is trained.")
         if self.warm_start is not None and self.start == "scratch":
             raise ValueError("--start scratch would discard the weights of --warm-start. Leave one of them out.")
+        if self.teacher is None:
+            refuse(self, ("teacher_share", "temperature"), "needs --teacher, a finished run to learn from.")
+        elif self.adversarial == "advmixup":
+            raise ValueError("--adversarial advmixup makes its own soft labels, so it cannot go with --teacher.")
+        if (self.teacher_share or 0) > 1:
+            raise ValueError(f"--teacher-share must be at most 1, got {self.teacher_share}.")
         self._check_adversarial()
         _second_order.check_options(self)
         if self.epsilon is None:
@@ -205,7 +224,7 @@ class Config(PrivacyOptions):
             raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
         else:
             refuse(self, ["adversarial"], "cannot go with --epsilon: its objectives and weights couple a batch's rows.")
-            refuse(self, ["warm_start"], "cannot go with --epsilon: the guarantee would not cover the earlier run.")
+            refuse(self, EARLIER_RUNS, "cannot go with --epsilon: the guarantee would not cover the earlier run.")
 
     def _check_adversarial(self) -> None:
         for needed, names in (("adversarial", _ADVERSARIAL_ONLY), ("penalty", _PENALTY_ONLY)):
@@ -234,6 +253,8 @@ class Config(PrivacyOptions):
 
 
 def default_model(dataset: Dataset) -> str:
+    if (dataset.preprocessing or {}).get("source") == "folder" and _side(dataset) >= 64:
+        return PHOTO_MODEL
     return "cnn" if _side(dataset) >= 16 else "mlp"
 
 
@@ -265,6 +286,7 @@ def with_defaults(
         "idle_pass": False,
         "regularize_ends": False,
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
+        **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
         **(inherited or {}),
         **PRESETS.get(config.preset or "", {}),
         **_second_order.DEFAULTS.get(config.optimizer, {}),

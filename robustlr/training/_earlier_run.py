@@ -1,4 +1,4 @@
-"""A finished run as the start of another."""
+"""A finished run as the start or the teacher of another."""
 
 import dataclasses
 from typing import Any
@@ -10,22 +10,24 @@ from robustlr.training._config import Config
 from robustlr.training._digest import digest
 from robustlr.training._folder import RunFolder
 from robustlr.training._options import filled, flag
-from robustlr.training._private import data_digest, load_data
-from robustlr.training._trained import rebuild
+from robustlr.training._private import READING, data_digest, load_data
+from robustlr.training._trained import open_run
 from robustlr.weights._lowrank import factors_in
 from robustlr.weights._structured import densify
 
 
 @dataclasses.dataclass(frozen=True)
-class WarmStart:
+class EarlierRun:
     """What a run takes from an earlier one.
 
     Attributes:
+        option: The field of `Config` that names it.
         description: That run's run.json.
         network: Its model, with dense kernels.
         params: Its parameters as they were stored.
     """
 
+    option: str
     description: dict[str, Any]
     network: _network.Network
     params: PyTree
@@ -44,32 +46,29 @@ class WarmStart:
 
     def check_suits(self, config: Config, dataset: data.Dataset) -> None:
         before, facts = self.description["config"], self.description["data"]
+        named = f"{flag(self.option)} {getattr(config, self.option)!r}"
         for what, was, now in (
             ("examples of shape", tuple(facts["input_shape"]), dataset.input_shape),
             ("the classes", list(facts["classes"]), list(dataset.classes)),
+            ("the columns", _columns(facts.get("preprocessing")), _columns(dataset.preprocessing)),
         ):
             if was != now:
                 raise ValueError(
-                    f"--warm-start {config.warm_start!r} was trained on {what} {_brief(was)}, but --data "
+                    f"{named} was trained on {what} {_brief(was)}, but --data "
                     f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
                 )
-        split = {name: before.get(name) for name in ("seed", "validation", "epsilon", "public_split")}
+        split = {name: before.get(name) for name in ("seed", "validation", "epsilon", "public_split", *READING)}
         if data_digest(dataset, {}) != facts["sha256"] and _digest_of(config.data, split) == facts["sha256"]:
             remedy = f"Give --seed {split['seed']} --validation {split['validation']:g}, as it had"
             raise ValueError(
-                f"--warm-start {config.warm_start!r} split this data differently, so it may have trained on examples "
+                f"{named} split this data differently, so it may have trained on examples "
                 f"that are now held out. {'Start from a run without --epsilon' if split['epsilon'] else remedy}."
             )
 
 
-def read_warm_start(config: Config) -> tuple[Config, WarmStart]:
+def read_warm_start(config: Config) -> tuple[Config, EarlierRun]:
     """The run that `config` starts from, and `config` with that run's model."""
-    assert config.warm_start is not None
-    folder = RunFolder(config.warm_start)
-    description = folder.read_json("run.json")
-    if description is None or description.get("command", "train") != "train" or not folder.model.exists():
-        raise ValueError(f"--warm-start must be a finished run of `robustlr train`, but {config.warm_start!r} is not.")
-    before = description["config"]
+    before = _description(config, "warm_start")["config"]
     for name, was in (("model", before["model"]), ("width", before.get("width") or 1)):
         if getattr(config, name) not in (None, was):
             raise ValueError(
@@ -77,9 +76,28 @@ def read_warm_start(config: Config) -> tuple[Config, WarmStart]:
                 f"Leave out {flag(name)}."
             )
     solver = () if config.solver else ("solver", "solver_steps", "solver_tolerance", "solver_max_steps")
-    config = filled(config, {name: before.get(name) for name in ("model", "width", *solver)})
-    network, params, state = rebuild(folder, description, _network.solver_options(dataclasses.asdict(config)))
-    return config, WarmStart(description, dataclasses.replace(network, params=densify(params), state=state), params)
+    reading = READING if config.data == before["data"] else ()
+    config = filled(config, {name: before.get(name) for name in ("model", "width", *solver, *reading)})
+    return config, read_earlier(config, "warm_start", _network.solver_options(dataclasses.asdict(config)))
+
+
+def read_earlier(config: Config, option: str, solver: dict[str, Any] | None = None) -> EarlierRun:
+    description = _description(config, option)
+    _, network, params, state = open_run(getattr(config, option), solver)
+    return EarlierRun(option, description, dataclasses.replace(network, params=densify(params), state=state), params)
+
+
+def _description(config: Config, option: str) -> dict[str, Any]:
+    folder = RunFolder(path := getattr(config, option))
+    description = folder.read_json("run.json")
+    if description is None or description.get("command", "train") != "train" or not folder.model.exists():
+        raise ValueError(f"{flag(option)} must be a finished run of `robustlr train`, but {path!r} is not.")
+    return description
+
+
+def _columns(preprocessing: dict[str, Any] | None) -> list[Any]:
+    features = (preprocessing or {}).get("features", ())
+    return [{each["name"]: each["categories"]} if "categories" in each else each["name"] for each in features]
 
 
 def _digest_of(source: str, split: dict[str, Any]) -> str | None:

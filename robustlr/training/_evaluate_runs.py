@@ -14,6 +14,7 @@ from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks._ensemble import LABELS, EnsembleResult
 from robustlr.attacks._threat import NORMS, oversized_radius
 from robustlr.data._dataset import public_view
+from robustlr.data._load import exists
 from robustlr.training import _pictures
 from robustlr.training._config import default_radii
 from robustlr.training._evaluate import evaluate
@@ -96,7 +97,7 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
     config = description["config"]
     source = config["data"] if source is None else os.fspath(source)
-    if source != "digits" and not os.path.exists(os.path.expanduser(source)):
+    if not exists(source):
         raise ValueError(f"The data of {str(path)!r} is not at {source!r}. Say where it is with --data.")
     dataset = load_data(source, config)
     if data_digest(dataset, config) != description["data"]["sha256"]:

@@ -13,7 +13,7 @@ import filelock
 
 from robustlr._tree import PyTree
 from robustlr.training import _storage
-from robustlr.training._options import flag
+from robustlr.training._options import EARLIER_RUNS, flag
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
@@ -78,11 +78,11 @@ class RunFolder:
         rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
         self.write("metrics.jsonl", "".join(rows))
 
-    def check_is_ours(self, config: Any, fingerprint: str | None = None, warm_start: str | None = None) -> None:
+    def check_is_ours(self, config: Any, fingerprint: str | None = None, earlier: dict[str, str] | None = None) -> None:
         """Refuses a folder that holds anything but this same run.
 
         Without a `fingerprint` of the data, only the options that `config` has already decided are compared.
-        `warm_start` is the digest of the model that the run starts from, whose folder may move too.
+        `earlier` has the digests of the finished runs that it reads, whose folders may move too.
         """
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
@@ -95,13 +95,13 @@ class RunFolder:
             raise self._foreign(f"it is a run of `robustlr {command}`")
         for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
             before = stored["config"].get(name)
-            if name not in (*MAY_CHANGE, "warm_start") and value != before and (fingerprint or value is not None):
+            if name not in MAY_CHANGE + EARLIER_RUNS and value != before and (fingerprint or value is not None):
                 raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
         if fingerprint and fingerprint != stored["data"]["sha256"]:
             raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")
-        if fingerprint and warm_start != stored.get("warm_start_sha256"):
-            before = _spoken(stored["config"].get("warm_start"))
-            raise self._foreign(f"its --warm-start was {before}, and it now starts from other weights")
+        for name in EARLIER_RUNS if fingerprint else ():
+            if (earlier or {}).get(name) != stored.get("earlier_runs_sha256", {}).get(name):
+                raise self._foreign(f"its {flag(name)} was {_spoken(stored['config'].get(name))}, with other weights")
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:

@@ -6,10 +6,8 @@ that were charged are never repeated.
 """
 
 import dataclasses
-import itertools
 import math
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,6 +17,7 @@ from robustlr import optim
 from robustlr._tree import PyTree
 from robustlr.optim._resize import end_cycle
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
+from robustlr.training._feed import batches
 from robustlr.training._folder import KEPT_CHECKPOINTS, RunFolder
 from robustlr.training._guarantee import Guarantee
 from robustlr.training._measure import Meter
@@ -53,7 +52,7 @@ def fit(
     began = saved = time.monotonic()
 
     with progress.bar(first, plan.steps) as bar:
-        for index, examples in _batches(plan, first):
+        for index, examples in batches(plan, first):
             epoch, batch = divmod(index, per_epoch)
             if refits := batch == 0 and epoch and plan.low_rank:
                 state = devices.replicate(refit_capacities(plan, state, index))
@@ -97,19 +96,6 @@ def fit(
 
 def compacted(plan: Plan, state: TrainState) -> PyTree:
     return optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
-
-
-def _batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.Array]]]:
-    """Each step's number and examples. A private step draws its own from all."""
-    train, size, shuffled = plan.dataset.train, plan.config.batch_size, None
-    if plan.config.epsilon:
-        yield from zip(range(first, plan.steps), itertools.repeat(plan.devices.replicate((train.x, train.y))))
-        return
-    for index in range(first, plan.steps):
-        sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
-        if sweep != shuffled:
-            order, shuffled = np.random.default_rng([plan.config.seed, sweep]).permutation(len(train)), sweep
-        yield index, plan.devices.divide(train.take(order[batch * size : (batch + 1) * size]))
 
 
 def _keep_best(plan: Plan, folder: RunFolder, state: TrainState, history: History) -> None:

@@ -10,6 +10,7 @@ from robustlr.privacy._accounting import ACCOUNTANTS
 
 T = TypeVar("T")
 
+EARLIER_RUNS = "warm_start", "teacher"  # The options that name a finished run.
 PRIVATE_ONLY = "delta", "accountant", "public_split", "unsafe_diagnostics"
 PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
 

@@ -9,7 +9,7 @@ from robustlr.training._monitor_page import monitor
 from robustlr.training._options import flag
 from robustlr.training._privacy_page import privacy
 from robustlr.training._robustness_page import robustness
-from robustlr.training._wording import interval, radius
+from robustlr.training._wording import figure, interval, radius, weakest_first
 
 
 def render(report: dict[str, Any], history: list[dict[str, Any]], pictures: Mapping[str, bytes]) -> str:
@@ -17,7 +17,7 @@ def render(report: dict[str, Any], history: list[dict[str, Any]], pictures: Mapp
     sections = [_headline(report), privacy(report) if report["privacy"] else ""]
     sections += [robustness(report["robust_accuracy"], pictures)]
     sections += [monitor(report, history)] if history and report.get("monitor") else []
-    sections += [_training(report, history) if history else "", _layers(report), settings(report)]
+    sections += [_training(report, history) if history else "", _classes(report), _layers(report), settings(report)]
     methods = " + ".join(filter(None, map(config.get, ("method", "adversarial", "penalty"))))
     return _html.page(f"{config['model']} on {config['data']}, trained with {methods}", sections)
 
@@ -55,6 +55,15 @@ def _training(report: dict[str, Any], history: list[dict[str, Any]]) -> str:
         facts += f"; {report['training_seconds']:,.0f} s on {report['environment']['devices']}, compilation included"
     facts += "" if report["privacy"] else f"; {report['skipped_steps']} non-finite steps skipped"
     return f"<h2>Training</h2><p>{escape(facts)}.</p>{_html.row(images)}"
+
+
+def _classes(report: dict[str, Any]) -> str:
+    rows = [
+        [row["class"], f"{row['examples']:,}", figure(row["accuracy"], row["examples"]) if row["examples"] else ""]
+        for row in weakest_first(report)
+    ]
+    table = _html.table(["Class", "Test examples", "Accuracy, with its 95% interval"], rows)
+    return f"<h2>Accuracy by class</h2>{table}" if rows else ""
 
 
 def _layers(report: dict[str, Any]) -> str:

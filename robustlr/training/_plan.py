@@ -15,19 +15,20 @@ from robustlr import data, optim, privacy
 from robustlr._checks import draws_noise
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.data._dataset import channel_statistics, public_view
-from robustlr.models._pretrained import find_checkpoint
+from robustlr.models._pretrained import Checkpoint, find_checkpoint
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
 from robustlr.training import _frozen, _network
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
+from robustlr.training._distillation import Distillation
+from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
 from robustlr.training._private import load_data, make_private_step
 from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
 from robustlr.training._step import Forward, Tally, TrainState, make_step
-from robustlr.training._warm_start import WarmStart, read_warm_start
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, describe, plan
@@ -52,7 +53,8 @@ class Plan:
     usages: list[Usage]
     devices: Devices
     frozen: frozenset[str] = frozenset()
-    warm_start: WarmStart | None = None
+    warm_start: EarlierRun | None = None
+    teacher: EarlierRun | None = None
 
     @functools.cached_property
     def adaptive(self) -> dict[str, Ranks]:
@@ -118,7 +120,15 @@ class Plan:
         return self.dense_parameters - sum(layer.dense_parameters - layer.parameters for layer in layers)
 
     def objective(self) -> Objective | None:
-        return make_objective(self.config, self.steps, self.dataset.bounds) if self.config.adversarial else None
+        loss = self.distillation.loss if self.distillation else None
+        return make_objective(self.config, self.steps, self.dataset.bounds, loss) if self.config.adversarial else None
+
+    @functools.cached_property
+    def distillation(self) -> Distillation | None:
+        if self.teacher is None:
+            return None
+        model = self.teacher.params, self.teacher.network.state, self.rewritten(self.teacher.network.infer)
+        return Distillation(*model, self.config.teacher_share, self.config.temperature)
 
     def ledger(self) -> privacy.Ledger | None:
         return plan_ledger(self.config, [self.config.batch_size / len(self.dataset.train)], [self.steps])
@@ -143,6 +153,7 @@ class Plan:
                 attack_fn=inferring if self.config.adversarial_mode == "inference" else None,
                 replays=self.replays,
                 rho=self.config.batch_adversary,
+                distillation=self.devices.replicate(self.distillation),
                 sharding=self.devices.replicated,
             )
         return _frozen.around(step, self.frozen) if self.frozen else step
@@ -216,16 +227,18 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
-    name = config.model
-    checkpoint = None
-    if not warm and name and not _network.is_import_path(name) and is_pretrained(name):
-        checkpoint = find_checkpoint(name)
+    checkpoint = _checkpoint(config.model) if config.model and not warm else None  # Before the data, which may be slow.
     dataset = load_data(config.data, dataclasses.asdict(config))
+    if not (name := config.model):
+        try:
+            checkpoint = _checkpoint(name := default_model(dataset))
+        except ValueError as error:
+            raise ValueError(f"{error} It is the default for photos; --model cnn needs no download.") from None
     if checkpoint and dataset.bounds is None:
         raise ValueError(f"model {name!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-    if warm:
-        warm.check_suits(config, dataset)
-    name = name or default_model(dataset)
+    teacher = None if config.teacher is None else read_earlier(config, "teacher")
+    for earlier in filter(None, (warm, teacher)):
+        earlier.check_suits(config, dataset)
     config = with_defaults(
         dataclasses.replace(config, model=name),
         dataset,
@@ -246,7 +259,7 @@ def make_plan(config: Config) -> Plan:
         )
     usages = survey(network.infer, network.params, (network.state, pair[:1]))
     frozen = _frozen.frozen_paths(config, [usage.path for usage in usages])
-    result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm)
+    result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm, teacher)
     if config.compression is not None:
         result = _reaching_compression(result)
     if config.method != "dense" and not (result.low_rank or frozen):
@@ -256,6 +269,10 @@ def make_plan(config: Config) -> Plan:
     if config.optimizer in SECOND_ORDER:
         result.state_template()  # Refuses constants and masks that make no game.
     return result
+
+
+def _checkpoint(name: str) -> Checkpoint | None:
+    return find_checkpoint(name) if not _network.is_import_path(name) and is_pretrained(name) else None
 
 
 def _new_network(config: Config, name: str, dataset: data.Dataset) -> _network.Network:

@@ -13,18 +13,22 @@ from robustlr import data, privacy
 from robustlr._tree import PyTree
 from robustlr.data import _load
 from robustlr.data._dataset import as_inputs, fingerprint, public_view
+from robustlr.data._source import Reading
 from robustlr.training._augment import augment
 from robustlr.training._devices import Devices
 from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
 from robustlr.training._step import Forward, TrainState
 from robustlr.weights._lowrank import freeze_bases
 
+READING = tuple(field.name for field in dataclasses.fields(Reading))
+
 
 def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
     """A run's data. Under a budget, no row is held out unless it has been declared public."""
+    reading = {name: config.get(name) for name in READING}
     if config.get("epsilon") is None:
-        return data.load(source, validation=config["validation"], seed=config["seed"])
-    shards, may_split = _load.read(source), config["public_split"] or source == "digits"
+        return data.load(source, validation=config["validation"], seed=config["seed"], **reading)
+    shards, may_split = _load.read(source, Reading(**reading)), config["public_split"] or source == "digits"
     _load.check_train_is_named(shards)
     if not {"test", "dev"} & {shard.part for shard in shards}:
         shards = [shard._replace(part="test") if shard.part == "validation" else shard for shard in shards]
@@ -35,7 +39,27 @@ def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
     if not _load.lists_classes(shards):
         held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
         check_classes_are_public(dataset.classes, (dataset.classes[label] for label in held))
-    return dataset
+    if dataset.streams:
+        raise ValueError(
+            "--epsilon draws each batch from all rows in memory. Give --no-stream, or a lower --image-size."
+        )
+    return _with_public_columns(dataset) if "features" in (dataset.preprocessing or {}) else dataset
+
+
+def _with_public_columns(dataset: data.Dataset) -> data.Dataset:
+    """A run records its table's columns, so they must tell nothing that only training rows do."""
+    assert dataset.preprocessing
+    features = dataset.preprocessing["features"]
+    inputs = [(feature["name"], word) for feature in features for word in feature.get("categories", [None])]
+    seen = dataset.validation.x.any(0) | dataset.test.x.any(0)
+    for (name, word), public in zip(inputs, seen, strict=True):
+        if word is not None and not public:
+            raise ValueError(
+                f"The column {name} has {word!r:.40} in training rows alone, and the run would record that. Merge rare "
+                "words into one, or leave the column out with --ignore."
+            )
+    unmarked = [feature | {"decimal": None} if "decimal" in feature else feature for feature in features]
+    return dataclasses.replace(dataset, preprocessing=dataset.preprocessing | {"features": unmarked})
 
 
 def data_digest(dataset: data.Dataset, config: Mapping[str, Any]) -> str:

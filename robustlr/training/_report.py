@@ -30,9 +30,11 @@ def make_report(
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     spectra = _spectra(plan, params)
+    correct = meter.score(params, model_state, dataset.test)[1]
     return {
         "config": dataclasses.asdict(config),
-        "clean_accuracy": float(meter.score(params, model_state, dataset.test)[1].mean()),
+        "clean_accuracy": float(correct.mean()),
+        "class_accuracy": _by_class(dataset.classes, dataset.test.y, correct),
         "validation_accuracy": kept_epoch(plan, history)["validation_accuracy"],
         "robust_accuracy": meter.robustness(params, model_state, attacked) if len(attacked) else [],
         "compression": {
@@ -56,6 +58,14 @@ def make_report(
         "training_seconds": round(sum(row["seconds"] or 0 for row in history), 2) if plan.open else None,
         "environment": environment(plan.devices.count),
     }
+
+
+def _by_class(classes: tuple[str, ...], y: np.ndarray, correct: np.ndarray) -> list[dict[str, Any]]:
+    counts, hits = (np.bincount(labels, minlength=len(classes)).tolist() for labels in (y, y[correct]))
+    return [
+        {"class": name, "accuracy": hit / count if count else None, "examples": count}
+        for name, hit, count in zip(classes, hits, counts, strict=True)
+    ]
 
 
 def environment(devices: int) -> dict[str, Any]:

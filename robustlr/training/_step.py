@@ -1,6 +1,7 @@
 """One training step, for every method."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,11 +14,10 @@ from robustlr.data._dataset import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
 from robustlr.optim import batch_adversary
 from robustlr.training._augment import augment
+from robustlr.training._distillation import Distillation
 from robustlr.weights._lowrank import freeze_bases
 
 Forward = Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
-
-_STANDARD = Objective("clean", eps=0.0, bounds=None)
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +70,7 @@ def make_step(
     attack_fn: Forward | None = None,
     replays: int = 1,
     rho: float | None = None,
+    distillation: Distillation | None = None,
     sharding: jax.sharding.Sharding | None = None,
 ) -> Callable[..., TrainState]:
     """Compiles `step(state, key, index, x, y, basis_gradients, refresh=False)`, which consumes `state`.
@@ -85,9 +86,11 @@ def make_step(
         penalty_fn, attack_fn: Other modes of `forward`; see `Objective.grad`.
         replays: How many steps in a row get one batch, and so one augmentation.
         rho: That of `optim.batch_adversary`, if the gradient is to be taken there.
+        distillation: Its targets take the place of the labels, so an `objective` must have its loss.
         sharding: Where the state lives.
     """
     transform = optax.with_extra_args_support(optimizer)
+    standard = Objective("clean", eps=0.0, bounds=None, loss=distillation.loss if distillation else None)
 
     def step(
         state: TrainState,
@@ -97,10 +100,12 @@ def make_step(
         y: jax.Array,
         basis_gradients: bool,
         refresh: bool = False,
+        teacher: Distillation | None = None,  # An argument, so that its weights are not compiled in.
     ) -> TrainState:
         augment_key, _ = jax.random.split(jax.random.fold_in(key, index // replays))
         _, model_key = jax.random.split(jax.random.fold_in(key, index))
         x = as_inputs(augment(augment_key, x, augmentation))
+        targets = teacher.targets(x, y) if teacher else y
 
         def bound(fn: Forward | None) -> Any:
             if fn is None:
@@ -108,13 +113,13 @@ def make_step(
             return lambda params, rest, x: fn(params if basis_gradients else freeze_bases(params), rest, x, model_key)
 
         def gradient(params: PyTree, curvature: bool) -> tuple[PyTree, ObjectiveState, ObjectiveInfo]:
-            return (objective or _STANDARD).grad(
+            return (objective or standard).grad(
                 jax.random.fold_in(model_key, 2**31 - 1),
                 bound(forward),
                 params,
-                state.objective_state or _STANDARD.init(x),
+                state.objective_state or standard.init(x),
                 x,
-                y,
+                targets,
                 model_state=state.model_state,
                 penalty_fn=bound(penalty_fn),
                 attack_fn=bound(attack_fn),
@@ -137,4 +142,5 @@ def make_step(
             dataclasses.replace(state, tally=state.tally.after_skipping()),
         )
 
-    return jax.jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)
+    compiled = jax.jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)
+    return functools.partial(compiled, teacher=distillation) if distillation else compiled

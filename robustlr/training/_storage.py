@@ -46,7 +46,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
     folder = Path(path).resolve()
     if folder.exists():
         raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
-    arrays = {name: np.asarray(jax.random.key_data(x) if _is_key(x) else x) for name, x in named_leaves(tree).items()}
+    arrays = {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in named_leaves(tree).items()}
     # Orbax reads dots and slashes in keys as nesting, so arrays are numbered and their names kept apart.
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -107,7 +107,7 @@ def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
             raise mismatch(f"its kernel {name!r} has another shape or order of axes")
     values = {
         name: jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
-        if _is_key(leaf)
+        if is_key(leaf)
         else jnp.asarray(arrays[name])
         for name, leaf in leaves.items()
     }
@@ -124,5 +124,5 @@ def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:
     return json.loads(json.dumps({name: dataclasses.asdict(layout_of(w)) for name, w in factors_in(tree).items()}))
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -16,6 +16,7 @@ from robustlr.training._progress import Progress
 from robustlr.training._publish import publish
 from robustlr.training._report import make_report
 from robustlr.training._trained import restore_model, save_model
+from robustlr.training._wording import NORM_NAMES, radius
 
 
 def train(
@@ -44,11 +45,11 @@ def train(
     folder.check_is_ours(config)
     plan = make_plan(config)
     digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))
-    start = plan.warm_start.digest if plan.warm_start else None
+    earlier = {run.option: run.digest for run in (plan.warm_start, plan.teacher) if run}
     with folder.locked():
-        folder.check_is_ours(plan.config, digest, start)
+        folder.check_is_ours(plan.config, digest, earlier)
         if folder.read_json("run.json") is None:
-            folder.write_json("run.json", _description(plan, digest) | {"warm_start_sha256": start})
+            folder.write_json("run.json", _description(plan, digest) | {"earlier_runs_sha256": earlier})
         if not all((folder.path / name).exists() for name in ("model", "report.html", "report.json")):
             _finish(plan, folder, source, Progress(progress))
         report = folder.read_json("report.json")
@@ -66,6 +67,7 @@ def _description(plan: Plan, digest: str) -> dict[str, Any]:
             "input_shape": dataset.input_shape,
             "classes": dataset.classes,
             "bounds": dataset.bounds,
+            "preprocessing": dataset.preprocessing,
         },
     }
 
@@ -76,7 +78,10 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
         f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, in {len(dataset.classes)} classes."
     )
-    progress.say(_size(plan))
+    for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
+        progress.say(note)
+    if config.attack_examples:
+        progress.say(f"The report will attack it at {NORM_NAMES[config.norm]} {', '.join(map(radius, config.eps))}.")
     if plan.frozen:
         progress.say(describe_frozen(plan.frozen, [usage.path for usage in plan.usages]))
     if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:

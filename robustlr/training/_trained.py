@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 from robustlr._tree import PyTree
+from robustlr.data._pictures import recipe
 from robustlr.models._zoo import pretrained_input_shape
-from robustlr.training import _network, _storage
+from robustlr.training import _network, _safetensors, _storage
 from robustlr.training._folder import RunFolder
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import initialize
@@ -26,12 +27,14 @@ class Trained:
         params: The compact parameters.
         classes: The name of each logit.
         input_shape: The shape of one example.
+        preprocessing: How `predict` turns a picture or a table's row into an input. None if it takes only arrays.
     """
 
     apply_fn: Callable[[PyTree, jax.Array], jax.Array]
     params: PyTree
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]
+    preprocessing: dict[str, Any] | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.apply_fn(self.params, x)
@@ -48,20 +51,19 @@ def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTr
 
 
 def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Trained:
-    """The model of a finished run. It needs neither the data nor the pretrained weights.
+    """The model of a finished run, or of its export's safetensors. It needs neither data nor pretrained weights.
 
     A run of `--model package.module:function` imports and calls that function. `rk4_steps` replaces a neural
     ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
     """
-    folder = RunFolder(run)
-    description = folder.read_json("run.json")
-    if (adapter := folder.path / "adapter").exists():
-        raise ValueError(f"{str(run)!r} holds a text model. Use robustlr.models.load_adapter({str(adapter)!r}).")
-    if description is None or not folder.model.exists():
-        raise ValueError(f"{str(run)!r} is not a finished run. Run the command that made it to the end.")
-    config, facts = description["config"], description["data"]
-    solver = _network.solver_options(config) if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}
-    network, params, state = rebuild(folder, description, solver)
+    solver, path = None if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}, Path(run).expanduser()
+    if (file := path / "model.safetensors").is_file() or (file := path).is_file():
+        description, arrays = _safetensors.read(file)
+        network = _network_of(description, solver)
+        params, state = _safetensors.fill(network, tuple(description["data"]["input_shape"]), arrays)
+    else:
+        description, network, params, state = open_run(run, solver)
+    facts = description["data"]
     infer, shape = factored(network.infer), tuple(facts["input_shape"])
 
     @jax.jit
@@ -73,26 +75,44 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
             )
         return infer(params, state, x)
 
-    return Trained(apply_fn, params, tuple(facts["classes"]), shape)
+    return Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts))
 
 
-def rebuild(
-    folder: RunFolder, description: dict[str, Any], solver: dict[str, Any]
-) -> tuple[_network.Network, PyTree, PyTree]:
-    """A finished run's network with random weights, and its stored parameters and state."""
-    checkpoint, key = _storage.read(folder.model), jax.random.key(0)
-    name, config, facts = description["architecture"], description["config"], description["data"]
-    shape = tuple(facts["input_shape"])
-    built_for = shape if name == config["model"] else pretrained_input_shape(name, shape)
-    network = _network.build(key, name, built_for, len(facts["classes"]), solver=solver, width=config.get("width"))
+def open_run(
+    run: str | os.PathLike[str], solver: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], _network.Network, PyTree, PyTree]:
+    """A finished run's run.json, its network with random weights, and its stored parameters and state."""
+    folder = RunFolder(run)
+    description = folder.read_json("run.json")
+    if (adapter := folder.path / "adapter").exists():
+        raise ValueError(f"{str(run)!r} holds a text model. Use robustlr.models.load_adapter({str(adapter)!r}).")
+    if description is None or not folder.model.exists():
+        raise ValueError(f"{str(run)!r} is not a finished run. Run the command that made it to the end.")
+    checkpoint, network = _storage.read(folder.model), _network_of(description, solver)
 
     def template() -> PyTree:
         if not checkpoint.layouts:
             return network.params
-        model = network.infer, network.params, network.state, jax.ShapeDtypeStruct((1, *shape), "float32")
-        return initialize(
-            key, *model, rank=lambda _: 1, where=lambda layer: f"params/{layer.path}" in checkpoint.layouts
-        )
+        example = jax.ShapeDtypeStruct((1, *description["data"]["input_shape"]), "float32")
+        model = jax.random.key(0), network.infer, network.params, network.state, example
+        return initialize(*model, rank=lambda _: 1, where=lambda layer: f"params/{layer.path}" in checkpoint.layouts)
 
     stored = _storage.fill({"params": jax.eval_shape(template), "state": network.state}, checkpoint)
-    return network, stored["params"], stored["state"]
+    return description, network, stored["params"], stored["state"]
+
+
+def preprocessing_of(facts: dict[str, Any]) -> dict[str, Any] | None:
+    """A model that was trained on arrays of pixels takes picture files too."""
+    shape = facts["input_shape"]
+    pixels = facts["bounds"] and len(shape) == 3 and shape[-1] in (1, 3)
+    return facts.get("preprocessing") or (recipe(*shape) if pixels else None)
+
+
+def _network_of(description: dict[str, Any], solver: dict[str, Any] | None) -> _network.Network:
+    name, config, facts = description["architecture"], description["config"], description["data"]
+    shape = tuple(facts["input_shape"])
+    shape = shape if name == config["model"] else pretrained_input_shape(name, shape)
+    solver = _network.solver_options(config) if solver is None else solver
+    return _network.build(
+        jax.random.key(0), name, shape, len(facts["classes"]), solver=solver, width=config.get("width")
+    )

@@ -2,6 +2,7 @@
 
 import decimal
 import math
+import re
 from typing import Any
 
 NORM_NAMES = {"linf": "Linf", "l2": "L2"}
@@ -53,6 +54,9 @@ def summary(report: dict[str, Any]) -> str:
         f"Parameters     {size['parameters']:,} of {size['dense_parameters']:,} ({size['rate']:.1%} removed)",
         f"Multiply-adds  {size['multiply_adds']:,} of {size['dense_multiply_adds']:,}",
     ]
+    if classes := weakest_first(report):
+        figures = ", ".join(f"{row['class']} {row['accuracy']:.0%}" for row in classes[:5] if row["examples"])
+        lines.insert(1, f"{'Worst classes' if len(classes) > 5 else 'By class':15}{figures}")
     if rows := [row for row in report["robust_accuracy"] if row["attack"] == "pgd" and row["eps"]]:
         figures = ", ".join(f"{row['accuracy']:.1%} at {radius(row['eps'])}" for row in rows)
         lines.append(
@@ -63,6 +67,16 @@ def summary(report: dict[str, Any]) -> str:
     if report.get("monitor"):
         lines.append(f"Monitor        {monitor_summary(report['monitor'])} {monitor_advice(report)}".rstrip())
     return "\n".join(lines)
+
+
+def weakest_first(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """The classes by their accuracy. Those without test examples come last."""
+    return sorted(report.get("class_accuracy", ()), key=lambda row: row["accuracy"] if row["examples"] else 2)
+
+
+def csv_cell(text: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return re.sub(r"^(?=[=+@]|-\D)", "'", text)
 
 
 def budget(epsilon: float) -> str:

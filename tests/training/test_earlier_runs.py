@@ -4,14 +4,17 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy.special import softmax
+from scipy.stats import entropy
 
 import robustlr
 from robustlr import data, training
 from robustlr._tree import named_leaves
 from robustlr.training import Config
+from robustlr.training._distillation import Distillation
 from robustlr.training._folder import RunFolder
 from robustlr.training._plan import make_plan
-from tests.helpers import assert_close
+from tests.helpers import assert_close, normal
 
 MODELS = "tests.training.user_models"
 BRIEF = Config(epochs=1, batch_size=128, learning_rate=0.01, attack_examples=0)
@@ -61,7 +64,7 @@ def test_adversarial_training_of_the_head_alone_leaves_the_rest_bit_for_bit(sour
     assert report["compression"] == RunFolder(source).read_json("report.json")["compression"]
 
     assert train(tmp_path / "run", warm_start=source, **options) == report  # The earlier run may move.
-    with pytest.raises(ValueError, match=r"its --warm-start was .*start, and it now starts from other weights"):
+    with pytest.raises(ValueError, match=r"its --warm-start was .*start, with other weights"):
         train(tmp_path / "run", warm_start=shutil.copytree(tmp_path / "run", tmp_path / "other"), **options)
 
 
@@ -98,6 +101,8 @@ def test_every_kind_of_step_holds_frozen_layers_still(options, tmp_path):
         ({"train_only": "("}, r"--train-only takes regular expressions, got '\('"),
         ({"freeze": "."}, "leaves nothing to train"),
         ({"freeze": "conv", "train_only": "head"}, "not both"),
+        ({"teacher": "nowhere"}, "--teacher must be a finished run"),
+        ({"temperature": 4}, "--temperature needs --teacher"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(source, tmp_path, options, message):
@@ -111,3 +116,26 @@ def test_data_that_the_earlier_model_does_not_fit_is_refused(source, tmp_path, s
     np.savez(tmp_path / "other.npz", x=np.random.default_rng(0).random((60, *shape)), y=np.arange(60) % classes)
     with pytest.raises(ValueError, match=f"was trained on .*{message}.*Give that run's --data, which was digits"):
         plan(warm_start=source, data=tmp_path / "other.npz")
+
+
+def test_the_distillation_loss_has_its_closed_form():
+    student, teacher, y = normal(4, 3), normal(4, 3, seed=1), np.array([0, 2, 1, 1])
+    distillation = Distillation(None, None, lambda params, state, x: teacher, share=0.3, temperature=2.0)
+    p, q = softmax(teacher / 2, -1), softmax(student / 2, -1)
+    expected = -0.7 * np.log(softmax(student, -1)[range(4), y]) + 0.3 * 4 * entropy(p, q, axis=-1)
+    assert_close(distillation.loss(student, distillation.targets(None, y)), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"adversarial": "rs-fgsm", "penalty": "elle-a", "eps": 0.02}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_a_student_learns_from_its_teacher_alone_when_the_labels_are_wrong(source, tmp_path, options):
+    digits = data.load("digits")
+    parts = {"x_train": digits.train.x, "y_train": (digits.train.y + 1) % 10}
+    np.savez(tmp_path / "wrong.npz", **parts, x_test=digits.test.x, y_test=digits.test.y)
+    options = options | {"monitor_examples": 0} if options else {}
+    options |= {"model": "ode-mlp", "solver": "euler", "method": "dense", "epochs": 6, "data": tmp_path / "wrong.npz"}
+    report = train(tmp_path / "run", teacher=source, teacher_share=1, **options)
+    assert report["clean_accuracy"] > 0.7 * RunFolder(source).read_json("report.json")["clean_accuracy"] > 0.3

@@ -72,3 +72,19 @@ def normalized(key, input_shape, num_classes):
     rngs, flat = nnx.Rngs(key), lambda x: x.reshape(len(x), -1)
     first = nnx.Conv(1, 8, (3, 3), 2, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu, flat
     return nnx.Sequential(*first, nnx.Linear(128, 32, rngs=rngs), nnx.relu, nnx.Linear(32, num_classes, rngs=rngs))
+
+
+class Pooled(nn.Module):
+    """It pads, pools in both ways, and needs its batch's size."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.max_pool(nn.Conv(8, (3, 3))(jnp.pad(x, [(0, 0), (1, 0), (0, 2), (0, 0)])), (3, 3), (2, 2), "SAME")
+        x = nn.avg_pool(nn.relu(nn.Conv(16, (3, 3))(x)), (2, 2), (2, 2), "SAME")
+        return nn.Dense(self.classes)(x.reshape(len(x), -1))
+
+
+def pooled(key, input_shape, num_classes):
+    return Pooled(num_classes)

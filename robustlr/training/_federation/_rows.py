@@ -12,8 +12,9 @@ import numpy as np
 
 from robustlr import federated
 from robustlr.data._dataset import Split, hold_out
-from robustlr.data._npz import parts_named
+from robustlr.data._load import exists
 from robustlr.data._pool import Pool, array_pool, table_files
+from robustlr.data._source import parts_named
 from robustlr.data._text import Columns, text_pool
 from robustlr.training._federation._config import TEXT_ONLY
 from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
@@ -120,8 +121,8 @@ def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) 
 
 def _pool(config: Any) -> Pool:
     for source in config.data:
-        if source != "digits" and not os.path.exists(os.path.expanduser(source)):
-            raise ValueError(f"--data must be 'digits', a file or a folder; {source!r} does not exist.")
+        if not exists(source):
+            raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
         if len(config.data) > 1 and os.path.isfile(source) and parts_named(Path(Path(source).name)) - {"train"}:
             raise ValueError(
                 f"Several --data are one client each, but {source!r} is named like held-out rows. Put it in one "

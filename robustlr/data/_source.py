@@ -1,0 +1,82 @@
+"""What every reader takes and gives, and how the names of files tell their split."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PARTS = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "dev": "dev",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The options of `load` that some readers take."""
+
+    image_size: int | None = None
+    stream: bool | None = None
+    label: str | None = None
+    ignore: tuple[str, ...] | None = None
+    decimal: str | None = None
+
+    def check_only(self, what: str, *taken: str) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if value is not None and name not in taken:
+                raise ValueError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
+
+
+class Shard(NamedTuple):
+    """Some inputs and labels.
+
+    Attributes:
+        x: An array, or a `Stream`.
+        origin: Where they are, for messages.
+        preprocessing, notes: As in `Dataset`.
+    """
+
+    part: str | None
+    x: Any
+    y: np.ndarray
+    origin: str
+    classes: np.ndarray | None
+    preprocessing: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+
+
+def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:
+    """A folder's files in their natural order, each with the parts that its name tells."""
+    folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in PARTS)]
+    files = [f for folder in folders for f in folder.iterdir() if wanted(f) and f.name[0] != "."]
+    files.sort(key=lambda f: natural(f.relative_to(path).as_posix()))
+    return [(file, parts_named(file.relative_to(path))) for file in files]
+
+
+def natural(name: str) -> str:
+    """A key that sorts 2 before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+
+
+def parts_named(relative: Path) -> set[str]:
+    words = re.findall(r"[a-z]+", relative.as_posix().lower())
+    return {PARTS[word] for word in words if word in PARTS}
+
+
+def one_part(path: Path, parts: set[str]) -> str | None:
+    if len(parts) > 1:
+        raise ValueError(f"The name {str(path)!r} must tell one split, got {' and '.join(sorted(parts))}. Rename it.")
+    return min(parts, default=None)
+
+
+def some(names: list[Any], most: int = 4) -> str:
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,39 @@
+"""The training batches. Their order follows from the seed and the step's number alone, so a run resumes exactly."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from robustlr.data._dataset import Split
+from robustlr.training._plan import Plan
+
+_BATCHES_AHEAD = 4
+
+
+def batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.Array]]]:
+    """Each step's number and examples, from step `first` on. A private step draws its own from all."""
+    train, size, devices, steps = plan.dataset.train, plan.config.batch_size, plan.devices, range(first, plan.steps)
+    if plan.config.epsilon:
+        yield from zip(steps, itertools.repeat(devices.replicate((np.asarray(train.x), train.y))))
+        return
+
+    @functools.lru_cache(2)
+    def order(sweep: int) -> np.ndarray:
+        return np.random.default_rng([plan.config.seed, sweep]).permutation(len(train))
+
+    def read(index: int) -> Split:
+        sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
+        return train.take(order(sweep)[batch * size : (batch + 1) * size])
+
+    if not (plan.dataset.streams and steps):
+        yield from zip(steps, map(devices.divide, map(read, steps)), strict=True)
+        return
+
+    import grain  # Slow to import.
+
+    options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=_BATCHES_AHEAD)
+    ahead = grain.MapDataset.range(first, plan.steps).map(read).to_iter_dataset(options)
+    yield from zip(steps, map(devices.divide, ahead), strict=True)

@@ -1,0 +1,77 @@
+"""A finished model's answers for files."""
+
+import csv
+import dataclasses
+import io
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from robustlr._checks import check_integer
+from robustlr.data._dataset import as_inputs
+from robustlr.data._unlabelled import read_inputs
+from robustlr.training._trained import Trained, load
+from robustlr.training._wording import csv_cell
+
+Path = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """One row for each example.
+
+    Attributes:
+        names: A picture's path, a table's path and line, or an array's path and index.
+        logits: `[examples, classes]`.
+        classes: The name of each logit.
+    """
+
+    names: tuple[str, ...]
+    logits: np.ndarray
+    classes: tuple[str, ...]
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return softmax(self.logits, -1)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Each example's likeliest class."""
+        return tuple(self.classes[index] for index in self.logits.argmax(-1))
+
+
+def predict(model: Path | Trained, files: Path | Sequence[Path], *, batch_size: int = 64) -> Predictions:
+    """Reads `files` as the model's training data was read, and classifies them: `robustlr predict` in Python.
+
+    Args:
+        model: A run folder or an export, or what `load` made of one.
+        files: Pictures or folders of them; tables; or .npz files with the array `x`.
+        batch_size: The examples that are read and classified at once.
+    """
+    check_integer("--batch-size", batch_size)
+    model = model if isinstance(model, Trained) else load(model)
+    entries = read_inputs(
+        [files] if isinstance(files, str | os.PathLike) else files, model.input_shape, model.preprocessing
+    )
+    if not entries:
+        raise ValueError("files must name at least one file, got none.")
+    size, logits = min(batch_size, max(len(x) for _, x in entries)), []
+    for _, x in entries:
+        for start in range(0, len(x), size):
+            batch = as_inputs(x[start : start + size])
+            padded = batch[np.minimum(np.arange(size), len(batch) - 1)]  # So that one program serves.
+            logits.append(np.asarray(model(padded), np.float32)[: len(batch)])
+    return Predictions(tuple(name for names, _ in entries for name in names), np.concatenate(logits), model.classes)
+
+
+def as_csv(predictions: Predictions, top: int) -> str:
+    """Each example's `top` likeliest classes, one a line."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["input", "class", "probability"])
+    for name, row in zip(predictions.names, predictions.probabilities, strict=True):
+        for index in np.argsort(-row, kind="stable")[:top]:
+            writer.writerow([csv_cell(name), csv_cell(predictions.classes[index]), f"{row[index]:.6f}"])
+    return text.getvalue().removesuffix("\n")

@@ -1,0 +1,136 @@
+"""From a user's files to a model's files."""
+
+import csv
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors
+
+from robustlr import data, training
+from robustlr.cli import main
+from robustlr.training import _export
+from robustlr.training._config import PHOTO_MODEL, default_model
+from tests.helpers import ROOT, assert_close
+from tests.pictures import CLASSES, drawn, write_folder
+
+SMALL = {"model": "tests.training.user_models:small", "image_size": 8, "rank": 4, "epochs": 3, "batch_size": 8}
+SMALL |= {"learning_rate": 0.02, "attack_examples": 0}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("deploy")
+    write_folder(root / "photos" / "train", range(60))
+    write_folder(root / "photos" / "test", (60, 61, 63))
+    report = training.train(training.Config(data=root / "photos", **SMALL), root / "run", progress=False)
+    return root, report
+
+
+def test_the_report_has_the_accuracy_of_each_class(photos):
+    root, report = photos
+    assert report["class_accuracy"] == [
+        {"class": "bus", "accuracy": 1.0, "examples": 2},
+        {"class": "car", "accuracy": 1.0, "examples": 1},
+        {"class": "train", "accuracy": None, "examples": 0},
+    ]
+    assert "Accuracy by class" in (root / "run" / "report.html").read_text()
+
+
+def test_photos_get_a_pretrained_model_and_thumbnails_do_not(photos):
+    models = [default_model(data.load(photos[0] / "photos", image_size=side)) for side in (64, 32)]
+    assert models == [PHOTO_MODEL, "cnn"]
+
+
+@pytest.mark.cpu
+def test_a_streamed_run_that_meets_a_damaged_file_resumes_to_the_weights_of_one_in_memory(
+    photos, tmp_path, monkeypatch
+):
+    source = shutil.copytree(photos[0] / "photos", tmp_path / "photos")
+    config = training.Config(data=source, stream=True, **SMALL)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "robustlr.training._progress.Progress.epoch", lambda *_: (source / "train/car/4.png").write_text("")
+        )
+        with pytest.raises(ValueError, match="Cannot read .*car/4.png"):
+            training.train(config, tmp_path / "run", progress=False)
+    shutil.copy(photos[0] / "photos/train/car/4.png", source / "train/car")
+    training.train(config, tmp_path / "run", progress=False)
+    assert_close(training.load(tmp_path / "run").params, training.load(photos[0] / "run").params, 0)
+
+
+def test_predict_reads_pictures_folders_and_arrays_as_training_did(photos, tmp_path, capsys):
+    root, test = photos[0], data.load(photos[0] / "photos", image_size=8).test
+    np.savez(tmp_path / "more.npz", x=test.x.transpose(0, 3, 1, 2))
+    files = [root / "photos/test/bus", root / "photos/test/car/61.png", tmp_path / "more.npz"]
+    found = training.predict(root / "run", files, batch_size=2)
+    assert_close(found.logits, np.tile(training.load(root / "run")(test.inputs()), (2, 1)))
+    assert found.labels == 2 * ("bus", "bus", "car") and found.names[3] == f"{tmp_path}/more.npz:0"
+
+    assert main(["predict", str(root / "run"), str(files[1]), "--top", "5"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert rows[0]["class"] == "car" and sum(float(row["probability"]) for row in rows) == pytest.approx(1, abs=1e-5)
+
+
+def test_exports_agree_with_the_run_at_any_batch_size_and_describe_themselves(photos, tmp_path):
+    run = photos[0] / "run"
+    assert main(["export", str(run), "--format", "safetensors", "stablehlo", "--out", "out"]) == 0
+    model, stored = training.load(run), training.load("out")
+    compiled = jax.export.deserialize(bytearray((tmp_path / "out/model.stablehlo").read_bytes()))
+    for count in (1, 7):
+        x = np.stack([drawn(number, 8, 8) for number in range(count)]) / np.float32(255)
+        assert_close([stored(x), compiled.call(x)], 2 * [model(x)])
+    card = json.loads((tmp_path / "out/model.json").read_text())
+    with safetensors.safe_open("out/model.safetensors", "numpy") as file:
+        assert json.loads(file.metadata()["robustlr"]) == card
+    assert (stored.classes, stored.preprocessing) == (CLASSES, model.preprocessing) and "photos" not in str(card)
+    assert card["parameters"] <= photos[1]["compression"]["parameters"]
+
+
+def test_a_wrong_conversion_is_not_written(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(_export, "_to_stablehlo", lambda traced: (b"", lambda x: np.zeros((3, 3))))
+    with pytest.raises(ValueError, match="As stablehlo, this model's logits would be off"):
+        training.export(photos[0] / "run", tmp_path / "out", formats=["safetensors", "stablehlo"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_export_of_the_first_format_still_loads(tmp_path):
+    stored = training.load(ROOT / "tests/stored/export-1")
+    assert training.predict(stored, write_folder(tmp_path, range(3))).labels == CLASSES
+
+
+def test_a_table_s_model_takes_rows_without_labels_in_any_order_of_columns(tmp_path, capsys):
+    rows = "".join(f"{n % 7},5;{'ab'[n % 2]};{('=no', 'yes')[n % 2]}\n" for n in range(80))
+    (tmp_path / "rows.csv").write_text(f"Size;Kind;Sold\n{rows}")
+    options = "--label sold --model ode-mlp --solver euler --method dense --epochs 5 --learning-rate 0.02"
+    assert main(f"train --data rows.csv {options} --attack-examples 0 --out run".split()) == 0
+    said = capsys.readouterr()
+    assert "The target is the column sold" in said.err and "By class       =no 100%, yes 100%" in said.out
+
+    (tmp_path / "new.csv").write_text("kind,note,size\nB,x,2.5\na,y,3\n")
+    assert main(["predict", "run", "new.csv"]) == 0
+    answers = [row[:2] for row in csv.reader(capsys.readouterr().out.splitlines()[1:])]
+    assert answers == [["new.csv:2", "yes"], ["new.csv:3", "'=no"]]
+    (tmp_path / "new.csv").write_text("kind,size\nc,1\n")
+    assert main(["predict", "run", "new.csv"]) == 2 and "line 2: kind is new, got 'c'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("predict RUN absent.png", "'absent.png' does not exist"),
+        ("predict RUN model.json", "Cannot read 'model.json': it is no picture"),
+        ("predict RUN rows.csv", "was not trained on one"),
+        ("predict model.json rows.csv", "no file of `robustlr export`"),
+        ("predict RUN rows.csv --top 0", "--top must be"),
+        ("export absent", "not a finished run"),
+        ("export RUN --out .", "'model.json' exists, and is no export of this model"),
+    ],
+)
+def test_a_mistake_gets_one_line(photos, tmp_path, capsys, command, message):
+    (tmp_path / "model.json").write_text("{}")
+    (tmp_path / "rows.csv").write_text("a\n1\n")
+    assert main([str(photos[0] / "run") if word == "RUN" else word for word in command.split()]) == 2
+    assert message in capsys.readouterr().err and (tmp_path / "model.json").read_text() == "{}"

@@ -1,0 +1,84 @@
+"""Small pictures, in folders and in prepared TFDS data sets."""
+
+import struct
+
+import numpy as np
+from PIL import Image
+
+CLASSES = "bus", "car", "train"
+
+
+def drawn(number, height=12, width=16):
+    """Smooth, without symmetry, and brightest in the channel of its class."""
+    rows, columns = np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij")
+    levels = np.random.default_rng(number).uniform(0, 40, 3) + 110 * (np.arange(3) == number % 3)
+    return np.rint(levels + (70 * rows + 30 * columns)[..., None]).astype(np.uint8)
+
+
+def write_folder(root, numbers=range(30), **size):
+    for number in numbers:
+        (folder := root / CLASSES[number % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(drawn(number, **size)).save(folder / f"{number}.png")
+    return root
+
+
+def prepare_tfds(root, file_format="array_record"):
+    """The data set `vehicles`, whose test split has no labels. It gives the version's folder."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+
+    with tfds.core.registered.skip_registration():
+
+        class Vehicles(tfds.core.GeneratorBasedBuilder):
+            VERSION = tfds.core.Version("1.0.0")
+
+            def _info(self):
+                features = {
+                    "photo": tfds.features.Image(),
+                    "kind": tfds.features.ClassLabel(names=CLASSES),
+                    "parity": tfds.features.ClassLabel(num_classes=2),
+                }
+                return self.dataset_info_from_configs(
+                    features=tfds.features.FeaturesDict(features),
+                    supervised_keys=("photo", "kind"),
+                    disable_shuffling=True,
+                )
+
+            def _split_generators(self, dl_manager):
+                spans = {"train": range(30), "validation": range(30, 39), "test": range(39, 42)}
+                return {split: self._generate_examples(numbers, split) for split, numbers in spans.items()}
+
+            def _generate_examples(self, numbers, split):
+                for n in numbers:
+                    kind, parity = (-1, -1) if split == "test" else (n % 3, n % 2)
+                    yield n, {"photo": Image.fromarray(drawn(n)), "kind": kind, "parity": parity}
+
+    builder = Vehicles(data_dir=root, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    if file_format == "tfrecord":
+        _as_tfrecords(builder.data_path)
+    return builder.data_path
+
+
+def _as_tfrecords(folder):
+    """TFDS writes these only through TensorFlow, so TensorBoard's writer of the same framing does."""
+    from array_record.python.array_record_data_source import ArrayRecordDataSource
+    from tensorboardX.record_writer import RecordWriter
+
+    for path in list(folder.glob("*.array_record-*")):
+        records, writer = (
+            ArrayRecordDataSource([str(path)]),
+            RecordWriter(str(path).replace(".array_record-", ".tfrecord-")),
+        )
+        for number in range(len(records)):
+            writer.write(records[number])
+        writer.close()
+        path.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace('"array_record"', '"tfrecord"'))
+
+
+def idx(array):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
