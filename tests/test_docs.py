@@ -14,6 +14,7 @@ from robustlr.training._options import flag
 from tests.helpers import ROOT
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+OF_THE_JOB = "tensorboard", "distributed", "coordinator", "processes", "process_id"
 CONFIGS = {"train": training.Config, "federate": training.FederateConfig}
 
 
@@ -36,7 +37,7 @@ def test_every_command_has_valid_options():
     for line in commands:
         options = vars(parser().parse_args(shlex.split(line, comments=True)))
         if config := CONFIGS.get(options.pop("command")):
-            config(**{name: value for name, value in options.items() if name != "out"})
+            config(**{name: value for name, value in options.items() if name not in ("out", *OF_THE_JOB)})
 
 
 def test_every_flag_and_public_name_is_documented():

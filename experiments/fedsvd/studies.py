@@ -34,7 +34,7 @@ class Study:
 
 
 _MINILM: Options = {"model": "sentence-transformers/all-MiniLM-L6-v2", "epsilon": 6, "clients": 6, "per_round": 3}
-_SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10}
+_SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10, "precision": "bfloat16"}
 _RATES = 0.5, 1.5, 4.5
 
 

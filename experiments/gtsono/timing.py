@@ -24,7 +24,7 @@ def _timer(config: training.Config) -> Iterator[float]:
     plan = make_plan(config)
     step, period = plan.step(), plan.config.refresh_every
     state, key = plan.devices.replicate((plan.first_state(), plan.key("steps")))
-    batch = plan.devices.divide(plan.dataset.train.take(slice(plan.config.batch_size)))
+    batch = next(plan.devices.batches(plan.dataset.train, plan.config.batch_size))[:2]
     while True:
         began = time.perf_counter()
         for index in range(_STEPS):

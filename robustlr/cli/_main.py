@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from robustlr._checks import check_integer
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
 from robustlr.ode._adaptive import out_of_steps
-from robustlr.training import _comparison
+from robustlr.training import _comparison, _hosts
 from robustlr.training._federation._page import summary as federated_summary
 from robustlr.training._predict import as_csv
 from robustlr.training._wording import summary
@@ -23,31 +24,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(argv))
     retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own defaults.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs its defaults, and the errors that it raises.
     logging.getLogger("jax._src.callback").setLevel(logging.CRITICAL)  # It logs the errors that it also raises.
     try:
-        print(_COMMANDS[options.pop("command")](**options))
+        place = {name: options.pop(name) for name in ("coordinator", "processes", "process_id") if name in options}
+        if options.pop("distributed", False) or place:
+            training.join_hosts(**place)
+        result = _COMMANDS[options.pop("command")](**options)
+        if _hosts.is_first():
+            print(result)
     except (ValueError, TypeError, RuntimeError) as error:
         if complaint := out_of_steps(error):
             return _fail(RuntimeError(complaint.replace("max_steps", "--solver-max-steps")), 1)
+        if _hosts.count() > 1 and re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
+            return _fail(error, 1, " Another process has failed. Start them all again to resume.")
         if isinstance(error, RuntimeError):
             raise
         return _fail(error, 2)
-    except (FloatingPointError, OSError) as error:
+    except FloatingPointError as error:
         return _fail(error, 1)
+    except OSError as error:
+        return _fail(error, 1, " Once that is mended, the same command goes on from what is stored.")
     except KeyboardInterrupt:
         print("robustlr: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130
     return 0
 
 
-def _train(out: str, **options: Any) -> str:
-    report = training.train(training.Config(**options), out)
+def _train(out: str, tensorboard: bool = False, **options: Any) -> str:
+    report = training.train(training.Config(**options), out, tensorboard=tensorboard)
     return f"{summary(report)}\nReport         {os.path.join(out, 'report.html')}"
 
 
-def _federate(out: str, **options: Any) -> str:
-    report = training.federate(training.FederateConfig(**options), out)
+def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
+    report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
     lines = [federated_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
     adapter = os.path.join(out, "adapter")
     return "\n".join(lines + [f"PEFT adapter   {adapter}"] * os.path.isdir(os.path.expanduser(adapter)))
@@ -86,8 +96,8 @@ _COMMANDS: dict[str, Callable[..., str]] = {
 }
 
 
-def _fail(error: Exception, status: int) -> int:
+def _fail(error: Exception, status: int, remedy: str = "") -> int:
     if os.environ.get("ROBUSTLR_TRACEBACK"):
         raise error
-    print(f"robustlr: error: {' '.join(str(error).split())}", file=sys.stderr)
+    print(f"robustlr: error: {' '.join(str(error).split())}{remedy}", file=sys.stderr)
     return status

@@ -14,7 +14,7 @@ from robustlr.data._idx import is_idx, read_idx
 from robustlr.data._npz import is_npz, read_shards
 from robustlr.data._numbers import MARKS
 from robustlr.data._pictures import LARGEST_SIDE
-from robustlr.data._source import Reading, Shard, data_files
+from robustlr.data._source import Reading, Shard, check_is_local, data_files
 from robustlr.data._stream import concatenate
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
@@ -99,6 +99,7 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
         return [Shard(None, digits.images / 16, digits.target, "digits", None)]
     if isinstance(source, str) and source.startswith(PREFIX):
         return read_tfds(source.removeprefix(PREFIX), reading)
+    check_is_local(source)
     if not exists(source):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} does not exist.")
     path = Path(source).expanduser()

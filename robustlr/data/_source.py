@@ -62,6 +62,11 @@ def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, s
     return [(file, parts_named(file.relative_to(path))) for file in files]
 
 
+def check_is_local(path: object) -> None:
+    if re.match(r"\w{2,}://", str(path)):
+        raise ValueError(f"{str(path)!r} is an address, and must be a path. Mount the bucket, as with gcsfuse.")
+
+
 def natural(name: str) -> str:
     """A key that sorts 2 before 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

@@ -58,7 +58,10 @@ class TextModel:
 
     def apply(self, params: PyTree, tokens: Tokens, key: jax.Array | None = None) -> jax.Array:
         """The outputs, for plain or structured `params`. With a key, the model's own dropout is on."""
-        return factored(lambda params: nnx.merge(self.graphdef, params, copy=True)(tokens, key))(params)
+        return factored(self._apply_dense)(params, tokens, key)
+
+    def _apply_dense(self, params: PyTree, tokens: Tokens, key: jax.Array | None) -> jax.Array:
+        return nnx.merge(self.graphdef, params, copy=True)(tokens, key)
 
     def hidden_states(self, params: PyTree, tokens: Tokens) -> jax.Array:
         """The backbone's last states, `[texts, tokens, width]`."""

@@ -6,6 +6,7 @@ from robustlr.training._evaluate_runs import evaluate_runs
 from robustlr.training._export import export
 from robustlr.training._federation._config import FederateConfig
 from robustlr.training._federation._federate import federate
+from robustlr.training._hosts import join_hosts
 from robustlr.training._predict import Predictions, predict
 from robustlr.training._storage import restore, save
 from robustlr.training._train import train
@@ -20,6 +21,7 @@ __all__ = [
     "evaluate_runs",
     "export",
     "federate",
+    "join_hosts",
     "load",
     "predict",
     "restore",

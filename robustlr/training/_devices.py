@@ -1,35 +1,56 @@
-"""Data parallelism: weights on every local device, and batches divided among them."""
+"""Data parallelism: weights on every device, and batches divided among them."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from robustlr.data._dataset import Split
+from robustlr.training import _hosts
+from robustlr.training._storage import is_key
 
 
 class Devices:
-    def __init__(self) -> None:
-        devices = jax.local_devices()
+    """Those of all hosts, or with `local` of this one."""
+
+    def __init__(self, *, local: bool = False) -> None:
+        devices = jax.local_devices() if local else sorted(jax.devices(), key=lambda device: device.process_index)
         # Auto axes let XLA gather what QR and SVD need, and reduce BatchNorm statistics over all devices.
         mesh = jax.sharding.Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
         self.count, self.platform = len(devices), devices[0].platform
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.divided = NamedSharding(mesh, PartitionSpec("data"))
+        self._one_host = self.replicated.is_fully_addressable
 
     def replicate(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.replicated)
+        """Arrays that each host has made for itself take the first host's values, as theirs may differ by rounding."""
+        return jax.device_put(tree, self.replicated) if self._one_host else jax.tree.map(self._everywhere, tree)
 
     def spread(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.divided)
+        """One batch, from each host's own rows."""
+        if self._one_host:
+            return jax.device_put(tree, self.divided)
+        return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(self.divided, rows), tree)
 
-    def divide(self, split: Split) -> tuple[jax.Array, jax.Array]:
-        return self.spread((split.x, split.y))
+    def read(self, split: Split, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """This host's inputs and labels of a batch."""
+        own = split.take(index if self._one_host else _hosts.own_share(index))
+        return own.x, own.y
 
     def batches(self, split: Split, size: int) -> Iterator[tuple[jax.Array, jax.Array, int]]:
         """Inputs, labels and how many of them are real: the last batch is padded, so that one shape serves."""
         for start in range(0, len(split), size):
             index = np.minimum(np.arange(start, start + size), len(split) - 1)
-            yield *self.divide(split.take(index)), min(size, len(split) - start)
+            yield *self.spread(self.read(split, index)), min(size, len(split) - start)
+
+    def _everywhere(self, leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            return jax.device_put(leaf, self.replicated)
+        if is_key(leaf):
+            return jax.random.wrap_key_data(self._everywhere(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        own = np.asarray(leaf)
+        value = np.asarray(multihost_utils.broadcast_one_to_all(own), own.dtype)
+        return jax.make_array_from_callback(value.shape, self.replicated, lambda index: value[index])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import os
 import re
@@ -22,6 +23,7 @@ from robustlr.attacks._ensemble import EnsembleResult, adaptations, assemble
 from robustlr.attacks._losses import check_labels
 from robustlr.attacks._problem import ApplyFn, AttackResult, infer
 from robustlr.attacks._threat import Bounds, check_threat
+from robustlr.training import _hosts
 from robustlr.training._batches import Batches, Function, Setting, as_stages
 from robustlr.training._devices import Devices
 from robustlr.training._digest import digest
@@ -52,7 +54,7 @@ def evaluate(
     folder: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> EnsembleResult:
-    """Runs AutoAttack, or other attacks in series, over a data set on all local devices.
+    """Runs AutoAttack, or other attacks in series, over a data set on all devices of all hosts.
 
     The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size; only
     a stochastic model's own noise is drawn by the batch. It holds NumPy arrays. Calling again with the same
@@ -63,7 +65,7 @@ def evaluate(
             `attacks.autoattack`. `x` may be a memory map.
         ensemble: As in `attacks.autoattack`. A list may also hold functions with the attacks' calling convention,
             such as `functools.partial(attacks.pgd, steps=50)`. Their points are projected on the ball and the box.
-        batch_size: Examples under attack at once, over all devices and cores. By default, what suits them.
+        batch_size: Examples under attack at once, over a host's devices and cores. By default, what suits them.
         folder: Where to save progress every few seconds. The same call again resumes from it, or returns the
             finished result. Another call is refused: `apply_fn` is known by its logits and gradients near two
             inputs, and a function in `ensemble` by its source and bound arguments.
@@ -72,9 +74,9 @@ def evaluate(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params, x, y, eps))):
         raise TypeError("evaluate cannot be traced. Inside jit, use robustlr.attacks.autoattack.")
     label, searches = assemble(as_stages(ensemble), image_shape, channels_first, stochastic)
-    x, y, devices = np.asarray(x), np.asarray(y), Devices()
+    x, y, devices = np.asarray(x), np.asarray(y), Devices(local=True)
     check_threat(x, norm, eps, bounds)
-    size, lanes = _layout(batch_size, x, devices)
+    size, lanes = json.loads(_hosts.from_first(json.dumps(_layout(batch_size, x, devices)).encode()))
     setting = Setting.of(key, apply_fn, params, eps, bounds, norm=norm, stochastic=stochastic)
     setting, classes = _traced(setting, jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x.dtype, "float32")))
     check_labels(y, len(x), classes)
@@ -107,7 +109,7 @@ class _Driver:
         progress: Progress,
     ) -> None:
         self._batches, self._board, self._searches, self._classes = batches, board, searches, classes
-        self._save, self._progress, self._width = save, progress, batches.size * batches.lanes
+        self._save, self._progress, self._width = save, progress, batches.size * batches.lanes * _hosts.count()
 
     def finish(self) -> None:
         board = self._board
@@ -143,10 +145,11 @@ class _Driver:
         """Yields after each batch."""
         board, runs, saved = self._board, search.runs(self._classes), time.monotonic()
         while len((batch := board.next_batch(self._width, runs, search.chained))[0]):
-            attempt = self._batches.attempt(search, *batch, board.carried)
+            own = self._batches.attempt(search, _hosts.own_share(batch[0]), _hosts.own_share(batch[1]), board.carried)
+            attempt = _hosts.gathered(own, len(batch[0]))
             for index, run, *outcome in zip(batch[0].tolist(), batch[1], *attempt, strict=True):
                 board.record(index, *outcome, carry=search.chained and run + 1 < runs)  # type: ignore[misc]
-            if time.monotonic() - saved >= SAVE_SECONDS:
+            if _hosts.anywhere(time.monotonic() - saved >= SAVE_SECONDS):
                 self._save()
                 saved = time.monotonic()
             yield
@@ -221,6 +224,11 @@ def _saving(
     setting, path = batches.setting, Path(folder).expanduser()
     identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
     record = Record(path, identity, *batches.signature(), batches.devices.platform)
+
+    def save() -> None:
+        _hosts.on_first(functools.partial(record.save, board))
+        board.unsaved.clear()
+
     with locked(path, "folder"):
         record.restore(board)
-        yield functools.partial(record.save, board)
+        yield save

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from robustlr.data._dataset import Split
 from robustlr.training._plan import Plan
 
 _BATCHES_AHEAD = 4
@@ -24,16 +23,16 @@ def batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.
     def order(sweep: int) -> np.ndarray:
         return np.random.default_rng([plan.config.seed, sweep]).permutation(len(train))
 
-    def read(index: int) -> Split:
+    def read(index: int) -> tuple[np.ndarray, np.ndarray]:
         sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
-        return train.take(order(sweep)[batch * size : (batch + 1) * size])
+        return devices.read(train, order(sweep)[batch * size : (batch + 1) * size])
 
     if not (plan.dataset.streams and steps):
-        yield from zip(steps, map(devices.divide, map(read, steps)), strict=True)
+        yield from zip(steps, map(devices.spread, map(read, steps)), strict=True)
         return
 
     import grain  # Slow to import.
 
     options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=_BATCHES_AHEAD)
     ahead = grain.MapDataset.range(first, plan.steps).map(read).to_iter_dataset(options)
-    yield from zip(steps, map(devices.divide, ahead), strict=True)
+    yield from zip(steps, map(devices.spread, ahead), strict=True)

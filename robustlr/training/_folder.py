@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -12,8 +13,10 @@ from typing import Any
 import filelock
 
 from robustlr._tree import PyTree
-from robustlr.training import _storage
+from robustlr.data._source import check_is_local
+from robustlr.training import _hosts, _storage
 from robustlr.training._options import EARLIER_RUNS, flag
+from robustlr.training._tensorboard import TensorBoard
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
@@ -22,37 +25,50 @@ _LOCK = ".lock"
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    def write() -> None:
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise OSError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
+        partial.replace(path)
+
+    _hosts.on_first(write)
 
 
 @contextlib.contextmanager
 def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
-    """Creates the folder that `option` names, and keeps other processes out until this one ends, however it ends."""
-    lock = filelock.FileLock(path / _LOCK, blocking=wait)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise ValueError(f"Another process is working in {str(path)!r}. Wait, or choose another {option}.") from None
-    except OSError as error:
-        raise ValueError(f"{option} {str(path)!r} cannot be written: {error.strerror}.") from None
-    try:
+    """Creates the folder that `option` names, and keeps other jobs out until this one ends, however it ends."""
+
+    def acquire() -> None:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path / _LOCK, blocking=wait))
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another process is working in {str(path)!r}. Wait, or choose another {option}."
+            ) from None
+        except OSError as error:
+            raise ValueError(f"{option} {str(path)!r} cannot be written: {error.strerror}.") from None
+
+    with contextlib.ExitStack() as stack:
+        _hosts.on_first(acquire)
+        _hosts.check_shared(path, option)
         yield
-    finally:
-        lock.release()
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str], command: str = "train") -> None:
+    def __init__(self, path: str | os.PathLike[str], command: str = "train", *, tensorboard: bool = False) -> None:
+        check_is_local(path)
         self.path, self._command = Path(path).expanduser(), command
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.best = self.path / "best"
+        self._board = TensorBoard(self.path / "tensorboard") if tensorboard else None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """One of the folder's versioned JSON files, or None if it has not been written."""
@@ -77,6 +93,8 @@ class RunFolder:
     def write_metrics(self, history: list[dict[str, Any]]) -> None:
         rows = (json.dumps({"format_version": FORMAT_VERSION, **row}, allow_nan=False) + "\n" for row in history)
         self.write("metrics.jsonl", "".join(rows))
+        if board := self._board:
+            _hosts.on_first(lambda: board.write(history))
 
     def check_is_ours(self, config: Any, fingerprint: str | None = None, earlier: dict[str, str] | None = None) -> None:
         """Refuses a folder that holds anything but this same run.
@@ -109,8 +127,12 @@ class RunFolder:
         with locked(self.path, "--out", wait=wait):
             unfinished = *self.checkpoints.glob("*-tmp*"), *self.best.glob("*-tmp*")
             for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *unfinished):
-                shutil.rmtree(leftover)
-            yield
+                _hosts.on_first(functools.partial(shutil.rmtree, leftover))
+            try:
+                yield
+            finally:
+                if self._board:
+                    self._board.close()
 
     def save_checkpoint(self, step: int, state: PyTree, history: list[dict[str, Any]]) -> None:
         _storage.save(self.checkpoints / str(step), state, notes={"history": history})
@@ -141,7 +163,8 @@ class RunFolder:
                 damaged.append(path)
                 continue
             for bad in damaged:
-                aside = bad.rename(f"{bad}.damaged-{len(list(self.checkpoints.glob('*.damaged-*')))}")
+                aside = f"{bad}.damaged-{len(list(self.checkpoints.glob('*.damaged-*')))}"
+                _hosts.on_first(functools.partial(bad.rename, aside))
                 say(f"The checkpoint {bad.name} is damaged. It is kept as {aside}.")
             return step, _storage.fill(template(), checkpoint), checkpoint.notes["history"]
         if damaged:
@@ -160,7 +183,7 @@ class RunFolder:
 
 
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.delete-tmp")))
+    _hosts.on_first(lambda: shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.delete-tmp"))))
 
 
 def _spoken(value: Any) -> str:

@@ -12,6 +12,7 @@ import jax
 
 from robustlr.privacy import Account, Ledger
 from robustlr.privacy._gradient import key_from_bytes
+from robustlr.training import _hosts
 from robustlr.training._folder import RunFolder
 
 LEDGER = "ledger.json"
@@ -20,7 +21,7 @@ _SHORTEST_SECRET = 16
 
 
 class Secret:
-    """The source of batches and noise. It lives in this process alone."""
+    """The source of batches and noise. It lives in the memory of the job alone."""
 
     def __init__(self, given: str | bytes | None) -> None:
         given = os.environ.get(SECRET_VARIABLE) if given is None else given
@@ -29,7 +30,7 @@ class Secret:
                 f"The secret, or {SECRET_VARIABLE}, must be text or bytes of at least {_SHORTEST_SECRET} random "
                 "characters. Leave it out to draw one from the operating system."
             )
-        self._bytes = secrets.token_bytes(32) if given is None else os.fsencode(given)
+        self._bytes = _hosts.from_first(secrets.token_bytes(32) if given is None else os.fsencode(given))
 
     def key(self, *labels: Any) -> jax.Array:
         """A key that tells nothing about those of other labels."""

@@ -16,6 +16,7 @@ import numpy as np
 from robustlr import optim
 from robustlr._tree import PyTree
 from robustlr.optim._resize import end_cycle
+from robustlr.training import _hosts
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
 from robustlr.training._feed import batches
 from robustlr.training._folder import KEPT_CHECKPOINTS, RunFolder
@@ -51,7 +52,7 @@ def fit(
     folder.write_metrics(history)
     began = saved = time.monotonic()
 
-    with progress.bar(first, plan.steps) as bar:
+    with progress.bar(first, plan.steps) as bar, _hosts.noticing_termination() as asked:
         for index, examples in batches(plan, first):
             epoch, batch = divmod(index, per_epoch)
             if refits := batch == 0 and epoch and plan.low_rank:
@@ -66,11 +67,13 @@ def fit(
                 state = dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
 
             bar.update()
-            if not ends_epoch and (batch + 1) % _LOOK_EVERY:
+            if not (ends_epoch or (batch + 1) % _LOOK_EVERY == 0 or (asked.is_set() and _hosts.count() == 1)):
                 continue
             tally = jax.device_get(state.tally)
             _check_finite(tally, done, ends_epoch, folder)
-            stores = ends_epoch or (time.monotonic() - saved > CHECKPOINT_SECONDS and not tally.skipped_in_a_row)
+            stops = _hosts.anywhere(asked.is_set())
+            overdue = _hosts.anywhere(time.monotonic() - saved > CHECKPOINT_SECONDS) and not tally.skipped_in_a_row
+            stores = ends_epoch or stops or overdue
             if not guarantee:
                 status = progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state))
                 bar.set_postfix_str(status, refresh=False)
@@ -91,6 +94,9 @@ def fit(
                 folder.save_checkpoint(done, state, history)
                 folder.write_metrics(history)
                 saved = time.monotonic()
+            if stops:
+                progress.say(f"Stopped after step {done}, which is stored. The same command resumes the run.")
+                raise _hosts.terminated()
     return state, history
 
 

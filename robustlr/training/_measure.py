@@ -22,8 +22,8 @@ class Meter:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._infer = factored(plan.network.infer)
-        self._score = jax.jit(self._score_batch)
-        self._attack = jax.jit(self._attack_batch, static_argnames="one_step")
+        self._score = jax.jit(self._score_batch, out_shardings=plan.devices.replicated)
+        self._attack = jax.jit(self._attack_batch, static_argnames="one_step", out_shardings=plan.devices.replicated)
 
     def score(self, params: PyTree, state: PyTree, split: Split) -> tuple[np.ndarray, np.ndarray]:
         """Each example's loss, and whether it is classified correctly."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from robustlr.training import _hosts
 from robustlr.training._wording import budget
 
 _FAILURES = {"overfitted": ", catastrophic overfitting", "collapsed": ", collapsed to one class"}
@@ -16,18 +17,18 @@ class Progress:
     enabled: bool
 
     def say(self, message: str) -> None:
-        if self.enabled:
+        if self.enabled and _hosts.is_first():
             tqdm.write(message, file=sys.stderr)
 
     def bar(self, done: int, total: int, unit: str = "step") -> tqdm:
         """A bar on a terminal; logs get only the line of each epoch."""
-        hidden = None if self.enabled else True
+        hidden = None if self.enabled and _hosts.is_first() else True
         return tqdm(initial=done, total=total, unit=unit, leave=False, dynamic_ncols=True, disable=hidden)
 
     def share_bar(self, total: int) -> tqdm:
         """A bar whose units mean nothing to the user, and whose total may shrink."""
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, about {remaining} left{postfix}"
-        hidden = None if self.enabled else True
+        hidden = None if self.enabled and _hosts.is_first() else True
         return tqdm(total=total, bar_format=layout, smoothing=0.05, leave=False, dynamic_ncols=True, disable=hidden)
 
     def status(self, loss: float | None, ranks: dict[str, list[int]]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,11 +56,16 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         "notes": notes or {},
     }
     numbered = {str(number): array for number, array in enumerate(arrays.values())}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        checkpointer.save(
-            folder, ocp.args.Composite(arrays=ocp.args.StandardSave(numbered), manifest=ocp.args.JsonSave(manifest))
-        )
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            parts = ocp.args.Composite(arrays=ocp.args.StandardSave(numbered), manifest=ocp.args.JsonSave(manifest))
+            checkpointer.save(folder, parts)
+    except (OSError, ValueError) as error:  # TensorStore raises the second, with a page of text.
+        codes = [error.errno] if isinstance(error, OSError) else re.findall(r"os_error_code='(\d+)'", str(error))
+        if not any(codes):
+            raise
+        raise OSError(f"Cannot write {str(path)!r}: {os.strerror(int(codes[0] or 0))}.") from error
 
 
 def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:

@@ -20,9 +20,14 @@ from robustlr.training._wording import NORM_NAMES, radius
 
 
 def train(
-    config: Config, out: str | os.PathLike[str], *, secret: str | bytes | None = None, progress: bool = True
+    config: Config,
+    out: str | os.PathLike[str],
+    *,
+    secret: str | bytes | None = None,
+    progress: bool = True,
+    tensorboard: bool = False,
 ) -> dict[str, Any]:
-    """Trains a model on all local devices, measures it, and writes the run folder: `robustlr train` in Python.
+    """Trains a model on all devices, measures it, and writes the run folder: `robustlr train` in Python.
 
     The same call again resumes an interrupted run, and returns a finished one's report. `load` gives the model.
 
@@ -31,6 +36,7 @@ def train(
         out: The run folder: new, empty, or made by the same options and data.
         secret: With `epsilon`, as in `federate`.
         progress: Whether to show progress on standard error.
+        tensorboard: Whether to log to the folder's `tensorboard` too. It needs the extra of that name.
 
     Returns:
         The contents of report.json.
@@ -41,7 +47,7 @@ def train(
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
-    folder, source = RunFolder(out), Secret(secret) if config.epsilon else None
+    folder, source = RunFolder(out, tensorboard=tensorboard), Secret(secret) if config.epsilon else None
     folder.check_is_ours(config)
     plan = make_plan(config)
     digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))

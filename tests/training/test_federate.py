@@ -37,7 +37,7 @@ def options(root, **changes):
 def test_the_command_learns_privately_and_leaves_an_adapter(root, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ROBUSTLR_SECRET", SECRET)
     command = f"federate --data {root}/reviews --model {root}/bert --epsilon 6 --out {tmp_path} --clients 2 "
-    command += "--concentration 5 --rounds 4 --local-steps 10 --batch-size 500 --max-tokens 16"
+    command += "--concentration 5 --rounds 4 --local-steps 10 --batch-size 500 --max-tokens 16 --precision bfloat16"
     assert main(command.split()) == 0
     assert "for one row. Another run spends more" in (printed := capsys.readouterr().out)
     report, held = json.loads((tmp_path / "report.json").read_text()), reviews(40, seed=1)

@@ -1,6 +1,7 @@
-"""Runs a round's clients side by side, on all local devices."""
+"""Runs a round's clients side by side, on all devices of all hosts."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import optax
 from robustlr import privacy
 from robustlr._tree import PyTree
 from robustlr.federated import Message
+from robustlr.training import _hosts
 from robustlr.training._federation._plan import Plan
 from robustlr.weights._adapters import adapter_dropout
 from robustlr.weights._trainable import Leaves
@@ -52,8 +54,13 @@ class Clients:
             sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
             return jax.device_get(self._step(*self._held[device], *sent))
 
+        own = _hosts.own_share(jobs)
         with ThreadPoolExecutor(self._threads) as pool:
-            return list(pool.map(work, range(len(jobs)), jobs))
+            results = list(pool.map(work, range(len(own)), own))
+        if _hosts.count() == 1:
+            return results
+        stacked = _hosts.gathered(jax.tree.map(lambda *arrays: np.stack(arrays), *results), len(jobs))
+        return [jax.tree.map(operator.itemgetter(place), stacked) for place in range(len(jobs))]
 
 
 def _step(

@@ -17,7 +17,7 @@ from robustlr.training._options import (
 )
 
 METHODS = (*RULES, "public-subspace", "fedlrt", "dense")
-TEXT_ONLY = "task", "text", "label", "client_column", "partition_by", "max_tokens", "head", "model_dropout"
+TEXT_ONLY = "task", "text", "label", "client_column", "partition_by", "max_tokens", "head", "model_dropout", "precision"
 
 _DIRICHLET_ONLY = "concentration", "shares", "partition_by"
 _ADAPTERS_ONLY = "alpha", "dora", "adapter_dropout"
@@ -87,6 +87,9 @@ class FederateConfig(PrivacyOptions):
     dora: bool | None = option(bool, "use DoRA, with frozen magnitudes")
     adapter_dropout: float | None = option(float, "the share of adapters' inputs to drop (default: 0)", below=1)
     model_dropout: bool | None = option(bool, "keep a text model's own dropout on (default: no)")
+    precision: str | None = option(
+        str, "of a text model's products in training (default: float32)", choices=("float32", "bfloat16")
+    )
     period: int | None = option(int, "the rounds between refactorisations; 0 for none (default: 1)", low=0)
     period_warmup: int | None = option(int, "the first rounds, without any (default: 0)", low=0)
     beta: float | None = option(float, "the weight of fedlrt's spectral regulariser (default: 0.003)")

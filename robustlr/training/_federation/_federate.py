@@ -20,7 +20,12 @@ from robustlr.training._wording import budget
 
 
 def federate(
-    config: FederateConfig, out: str | os.PathLike[str], *, secret: str | bytes | None = None, progress: bool = True
+    config: FederateConfig,
+    out: str | os.PathLike[str],
+    *,
+    secret: str | bytes | None = None,
+    progress: bool = True,
+    tensorboard: bool = False,
 ) -> dict[str, Any]:
     """Trains with all clients in this one job, and writes the run folder: `robustlr federate` in Python.
 
@@ -33,6 +38,7 @@ def federate(
         secret: Decides the batches and the noise under a budget, and is never stored. By default it is the variable
             ROBUSTLR_SECRET or, as it should be, new from the operating system. Whoever knows it can remove the noise.
         progress: Whether to show progress on standard error.
+        tensorboard: As in `train`.
 
     Returns:
         The contents of report.json.
@@ -43,7 +49,7 @@ def federate(
     """
     if not isinstance(config, FederateConfig):
         raise TypeError(f"config must be a robustlr.training.FederateConfig, got {type(config).__name__}.")
-    folder, source = RunFolder(out, "federate"), Secret(secret) if config.epsilon else None
+    folder, source = RunFolder(out, "federate", tensorboard=tensorboard), Secret(secret) if config.epsilon else None
     folder.check_is_ours(config)
     given, stored = _options(config), folder.read_json("run.json")
     if stored and stored["given"] == given:  # Its defaults stay those that it began with.

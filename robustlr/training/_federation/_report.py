@@ -42,7 +42,7 @@ def make_report(
         },
         "examples": {part: len(jax.tree.leaves(arrays)[0]) for part, arrays in plan.arrays.items()},
         "training_seconds": round(sum(row["seconds"] for row in history), 2) if plan.open else None,
-        "environment": environment(min(jax.local_device_count(), plan.config.per_round)),
+        "environment": environment(min(jax.device_count(), plan.config.per_round)),
     }
 
 

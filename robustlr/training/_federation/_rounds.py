@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from robustlr.federated import Message
+from robustlr.training import _hosts
 from robustlr.training._federation._clients import Clients, Job
 from robustlr.training._federation._plan import Plan
 from robustlr.training._folder import RunFolder
@@ -52,7 +53,7 @@ def run_rounds(
     folder.write_metrics(history)
     clients, server = Clients(plan), jax.jit(plan.federation.server_step)
 
-    with progress.bar(first, config.rounds, unit="round") as bar:
+    with progress.bar(first, config.rounds, unit="round") as bar, _hosts.noticing_termination() as asked:
         for index in range(first, config.rounds):
             began, chosen = time.monotonic(), plan.schedule[index].tolist()
             message, figures = _round(plan, clients, server, message, index, guarantee, keys)
@@ -74,6 +75,9 @@ def run_rounds(
             folder.save_checkpoint(index + 1, _state(message), history)
             folder.write_metrics(history)
             bar.update()
+            if _hosts.anywhere(asked.is_set()):
+                progress.say(f"Stopped after round {index + 1}, which is stored. The same command resumes the run.")
+                raise _hosts.terminated()
     return message, history
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from robustlr import models
 from robustlr._tree import PyTree
 from robustlr.data._pool import Pool
+from robustlr.training import _hosts
 from robustlr.training._federation._rows import Rows
 from robustlr.training._federation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
+from robustlr.weights._rounded import rounded
 
 _NARROWEST, _WIDTH_RATIO = 10, 1.6  # Each width is compiled, so there are few.
 _TOKENS_AT_ONCE = {"cpu": 384}
@@ -68,7 +70,9 @@ class TextTask(Task):
     def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
         *lead, width = batch["ids"].shape
         tokens = {name: batch[name].reshape(-1, width) for name in ("ids", "mask", "types")}
-        logits = self._model.apply(params, tokens, key if self._config.model_dropout else None)
+        coarse = key is not None and self._config.precision == "bfloat16"
+        apply = rounded(self._model._apply_dense) if coarse else self._model.apply
+        logits = apply(params, tokens, key if self._config.model_dropout else None)
         if self._generates:
             predicted = tokens["types"][:, 1:] > 0
             scores = jnp.where(predicted, graded(logits[:, :-1], tokens["ids"][:, 1:]), 0).sum(-1)
@@ -99,7 +103,8 @@ class TextTask(Task):
             order = order[size:]
 
     def export(self, path: Path, params: PyTree) -> None:
-        models.save_adapter(path, self._model, params, dropout=self._config.adapter_dropout or 0.0)
+        dropout = self._config.adapter_dropout or 0.0
+        _hosts.on_first(lambda: models.save_adapter(path, self._model, params, dropout=dropout))
 
     def _rows_at(self, width: int, arrays: Arrays) -> int:
         tokens = _TOKENS_AT_ONCE.get(jax.default_backend(), _TOKENS_ON_ACCELERATORS)
