@@ -11,7 +11,7 @@ from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, layers
 from robustlr.weights._lowrank import LowRank, Tucker, freeze_bases
-from robustlr.weights._structured import densify
+from robustlr.weights._structured import Stacked, densify
 from robustlr.weights._trainable import combine, trainable
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Layer",
     "LoRA",
     "LowRank",
+    "Stacked",
     "Tucker",
     "adapt",
     "adapter_dropout",

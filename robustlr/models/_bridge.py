@@ -13,7 +13,7 @@ from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, Rank, Where, layers
-from robustlr.weights._structured import densify, is_structured
+from robustlr.weights._structured import densify, stands_in
 
 
 def split(module: Any) -> tuple[Any, Any, Any]:
@@ -129,15 +129,15 @@ class Factored(nnx.Module):
             args, kwargs = jax.tree.unflatten(arguments, [copies.get(f"argument{i}", x) for i, x in enumerate(leaves)])
             out = getattr(copies["module"], method)(*args, **kwargs)
             after["graphdef"], after["state"] = nnx.split(copies)
-            before = named_leaves(params) | named_leaves(rest, is_structured)
-            now = named_leaves(after["state"], is_structured)
+            before = named_leaves(params) | named_leaves(rest, stands_in)
+            now = named_leaves(after["state"], stands_in)
             return out, {path: leaf for path, leaf in now.items() if leaf is not before.get(path)}
 
         out, changed = factored(forward)(params)
         # In inference nothing is written, so the model may be closed over by any transform.
         if changed or after["graphdef"] != graphdef:
-            values = named_leaves(params, is_structured) | named_leaves(rest, is_structured) | changed
-            state = replace_leaves(after["state"], values, is_structured)
+            values = named_leaves(params, stands_in) | named_leaves(rest, stands_in) | changed
+            state = replace_leaves(after["state"], values, stands_in)
             if after["graphdef"] == graphdef:
                 nnx.update(nodes, state)
             else:  # Attributes were set, added or removed, as by `sow` or `init_cache`.

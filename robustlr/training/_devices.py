@@ -44,7 +44,8 @@ class Devices:
         """Inputs, labels and how many of them are real: the last batch is padded, so that one shape serves."""
         for start in range(0, len(split), size):
             index = np.minimum(np.arange(start, start + size), len(split) - 1)
-            yield *self.spread(self.read(split, index)), min(size, len(split) - start)
+            x, y = self.spread(self.read(split, index))
+            yield x, y, min(size, len(split) - start)
 
     def _everywhere(self, leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:

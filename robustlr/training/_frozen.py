@@ -30,7 +30,7 @@ def frozen_paths(config: Any, paths: Sequence[str]) -> frozenset[str]:
 
 def describe_frozen(frozen: Collection[str], paths: Sequence[str]) -> str:
     trained = [path for path in paths if path not in frozen]
-    return f"{len(frozen)} of {len(paths)} parameter arrays are frozen. Training {_brief(trained)}."
+    return f"{len(paths) - len(trained)} of {len(paths)} parameter arrays are frozen. Training {_brief(trained)}."
 
 
 def partition(params: PyTree, frozen: Collection[str]) -> tuple[PyTree, dict[str, Any]]:

@@ -33,7 +33,8 @@ from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, describe, plan
 from robustlr.weights._lowrank import Factors, Ranks, default_min_rank, factors_in
-from robustlr.weights._survey import Usage, survey
+from robustlr.weights._structured import unstack
+from robustlr.weights._survey import Usage, kernels, survey
 
 _PURPOSES = "model", "factors", "steps", "attacks", "monitor"
 _CALIBRATION_EXAMPLES = 512
@@ -101,9 +102,9 @@ class Plan:
 
     def layers(self, ranks: dict[str, Any] | None = None) -> list[Layer]:
         """The kernels at their starting ranks, or at `ranks`."""
+        usages, earlier = kernels(self.usages), self._earlier_factors()
         if self.config.method == "dense":
-            return [describe(usage, reason="the method is dense") for usage in self.usages if usage.is_kernel]
-        usages, earlier = {usage.path: usage for usage in self.usages}, self._earlier_factors()
+            return [describe(usage, reason="the method is dense") for usage in usages.values()]
 
         def decide(layer: Layer) -> Layer:
             usage, frozen = usages[layer.path], layer.path in self.frozen
@@ -170,7 +171,8 @@ class Plan:
             first, last = (self._share_of_trained(share) for share in (first, config.compression))
             span = int(_SHRINKING_SHARE * self.adaptive_steps)
             compression = optax.linear_schedule(first, last, span) if span else last
-        ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path not in self.frozen]
+        whole = {usage.path for usage in self.usages} - self.frozen
+        ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path in whole]
         return optim.dlrt(
             inner,
             beta=config.beta,
@@ -201,7 +203,8 @@ class Plan:
 
     def _first_params(self, start: str | None) -> PyTree:
         params = self._factorized(start) if self.low_rank else self.network.params
-        return replace_leaves(params, {path: w for path, w in self._earlier_factors().items() if path in self.frozen})
+        kept = {path: w for path, w in self._earlier_factors().items() if path in self.frozen}
+        return replace_leaves(unstack(params, kept), kept)
 
     def _factorized(self, start: str | None) -> PyTree:
         network, train, ranks = self.network, _readable(self.config, self.dataset), self.adaptive
@@ -259,6 +262,7 @@ def make_plan(config: Config) -> Plan:
         )
     usages = survey(network.infer, network.params, (network.state, pair[:1]))
     frozen = _frozen.frozen_paths(config, [usage.path for usage in usages])
+    frozen |= {path for path, usage in kernels(usages).items() if usage.stack in frozen}
     result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm, teacher)
     if config.compression is not None:
         result = _reaching_compression(result)
@@ -310,7 +314,7 @@ def _reaching_compression(run: Plan) -> Plan:
 
 
 def _smallest(run: Plan) -> int:
-    floors = {usage.path: default_min_rank(usage.layout) for usage in run.usages if usage.is_kernel}
+    floors = {path: default_min_rank(usage.layout) for path, usage in kernels(run.usages).items()}
     least = {layer.path: [min(r, floors[layer.path]) for r in layer.rank] for layer in run.layers() if layer.rank}
     return run.parameters(run.layers(least))
 

@@ -13,7 +13,8 @@ from robustlr.training._measure import Meter
 from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
 from robustlr.weights._lowrank import factors_in
-from robustlr.weights._structured import is_structured
+from robustlr.weights._structured import is_structured, unstack
+from robustlr.weights._survey import kernels
 
 _PUBLIC = ["the validation and test rows", "the number of training rows", "their shape, range and classes"]
 
@@ -77,16 +78,16 @@ def environment(devices: int) -> dict[str, Any]:
 
 def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:
     """The singular values of each core, or dense kernel, unfolded by output channel."""
-    leaves, spectra = named_leaves(params, is_structured), {}
-    for usage in plan.usages:
-        if usage.is_kernel:
-            leaf = leaves[usage.path]
-            kernel = leaf.S if is_structured(leaf) else leaf if usage.obstacle else usage.layout.to_standard(leaf)
-            matrix = np.asarray(kernel, np.float64).reshape(-1, kernel.shape[-1])
-            gram = matrix.T @ matrix if len(matrix) >= matrix.shape[1] else matrix @ matrix.T
-            values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0))
-            spectra[usage.path] = {
-                "condition_number": float(values[0] / values[-1]) if values[-1] > 0 else None,
-                "singular_values": [float(f"{value:.4g}") for value in values],
-            }
+    usages = kernels(plan.usages)
+    leaves, spectra = named_leaves(unstack(params, usages), is_structured), {}
+    for usage in usages.values():
+        leaf = leaves[usage.path]
+        kernel = leaf.S if is_structured(leaf) else leaf if usage.obstacle else usage.layout.to_standard(leaf)
+        matrix = np.asarray(kernel, np.float64).reshape(-1, kernel.shape[-1])
+        gram = matrix.T @ matrix if len(matrix) >= matrix.shape[1] else matrix @ matrix.T
+        values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram)[::-1], 0))
+        spectra[usage.path] = {
+            "condition_number": float(values[0] / values[-1]) if values[-1] > 0 else None,
+            "singular_values": [float(f"{value:.4g}") for value in values],
+        }
     return spectra

@@ -14,7 +14,8 @@ from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.training._network import Network
 from robustlr.training._storage import check_version, is_key
 from robustlr.weights._folded import Folded
-from robustlr.weights._survey import survey
+from robustlr.weights._structured import unstack
+from robustlr.weights._survey import kernels, survey
 
 FORMAT_VERSION = 1
 METADATA_KEY = "robustlr"
@@ -38,14 +39,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 def fill(network: Network, shape: tuple[int, ...], arrays: dict[str, np.ndarray]) -> tuple[PyTree, PyTree]:
     """The parameters and the state of `network`, from a file's arrays."""
-    like = {"params": network.params, "state": network.state}
+    like = unstack({"params": network.params, "state": network.state}, (n.removesuffix("/core") for n in arrays))
     usages = survey(network.infer, network.params, (network.state, jax.ShapeDtypeStruct((1, *shape), "float32")))
-    kernels = {f"params/{usage.path}": usage for usage in usages}
+    layouts = {f"params/{path}": usage.layout for path, usage in kernels(usages).items()}
 
     def value(name: str, leaf: Any) -> Any:
-        if name in kernels and f"{name}/core" in arrays:
+        if name in layouts and f"{name}/core" in arrays:
             first, core, last = jax.device_put([arrays.get(f"{name}/{part}") for part in ("first", "core", "last")])
-            return Folded(first, core, last, kernels[name].layout, str(leaf.dtype))
+            return Folded(first, core, last, layouts[name], str(leaf.dtype))
         if name not in arrays or arrays[name].shape != jnp.shape(leaf):
             raise ValueError(f"The export has no {name} of shape {jnp.shape(leaf)}. Has the model's code changed?")
         return jnp.asarray(arrays[name])

@@ -16,8 +16,8 @@ from robustlr.weights._calibration import calibration_inputs
 from robustlr.weights._layers import Where, plan, reasons_for
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
-from robustlr.weights._structured import densify, is_structured
-from robustlr.weights._survey import Usage, survey
+from robustlr.weights._structured import densify, is_structured, unstack
+from robustlr.weights._survey import Usage, kernels, survey
 
 
 def adapt(
@@ -56,11 +56,14 @@ def adapt(
         raise ValueError("Pass start='pissa' or calibration, not both: each decides A.")
     if adapters_in(params):
         raise ValueError("params already have adapters. Pass robustlr.densify(params) to merge them and start again.")
-    usages = {usage.path: usage for usage in survey(apply_fn, params, inputs)}
+    usages = kernels(survey(apply_fn, params, inputs))
     layers = plan(list(usages.values()), None, where)
     if not (chosen := [layer.path for layer in layers if layer.reason is None]):
         raise ValueError(f"No kernel was adapted ({reasons_for(layers)}). Choose kernels with `where`.")
+    if calibration is not None and (stacked := [path for path in chosen if usages[path].stack is not None]):
+        raise ValueError(f"calibration cannot see the inputs of {stacked[0]!r}, which is inside a scan.")
 
+    params = unstack(params, chosen)
     leaves, scale = named_leaves(params, is_structured), 1.0 if alpha is None else float(alpha) / rank
     adapters = {
         path: _fresh(jax.random.fold_in(key, index), leaves[path], usages[path], rank, scale, dora)

@@ -15,8 +15,8 @@ from robustlr.weights._calibration import calibrate, calibration_inputs
 from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
 from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, with_capacity
-from robustlr.weights._structured import is_structured
-from robustlr.weights._survey import Usage, survey
+from robustlr.weights._structured import is_structured, unstack
+from robustlr.weights._survey import Usage, kernels, survey
 
 _NEEDS_ONES = {"mul", "div", "log", "sqrt", "rsqrt"}
 
@@ -54,7 +54,7 @@ def factorize(
         calibration: A few hundred real inputs: an array in place of the one input of its kind, or a tuple
             in place of all `inputs`. Each layer is then fitted to the dense model's outputs on them, which
             stays closer to them than the default, a truncated SVD. Put the model in inference mode.
-            Kernels that are used more than once per call take the SVD.
+            Kernels that are used more than once per call, or stacked, take the SVD.
 
     Returns:
         `params` with the chosen kernels replaced. Factors are float32 or wider.
@@ -63,6 +63,7 @@ def factorize(
         ValueError: If no kernel is factorised; the message gives each one's reason.
     """
     _, chosen = _choose(apply_fn, params, inputs, rank, capacity, where)
+    params = unstack(params, chosen)
     leaves = named_leaves(params)
     for path in chosen:
         if isinstance(leaves[path], jax.ShapeDtypeStruct):
@@ -73,7 +74,7 @@ def factorize(
     fitted = {
         path: ranks
         for path, (usage, ranks, _) in chosen.items()
-        if calibration is not None and sum(site.repeats for site in usage.sites) == 1
+        if calibration is not None and usage.stack is None and sum(site.repeats for site in usage.sites) == 1
     }
     weights = {
         path: _truncated_svd(leaves[path], usage.layout, ranks)
@@ -111,11 +112,15 @@ def initialize(
     """
     check_number("scale", scale, positive=True)
     usages, chosen = _choose(apply_fn, shapes, inputs, rank, capacity, where)
+    shapes = unstack(shapes, chosen)
     leaves = named_leaves(shapes)
     fresh: dict[str, Any] = {}
     for usage, leaf_key in zip(usages, jax.random.split(key, len(usages)), strict=True):
         if usage.path in chosen:
             fresh[usage.path] = _random_factors(leaf_key, scale, usage.layout, usage.dtype, *chosen[usage.path][1:])
+        elif stacked := [choice for choice in chosen.values() if choice.usage.stack == usage.path]:
+            for (layer, *sizes), layer_key in zip(stacked, jax.random.split(leaf_key, len(stacked)), strict=True):
+                fresh[layer.path] = _random_factors(layer_key, scale, layer.layout, layer.dtype, *sizes)
         elif isinstance(leaves[usage.path], jax.ShapeDtypeStruct):
             fresh[usage.path] = _plain_leaf(leaf_key, scale, usage)
     return replace_leaves(shapes, fresh)
@@ -130,7 +135,7 @@ def _choose(
     if any(map(is_structured, jax.tree.leaves(params, is_leaf=is_structured))):
         raise ValueError("params are already factorised or adapted. Pass robustlr.densify(params) to start again.")
     usages = survey(apply_fn, params, inputs)
-    by_path = {usage.path: usage for usage in usages}
+    by_path = kernels(usages)
     planned = plan(usages, rank, where)
     chosen = {
         layer.path: _Choice(usage, layer.rank, _capacity(capacity, describe(usage), layer.rank))

@@ -14,7 +14,7 @@ from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._lowrank import Factors, factors_in, layout_of
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Structured, is_structured
-from robustlr.weights._survey import Usage
+from robustlr.weights._survey import Usage, kernels
 
 
 @jax.tree_util.register_dataclass
@@ -52,7 +52,7 @@ class Folded(Structured):
 
 def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
     """Compact `params` with each core folded into its bases where that saves multiply-adds and adds no parameters."""
-    by_path = {usage.path: usage for usage in usages}
+    by_path = kernels(usages)
     return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
 
 
@@ -70,6 +70,7 @@ def _folded(weight: Factors, usage: Usage) -> Any:
 
     choices = (True, True), (True, False), (False, True), (False, False)
     folds = min((choice for choice in choices if costs(choice)[1] <= costs(choices[-1])[1]), key=costs)
+    folds = folds if usage.stack is None else choices[-1]  # One program runs a stack's layers.
     if all(folds):
         return weight.dense()
     core = weight.U @ weight.S if folds[0] else weight.S @ weight.V.T if folds[1] else weight.S

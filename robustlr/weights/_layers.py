@@ -12,7 +12,7 @@ from robustlr._checks import check_integer, is_concrete
 from robustlr._tree import PyTree
 from robustlr.weights._layout import Shape
 from robustlr.weights._lowrank import Ranks, active_ranks, count_parameters, factors_in
-from robustlr.weights._survey import Usage, survey
+from robustlr.weights._survey import Usage, kernels, survey
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ def layers(
         return _Table(plan(usages, rank, where))
 
     largest = max(map(max, ranks.values()))
-    by_path = {usage.path: usage for usage in usages}
+    by_path = kernels(usages)
     return _Table(
         describe(by_path[layer.path], ranks[layer.path])
         if layer.path in ranks
@@ -96,14 +96,14 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
     if rank is not None and not callable(rank):
         check_integer("rank", rank)
     selects = _selector(where)
-    kernels = [usage for usage in usages if usage.is_kernel]
-    used = [usage.path for usage in kernels if usage.is_used]
+    found = list(kernels(usages).values())
+    used = [usage.path for usage in found if usage.is_used]
 
     def decide(usage: Usage) -> Layer:
         layer, reason = describe(usage), usage.obstacle
         if reason is None and selects is not None and not selects(layer):
             reason = "`where` leaves it out"
-        if reason is None and selects is None and usage.path in (used[0], used[-1]):
+        if reason is None and selects is None and usage.stack is None and usage.path in (used[0], used[-1]):
             reason = f"it is the {'first' if usage.path == used[0] else 'last'} layer"
         if reason or rank is None:
             return describe(usage, reason=reason)
@@ -117,7 +117,12 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
             return describe(usage, reason=f"it would not get smaller at rank {rank}")
         return describe(usage, ranks)
 
-    return [decide(usage) for usage in kernels]
+    decided = [(usage, decide(usage)) for usage in found]
+    dense = {usage.stack for usage, layer in decided if layer.reason} - {None}  # One program runs a stack's layers.
+    return [
+        describe(usage, reason=layer.reason or "another layer of its stack does") if usage.stack in dense else layer
+        for usage, layer in decided
+    ]
 
 
 def reasons_for(layers: Sequence[Layer]) -> str:

@@ -15,9 +15,11 @@ from robustlr.weights._convolution import CHOICE_NAME
 from robustlr.weights._driven import Driven, driven, read_driven
 from robustlr.weights._layout import View
 from robustlr.weights._site import Site, Use, convolution_use, product_use
-from robustlr.weights._structured import is_structured, misuse
+from robustlr.weights._structured import Stacked, is_structured, misuse, stands_in
 
 Handler = Callable[[Site, jax.Array, Any], jax.Array | None]
+
+SLICED = "a scan's slicing"  # The other use of an array whose layers are followed into a scan.
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _REMAT = {"remat2", "remat", "checkpoint"}
@@ -35,8 +37,8 @@ def intercept(
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
     `fn` sees every structured weight as a dense array. Parameters are followed through casts, transposes,
-    reshapes, `stop_gradient`, `jit`, `remat`, the constants of a `scan` and the field of `ode.solve`. Any other use
-    of a structured weight raises.
+    reshapes, `stop_gradient`, `jit`, `remat`, the constants and slices of a `scan` and the field of `ode.solve`. Any
+    other use of a structured weight raises.
 
     Args:
         fn: A pure function.
@@ -48,7 +50,7 @@ def intercept(
 
     @functools.wraps(fn, updated=())
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=is_structured)
+        pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=stands_in)
         leaves = [_follow(path_name(path), leaf) for path, leaf in pairs]
         followed = [leaf for leaf in leaves if isinstance(leaf, _Followed)]
 
@@ -79,11 +81,13 @@ class _Followed:
 
 
 def _stand_in(weight: Any) -> Any:
-    return jax.eval_shape(type(weight).dense, weight) if is_structured(weight) else weight
+    return jax.eval_shape(type(weight).dense, weight) if stands_in(weight) else weight
 
 
 def _follow(path: str, leaf: Any) -> Any:
-    if is_structured(leaf):
+    if isinstance(leaf, Stacked) and not any(map(is_structured, leaf.layers)):
+        leaf = leaf.dense()
+    if stands_in(leaf):
         return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None)
     if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
         return _Followed(path, leaf, View.whole(leaf.shape), leaf)
@@ -184,7 +188,7 @@ class _Replay:
         return self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight, operands)
 
     def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any, operands: list[Any]) -> list[Any] | None:
-        if use is None:
+        if use is None or isinstance(weight, Stacked):
             return None
         y = self.handler(use.site, use.x, weight)
         if y is not None:
@@ -213,21 +217,31 @@ class _Replay:
         p = eqn.params
         n_consts, n_carry = _scan_counts(p)
         consts, stacked = operands[:n_consts], operands[n_consts + n_carry :]
-        moving = [self._release(x, eqn) for x in operands[n_consts:]]
         inner = dataclasses.replace(self, repeats=self.repeats * p["length"])
+        returned: dict[int, Any] = {}  # Parameters that are stacked again as they were, as `nnx.scan` does.
 
         def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            # Slices of a stacked plain kernel are followed under its name, so that its sites are seen.
+            # Slices of a stacked kernel are followed under its name.
             slices = [
                 _follow(x.path, piece) if isinstance(x, _Followed) else piece
                 for x, piece in zip(stacked, slices, strict=True)
             ]
-            results = [inner._release(x, eqn) for x in inner.run(p["jaxpr"], [*consts, *carry, *slices])]
-            return results[:n_carry], results[n_carry:]
+            results = inner.run(p["jaxpr"], [*consts, *carry, *slices])
+            wholes = {id(piece): x for x, piece in zip(stacked, slices, strict=True) if isinstance(piece, _Followed)}
+            returned.update({k: wholes[id(y)] for k, y in enumerate(results[n_carry:]) if id(y) in wholes})
+            ys = [None if k in returned else inner._release(y, eqn) for k, y in enumerate(results[n_carry:])]
+            return [inner._release(x, eqn) for x in results[:n_carry]], ys
 
+        first = [self._release(x, eqn) for x in operands[n_consts : n_consts + n_carry]]
         options = {key: p[key] for key in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(body, moving[:n_carry], moving[n_carry:], **options)
-        return [*carry, *ys]
+        carry, ys = lax.scan(body, first, [self._to_slice(x, eqn) for x in stacked], **options)
+        return [*carry, *(returned.get(k, y) for k, y in enumerate(ys))]
+
+    def _to_slice(self, x: Any, eqn: core.JaxprEqn) -> Any:
+        if not isinstance(x, _Followed) or x.view != View.whole(x.view.source) or is_structured(x.weight):
+            return self._release(x, eqn)
+        self.on_other_use(x.path, SLICED)
+        return x.operand()._scanned() if x.value is None else x.value
 
     def _drive(self, eqn: core.JaxprEqn, call: Driven) -> list[Any]:
         inner = dataclasses.replace(self, repeats=self.repeats * call.repeats)

@@ -1,11 +1,14 @@
 """What the rewriter needs from a structured weight."""
 
 import abc
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 
-from robustlr._tree import PyTree
+from robustlr._linalg import fit_to
+from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._site import Site
 
 
@@ -30,13 +33,69 @@ class Structured(abc.ABC):
         self.__jax_array__()
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class Stacked:
+    """The kernels that a `scan` over layers takes from one array, each as a weight of its own.
+
+    Only `factored` and `densify` see the stack. To all else the layers are separate weights, with the paths
+    `PATH/0`, `PATH/1` and so on, and each has its own rank.
+
+    Attributes:
+        layers: A tuple of weights of one kind.
+    """
+
+    def __init__(self, layers: Iterable[Any]) -> None:
+        self.layers = tuple(layers)
+
+    def __repr__(self) -> str:
+        return f"Stacked({self.layers!r})"
+
+    def dense(self) -> jax.Array:
+        """The array that the model declared."""
+        return jnp.stack(densify(self.layers))
+
+    def _scanned(self) -> Any:
+        """One weight whose arrays have a leading axis of layers. Zeros pad the lower ranks."""
+
+        def stack(*arrays: Any) -> jax.Array:
+            shape = tuple(map(max, zip(*map(jnp.shape, arrays), strict=True)))
+            return jnp.stack([a if jnp.shape(a) == shape else fit_to(a, shape) for a in arrays])
+
+        return jax.tree.map(stack, *self.layers)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.SequenceKey(index), layer) for index, layer in enumerate(self.layers)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, layers: Iterable[Any]) -> "Stacked":
+        return cls(layers)
+
+
 def is_structured(node: Any) -> bool:
     return isinstance(node, Structured)
 
 
+def stands_in(node: Any) -> bool:
+    """Whether the model sees `node` as one array."""
+    return isinstance(node, Structured | Stacked)
+
+
+def unstack(params: PyTree, paths: Iterable[str]) -> PyTree:
+    """`params`, or their shapes, with every array made a `Stacked` if `paths` names a layer of it."""
+
+    def layer(leaf: Any, index: int) -> Any:
+        shaped = isinstance(leaf, jax.ShapeDtypeStruct)
+        return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if shaped else leaf[index]
+
+    leaves = named_leaves(params, is_structured)
+    parents = {path.rpartition("/")[0] for path in paths if path not in leaves} & leaves.keys()
+    stacks = {p: Stacked(layer(leaves[p], index) for index in range(leaves[p].shape[0])) for p in parents}
+    return replace_leaves(params, stacks, is_structured)
+
+
 def densify(params: PyTree) -> PyTree:
     """Replaces each structured weight by its plain kernel, so that the model runs without `factored`."""
-    return jax.tree.map(lambda w: w.dense() if is_structured(w) else w, params, is_leaf=is_structured)
+    return jax.tree.map(lambda w: w.dense() if stands_in(w) else w, params, is_leaf=stands_in)
 
 
 def misuse(path: str | None, what: str) -> ValueError:

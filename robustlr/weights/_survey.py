@@ -10,12 +10,12 @@ import jax
 from robustlr._checks import check_not_a_module
 from robustlr._tree import PyTree, is_array, named_leaves, over_arrays
 from robustlr.weights._layout import Layout, Shape
-from robustlr.weights._rewriter import intercept
+from robustlr.weights._rewriter import SLICED, intercept
 from robustlr.weights._site import Site
 from robustlr.weights._structured import densify
 
 _OBSTACLES = {
-    "scan": "it is stacked or carried by a scan",
+    "scan": "a scan carries it, or slices it along another axis than the first",
     "gather": "it is an embedding table",
     "dot_general": "it is a factor of a batched product, or the input of another kernel",
     "while": "it is used inside a while loop",
@@ -33,6 +33,7 @@ class Usage:
     sites: list[Site] = dataclasses.field(default_factory=list)
     positions: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # In and out, for each site.
     other_uses: list[str] = dataclasses.field(default_factory=list)  # Names of primitives.
+    stack: str | None = None  # The path of the array, if this is one layer of it.
 
     @property
     def is_used(self) -> bool:
@@ -43,8 +44,8 @@ class Usage:
         """False for vectors, and for biases and position tables of any shape."""
         if self.sites:
             return len(self.shape) > 1
-        uses = set(self.other_uses) - {"scan"}
-        shape = self.shape[1:] if uses and "scan" in self.other_uses else self.shape  # One layer of a stack.
+        uses = set(self.other_uses) - {"scan", SLICED}
+        shape = self.shape[1:] if uses and uses != set(self.other_uses) else self.shape  # One layer of a stack.
         return sum(n > 1 for n in shape) > 1 and not (uses and uses <= {"add", "broadcast_in_dim"})
 
     @property
@@ -54,15 +55,31 @@ class Usage:
     @property
     def obstacle(self) -> str | None:
         """Why the kernel cannot be factorised at any rank."""
-        if self.other_uses:
-            return _OBSTACLES.get(self.other_uses[0], f"`{self.other_uses[0]}` needs it as a dense array")
+        if uses := [use for use in self.other_uses if use != SLICED]:
+            return _OBSTACLES.get(uses[0], f"`{uses[0]}` needs it as a dense array")
         if not self.sites:
             return "the model does not use it"
         if any(site.geometry is not None and site.geometry.groups > 1 for site in self.sites):
             return "it is a grouped convolution"
         if any(self.layout not in (site.layout, site.transposed) for site in self.sites):
             return "it is multiplied along different axes in different places"
+        if self.other_uses and (self.layout.shape != self.shape[1:] or len(self.shape) < 3):
+            return "a scan slices it into something other than single kernels"
         return None
+
+
+def kernels(usages: Sequence[Usage]) -> dict[str, Usage]:
+    """The kernels by path. A stack that could be factorised gives one for each of its layers."""
+    found = []
+    for usage in (usage for usage in usages if usage.is_kernel):
+        if usage.obstacle or SLICED not in usage.other_uses:
+            found.append(usage)
+            continue
+        depth, shape = usage.shape[0], usage.shape[1:]
+        positions = [(before // depth, after // depth) for before, after in usage.positions]
+        paths = (f"{usage.path}/{index}".lstrip("/") for index in range(depth))
+        found += [Usage(path, shape, usage.dtype, usage.sites, positions, stack=usage.path) for path in paths]
+    return {usage.path: usage for usage in found}
 
 
 def survey(apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any]) -> list[Usage]:

@@ -88,3 +88,22 @@ class Pooled(nn.Module):
 
 def pooled(key, input_shape, num_classes):
     return Pooled(num_classes)
+
+
+class Residual(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.relu(nn.Dense(x.shape[-1])(x)), None
+
+
+class Scanned(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        blocks = nn.scan(nn.remat(Residual), variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        return nn.Dense(self.classes)(blocks(name="blocks")(nn.Dense(24)(x.reshape(len(x), -1)), None)[0])
+
+
+def scanned(key, input_shape, num_classes):
+    return Scanned(num_classes)

@@ -41,7 +41,7 @@ class Awkward(nn.Module):
         self.param("spare", nn.initializers.zeros, (9, 9))
         x = nn.Conv(32, (3,), feature_group_count=4, name="grouped")(x)
         x = x @ jnp.tanh(self.param("squashed", nn.initializers.ones, (32, 32)))
-        stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        stack = nn.scan(Block, variable_axes={"params": 1}, split_rngs={"params": True}, length=3)
         x, _ = stack(name="stack")(x, None)
         return nn.Dense(2, name="head")(nn.Dense(4, name="narrow")(nn.Dense(32, name="plain")(x)))
 
@@ -55,7 +55,7 @@ def test_every_kernel_that_stays_dense_is_listed_with_its_reason():
         "embed": "it is an embedding table",
         "grouped": "it is a grouped convolution",
         "squashed": "`tanh` needs it as a dense array",
-        "stack": "it is stacked or carried by a scan",
+        "stack": "a scan carries it, or slices it along another axis than the first",
         "plain": None,
         "narrow": "it would not get smaller at rank 4",
         "head": "it is the last layer",
