@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from experiments import summarize
+from experiments.deploy import streaming
 from experiments.elle import studies
 from experiments.elle.accuracy import _publish, main
 from experiments.fedsvd import accuracy as fedsvd
@@ -20,6 +21,7 @@ from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
 from robustlr.training._config import with_defaults
+from tests.pictures import write_folder
 from tests.text import checkpoint, reviews, write_rows
 
 
@@ -180,6 +182,7 @@ def test_a_linear_predictor_beats_every_function_of_the_direction_in_each_counte
 def test_the_examples_needed_are_interpolated_on_a_logarithmic_scale():
     needed = Dimension(target=0.8).needed
     assert needed({"sizes": [2, 4, 16], "closed": [0, 0.7, 0.9]}) == pytest.approx(8)
+    assert needed({"sizes": [1, 2, 4, 16], "closed": [0.9, 0.7, 0.9, 1]}) == pytest.approx(8**0.5)
     assert needed({"sizes": [2, 4], "closed": [0, 0.7]}) is None
 
 
@@ -194,3 +197,22 @@ def test_the_multiindex_script_writes_its_tables_and_resumes_from_its_records_al
     monkeypatch.delattr(multiindex, "teacher")
     risks.main(arguments)
     assert {path.stem: path.read_text() for path in tmp_path.glob("*.md")} == tables
+
+
+@pytest.mark.slow
+def test_the_benchmarks_of_reading_and_of_onnx_write_their_tables(tmp_path):
+    from experiments.deploy import onnx_speed  # It needs the extra.
+
+    arguments = [
+        "--scale",
+        "smoke",
+        "--data",
+        str(write_folder(tmp_path / "photos", range(60))),
+        "--out",
+        str(tmp_path),
+    ]
+    streaming.main(arguments)
+    onnx_speed.main(arguments)
+    tables = {path.stem: list(csv.reader(path.read_text().splitlines()))[1:] for path in tmp_path.glob("*.csv")}
+    assert [len(tables[name]) for name in ("streaming", "reading", "onnx")] == [1, 1, 2]
+    assert all(float(row[-1]) < 1e-4 for row in tables["onnx"]) and float(tables["onnx"][1][3]) > 1

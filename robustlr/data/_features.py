@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -120,7 +121,18 @@ def _labels(tables: list[Table], name: str) -> list[np.ndarray]:
             f"{str(tables[0].path)!r}: the target {name} has {len(distinct):,} different numbers, so it holds no "
             "classes. Bin it, or name another with --label; robustlr.multiindex does regression."
         )
+    _check_spellings(tables, name, labels)
     return list(map(np.array, labels))
+
+
+def _check_spellings(tables: list[Table], name: str, labels: list[list[str]]) -> None:
+    """Refuses classes that are one word typed in two ways. Single letters may differ in case."""
+    usual: dict[str, str] = {}
+    for label, _ in collections.Counter(label for each in labels for label in each).most_common():
+        first = usual.setdefault(_category(label).rstrip("."), label)
+        if label != first and max(len(label), len(first)) > 1:
+            table, own = next(pair for pair in zip(tables, labels, strict=True) if label in pair[1])
+            _refuse(table, name, own.index(label), f"is {first!r:.40} in other rows", "Spell each class in one way")
 
 
 def _cell(value: Any) -> Any:
@@ -130,7 +142,7 @@ def _cell(value: Any) -> Any:
 
 
 def _category(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip().casefold()
+    return "" if cell is None else " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
 
 
 def _refuse(table: Table, name: str, row: Any, problem: str, remedy: str) -> NoReturn:

@@ -21,7 +21,7 @@ def german(row):
 
 
 FORMS = {
-    "upper.CSV": CLEAN.replace(HEADER, HEADER.upper()).replace("red", " Red"),
+    "upper.CSV": CLEAN.replace(HEADER, HEADER.upper()).replace("red", " Red").replace("dark ", "dark \u00a0", 1),
     "excel.csv": "\ufeffSales 2024,,,,\r\n\r\n" + CLEAN.replace("\n", "\r\n,,,,\r\n"),
     "german.csv": "\n".join(["sep=;", "Preise, netto", HEADER.replace(",", ";"), *map(german, ROWS)]),
     "grouped.csv": "\n".join([HEADER, *(f'{a},"${b:,.2f}",{c},"{d}",{e}' for a, b, c, d, e in ROWS)]),
@@ -113,3 +113,10 @@ def test_a_table_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path, monke
     (tmp_path / "rows.csv.gz").write_bytes(gzip.compress(b'"' * 2**21))
     with pytest.raises(ValueError, match="is over 1 MiB"):
         data.load(tmp_path / "rows.csv.gz")
+
+
+@pytest.mark.parametrize("typed", ["Yes", "yes.", "\uff59es"])
+def test_a_class_that_is_spelt_in_two_ways_is_refused_with_its_line(tmp_path, typed):
+    (tmp_path / "t.csv").write_text(CLEAN.replace("yes", typed, 1), encoding="utf-8")
+    with pytest.raises(ValueError, match="line 3: label is 'yes' in other rows"):
+        data.load(tmp_path / "t.csv")

@@ -1,0 +1,1 @@
+"""Steps built from shapes alone, for devices that need not be there."""
