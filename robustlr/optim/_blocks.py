@@ -62,5 +62,5 @@ def masked_paths(mask: Mask, params: PyTree, among: Mapping[str, Any]) -> list[s
     if not all(isinstance(flag, bool) for flag in jax.tree.leaves(spread)):
         raise TypeError(f"mask must hold Python booleans, or be a function of params that gives them; got {mask!r}.")
     if not (paths := [path for path, flag in named_leaves(spread).items() if flag and path in among]):
-        raise ValueError(f"mask matches nothing, so there is no adversary. It must be true for some of {list(among)}.")
+        raise ValueError(f"mask matches nothing. It must be true for some of {list(among)}.")
     return paths

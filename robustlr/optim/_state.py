@@ -1,4 +1,4 @@
-"""The state of `dlrt`, and how to find it inside other transforms' states."""
+"""The states of `dlrt` and of its baselines, and how to find the first inside other transforms' states."""
 
 from typing import Any, NamedTuple
 
@@ -30,6 +30,13 @@ class DLRTState(NamedTuple):
     budget: jax.Array | None  # The most entries that all factors together may have.
     moments: jax.Array  # An index into `RULES`.
     inner_state: optax.OptState
+
+
+class MomentumState(NamedTuple):
+    """The state of `condlr` and `stiefel`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    trace: optax.Params
 
 
 def is_dlrt_state(node: Any) -> bool:

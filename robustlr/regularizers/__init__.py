@@ -3,6 +3,7 @@
 from robustlr.regularizers._controllers import Controller, ControllerState, adaptive_weight, steady_weight
 from robustlr.regularizers._linearity import cure, elle, gradalign, llr
 from robustlr.regularizers._spectral import spectral
+from robustlr.regularizers._svd_prune import svd_prune
 
 __all__ = [
     "Controller",
@@ -14,4 +15,5 @@ __all__ = [
     "llr",
     "spectral",
     "steady_weight",
+    "svd_prune",
 ]

@@ -38,7 +38,7 @@ def refit_capacities(plan: Plan, state: TrainState, index: int) -> TrainState:
 
 
 def ranks_of(plan: Plan, state: TrainState) -> dict[str, list[int]]:
-    ranks = jax.device_get(optim.ranks(state.optimizer_state)) if plan.low_rank else {}
+    ranks = jax.device_get(optim.ranks(state.optimizer_state)) if plan.cycles else {}
     return {path: pair.tolist() for path, pair in ranks.items()}
 
 

@@ -10,7 +10,7 @@ from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
 from robustlr.ode._solve import SOLVERS, is_fixed
 from robustlr.optim._moments import RULES
-from robustlr.training import _adversarial, _second_order
+from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._options import (
     EARLIER_RUNS,
     PRIVATE_DEFAULTS,
@@ -41,18 +41,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
-_LOW_RANK_ONLY = (
-    "rank",
-    "compression",
-    "tolerance",
-    "beta",
-    "start",
-    "coefficient_steps",
-    "settle",
-    "moments",
-    "idle_pass",
-    "regularize_ends",
-)
 _PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup", "penalty_stride"
 _ADVERSARIAL_ONLY = (
     "adversarial_steps",
@@ -92,7 +80,9 @@ class Config(PrivacyOptions):
     solver_steps: int | None = option(int, "the steps of euler, midpoint or rk4 (default: 2)")
     solver_tolerance: float | None = option(float, "the tolerance of the other solvers (default: 0.001)", positive=True)
     solver_max_steps: int | None = option(int, "the most steps that those may try (default: 64)")
-    method: str = option(str, "how to train", "robust-dlrt", choices=("robust-dlrt", "dlrt", "dense"))
+    method: str = option(
+        str, "how to train; those after dense are baselines", "robust-dlrt", choices=tuple(_methods.OPTIONS)
+    )
     preset: str | None = option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
     seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
     warm_start: str | None = option(str, "a finished run, whose model this one starts from")
@@ -122,6 +112,8 @@ class Config(PrivacyOptions):
     )
     idle_pass: bool | None = option(bool, "train nothing on the batch that augments, as the paper does")
     regularize_ends: bool | None = option(bool, "regularise the dense first and last kernels too")
+    band: float | None = option(float, "condlr's largest condition number, less 1 (default: 0.5)")
+    sparsity: float | None = option(float, "the weight of svd-prune's penalty on the singular values (default: 0.01)")
 
     adversarial: str | None = option(str, "train against this attack, at the radius --eps", choices=tuple(METHODS))
     adversarial_steps: int | None = option(int, "the steps of pgd and trades (default: 10), or free's replays (8)")
@@ -202,8 +194,7 @@ class Config(PrivacyOptions):
         check_fields(self)
         if self.tolerance is not None and self.compression is not None:
             raise ValueError("Give --tolerance or --compression, not both: each decides the ranks.")
-        if self.method == "dense":
-            refuse(self, _LOW_RANK_ONLY, "has no meaning with --method dense. Leave one of them out.")
+        _methods.check_options(self)
         if self.method == "dlrt" and (self.beta or self.regularize_ends):
             raise ValueError("--method dlrt has no regulariser. Use robust-dlrt with --beta or --regularize-ends.")
         if self.freeze and self.train_only:
@@ -285,6 +276,8 @@ def with_defaults(
         "moments": "transport",
         "idle_pass": False,
         "regularize_ends": False,
+        "band": 0.5,
+        "sparsity": 0.01,
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
         **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
         **(inherited or {}),
@@ -293,9 +286,9 @@ def with_defaults(
     }
     if not pretrained:
         defaults["start"] = "scratch"
-    if config.method == "dlrt":
+    if config.method in ("dlrt", "simultaneous"):
         defaults |= {"beta": 0.0, "regularize_ends": False}
-    unused = _LOW_RANK_ONLY if config.method == "dense" else () if config.compression is None else ("rank", "tolerance")
+    unused = _methods.unused_options(config.method) + ["rank", "tolerance"] * (config.compression is not None)
     config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
     if config.augment != "none" and len(dataset.input_shape) != 3:
         raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")

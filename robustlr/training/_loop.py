@@ -13,8 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from robustlr import optim
-from robustlr._tree import PyTree
 from robustlr.optim._resize import end_cycle
 from robustlr.training import _hosts
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
@@ -55,7 +53,7 @@ def fit(
     with progress.bar(first, plan.steps) as bar, _hosts.noticing_termination() as asked:
         for index, examples in batches(plan, first):
             epoch, batch = divmod(index, per_epoch)
-            if refits := batch == 0 and epoch and plan.low_rank:
+            if refits := batch == 0 and epoch and plan.cycles:
                 state = devices.replicate(refit_capacities(plan, state, index))
 
             due = config.refresh_every and (refits or index % config.refresh_every == 0)
@@ -100,20 +98,18 @@ def fit(
     return state, history
 
 
-def compacted(plan: Plan, state: TrainState) -> PyTree:
-    return optim.compact(state.params, state.optimizer_state) if plan.low_rank else state.params
-
-
 def _keep_best(plan: Plan, folder: RunFolder, state: TrainState, history: History) -> None:
     """Stores the model if it is the best. A run may resume from any checkpoint that is left, so their bests stay."""
     if best_epoch(plan, history) is history[-1]:
-        save_model(folder.vacate_best(history[-1]["epoch"]), compacted(plan, state), state.model_state)
+        save_model(folder.vacate_best(history[-1]["epoch"]), plan.compacted(state), state.model_state)
     bests = (best_epoch(plan, history[: max(len(history) - back, 0)]) for back in range(KEPT_CHECKPOINTS + 1))
     folder.prune_best({row["epoch"] for row in bests if row})
 
 
 def _augments(plan: Plan, index: int) -> bool:
-    """Whether a step begins a cycle. Cycles restart with each epoch, and none begins on a last step."""
+    """Whether a step needs the bases' gradients. Cycles restart with each epoch, and none begins on a last step."""
+    if not plan.cycles:
+        return plan.low_rank
     batch = index % plan.steps_per_epoch
     if index + 1 >= plan.adaptive_steps or batch + 1 == plan.steps_per_epoch:
         return False

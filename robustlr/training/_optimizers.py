@@ -1,5 +1,6 @@
 """The optimizer that the options name, before any low-rank wrapping."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +12,18 @@ from robustlr.training import _second_order
 _MOMENTUM, _MOMENTUM_AT_PEAK = 0.9, 0.8
 
 
-def inner_optimizer(config: Any, steps: int) -> optax.GradientTransformation:
+def inner_optimizer(
+    config: Any, steps: int, sgd: Callable[[optax.Schedule], optax.GradientTransformation] | None = None
+) -> optax.GradientTransformation:
+    """`sgd` makes a transform to take the place of Optax's."""
     rate = learning_rate(config, steps)
     if config.optimizer in _second_order.DEFAULTS:
         rule = _second_order.make_optimizer(config, rate)
     elif config.optimizer == "adamw":
         rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
     else:
-        rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), _sgd(config, rate))
+        descent = sgd(rate) if sgd else _sgd(config, rate)
+        rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), descent)
     return optax.chain(optax.clip_by_global_norm(config.clip), rule) if config.clip and not config.epsilon else rule
 
 

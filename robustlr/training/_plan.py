@@ -1,5 +1,6 @@
 """Turns options into a run that is ready to start. Every mistake in them is found here, before any long work."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -18,7 +19,7 @@ from robustlr.data._dataset import channel_statistics, public_view
 from robustlr.models._pretrained import Checkpoint, find_checkpoint
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
-from robustlr.training import _frozen, _network
+from robustlr.training import _frozen, _methods, _network
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config, default_model, with_defaults
 from robustlr.training._devices import Devices
@@ -67,6 +68,11 @@ class Plan:
         return bool(self.adaptive)
 
     @property
+    def cycles(self) -> bool:
+        """Whether `dlrt` trains the factors. The baselines give their bases gradients on every step."""
+        return self.low_rank and self.config.method in _methods.ADAPTIVE
+
+    @property
     def steps_per_epoch(self) -> int:
         return len(self.dataset.train) // self.config.batch_size
 
@@ -82,7 +88,7 @@ class Plan:
     @property
     def adaptive_steps(self) -> int:
         """The steps before bases and ranks are fixed."""
-        return self.steps - int(self.config.settle * self.steps) if self.low_rank else 0
+        return self.steps - int(self.config.settle * self.steps) if self.cycles else 0
 
     @property
     def open(self) -> bool:
@@ -103,7 +109,7 @@ class Plan:
     def layers(self, ranks: dict[str, Any] | None = None) -> list[Layer]:
         """The kernels at their starting ranks, or at `ranks`."""
         usages, earlier = kernels(self.usages), self._earlier_factors()
-        if self.config.method == "dense":
+        if not _methods.has_factors(self.config.method):
             return [describe(usage, reason="the method is dense") for usage in usages.values()]
 
         def decide(layer: Layer) -> Layer:
@@ -161,10 +167,10 @@ class Plan:
 
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
-        config, inner = self.config, inner_optimizer(self.config, self.steps)
-        if not self.low_rank:
-            return inner
-        layers = self.layers()
+        config, layers = self.config, self.layers()
+        if not self.cycles:
+            plain = [path for path, usage in kernels(self.usages).items() if not usage.obstacle]
+            return _methods.baseline_optimizer(config, self.steps, plain, plain[1:-1])
         compression = None
         if config.compression is not None:
             first = min(1 - self.parameters(layers) / self.dense_parameters, config.compression)
@@ -174,7 +180,7 @@ class Plan:
         whole = {usage.path for usage in self.usages} - self.frozen
         ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path in whole]
         return optim.dlrt(
-            inner,
+            inner_optimizer(config, self.steps),
             beta=config.beta,
             tolerance=config.tolerance,
             compression=compression,
@@ -183,6 +189,17 @@ class Plan:
             idle_pass=config.idle_pass,
             also_regularize=ends if config.regularize_ends else (),
         )
+
+    def compacted(self, state: TrainState) -> PyTree:
+        """The parameters for inference."""
+        if self.cycles:
+            return optim.compact(state.params, state.optimizer_state)
+        params = _methods.with_orthonormal_bases(state.params) if self.low_rank else state.params
+        if not (self.low_rank and _methods.truncates(self.config.method)):
+            return params
+        share = None if self.config.compression is None else self._share_of_trained(self.config.compression)
+        pruner = optim.dlrt(optax.identity(), tolerance=self.config.tolerance, compression=share)
+        return optim.compact(params, pruner.init(_frozen.partition(params, self.frozen)[0]))
 
     def first_state(self) -> TrainState:
         params = self._first_params(self.config.start)
@@ -210,6 +227,7 @@ class Plan:
         network, train, ranks = self.network, _readable(self.config, self.dataset), self.adaptive
         model = network.infer, network.params, network.state, train.take(slice(1)).inputs()
         chosen: dict[str, Any] = {"rank": lambda layer: ranks[layer.path], "where": lambda layer: layer.path in ranks}
+        chosen |= {} if self.cycles else {"capacity": chosen["rank"]}
         if start == "scratch":
             return initialize(self.key("factors"), *model, **chosen)
         calibration = None
@@ -219,7 +237,9 @@ class Plan:
         return factorize(*model, **chosen, calibration=calibration)
 
     def _earlier_factors(self) -> dict[str, Factors]:
-        return factors_in(self.warm_start.params) if self.warm_start and self.config.method != "dense" else {}
+        return (
+            factors_in(self.warm_start.params) if self.warm_start and _methods.has_factors(self.config.method) else {}
+        )
 
     def _share_of_trained(self, share: float) -> float:
         """The share of the trained parameters to remove, so that the whole model loses `share` of all."""
@@ -266,12 +286,12 @@ def make_plan(config: Config) -> Plan:
     result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm, teacher)
     if config.compression is not None:
         result = _reaching_compression(result)
-    if config.method != "dense" and not (result.low_rank or frozen):
+    if _methods.has_factors(config.method) and not (result.low_rank or frozen):
         reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
         raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
     result.ledger()  # Refuses a budget that cannot be met.
-    if config.optimizer in SECOND_ORDER:
-        result.state_template()  # Refuses constants and masks that make no game.
+    if config.optimizer in SECOND_ORDER or config.method in ("cayley", "projected"):
+        result.state_template()  # Refuses constants that make no game, and masks that match nothing.
     return result
 
 
@@ -310,7 +330,19 @@ def _reaching_compression(run: Plan) -> Plan:
             f"--compression must be at most {most} for this model, whose dense layers and least ranks set a "
             f"floor; got {run.config.compression}." + (" A lower --rank may allow more." if run.config.rank else "")
         )
+    if not _methods.truncates(run.config.method):
+        return _largest_within(run, budget, max(candidate.config.rank for candidate in feasible))
     return max(feasible, key=lambda candidate: min(run.parameters(candidate.layers()), _ROOM_TO_CHOOSE * budget))
+
+
+def _largest_within(run: Plan, budget: float, most: int) -> Plan:
+    """`run` at the highest fixed rank that fits."""
+
+    def at(rank: int) -> Plan:
+        return dataclasses.replace(run, config=dataclasses.replace(run.config, rank=rank))
+
+    rank = bisect.bisect(range(1, most + 1), budget, key=lambda rank: run.parameters(at(rank).layers()))
+    return at(max(rank, 1))
 
 
 def _smallest(run: Plan) -> int:

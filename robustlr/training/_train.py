@@ -8,7 +8,7 @@ from robustlr.training._config import Config
 from robustlr.training._folder import RunFolder
 from robustlr.training._frozen import describe_frozen
 from robustlr.training._guarantee import Guarantee, Secret
-from robustlr.training._loop import compacted, fit
+from robustlr.training._loop import fit
 from robustlr.training._monitor import kept_epoch
 from robustlr.training._plan import Plan, make_plan
 from robustlr.training._private import data_digest
@@ -90,7 +90,11 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
         progress.say(f"The report will attack it at {NORM_NAMES[config.norm]} {', '.join(map(radius, config.eps))}.")
     if plan.frozen:
         progress.say(describe_frozen(plan.frozen, [usage.path for usage in plan.usages]))
-    if config.compression is not None and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters:
+    if (
+        plan.cycles
+        and config.compression
+        and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters
+    ):
         progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
 
     guarantee, key = None, plan.key("steps")
@@ -101,7 +105,7 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
             f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
         )
     state, history = fit(plan, folder, key, guarantee, progress)
-    model = compacted(plan, state), state.model_state
+    model = plan.compacted(state), state.model_state
     if (kept := kept_epoch(plan, history)) is not history[-1]:
         progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under PGD.")
         if not (stored := folder.model if folder.model.exists() else folder.best / str(kept["epoch"])).exists():

@@ -1,0 +1,77 @@
+"""CondLR: training at a fixed rank, with the singular values held in a band."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import Scalar, check_number, is_concrete
+from robustlr._linalg import orthonormalize, precise
+from robustlr._tree import PyTree, replace_leaves
+from robustlr.optim._game import check_rate, rate_at
+from robustlr.optim._preconditions import check_params
+from robustlr.optim._state import MomentumState
+from robustlr.weights._lowrank import Factors, active_ranks, factors_in
+from robustlr.weights._structured import is_structured
+
+
+def condlr(
+    learning_rate: optax.ScalarOrSchedule, *, momentum: Scalar = 0.45, band: Scalar = 0.5
+) -> optax.GradientTransformation:
+    """Momentum SGD that keeps every core's condition number within 1 + `band` (Savostianova et al., 2023).
+
+    Each basis steps at right angles to itself and is made orthonormal again. The core's singular values are then
+    clamped around their mean. The authors flatten a convolution to a matrix; here it keeps its two bases, and its
+    core is unfolded by output channel. It comes last in a chain.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: For all parameters.
+        band: The paper's tau. A plain 0 takes its variant in which each core is a multiple of an orthogonal matrix.
+    """
+    check_rate(learning_rate)
+    check_number("momentum", momentum, below=1)
+    check_number("band", band)
+
+    def init(params: PyTree) -> MomentumState:
+        for path, weight in check_params(params, ()).items():
+            if is_concrete(ranks := active_ranks(weight)) and tuple(ranks.tolist()) != weight.S.shape[-2:]:
+                raise ValueError(f"condlr has a fixed rank, but {path!r} has spare columns. Pass capacity=rank.")
+        return MomentumState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params))
+
+    def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, MomentumState]:
+        if params is None:
+            raise ValueError("condlr needs the parameters: call update(grads, state, params).")
+        rate, trace = rate_at(learning_rate, state.count), optax.tree.add_scale(grads, momentum, state.trace)
+        directions, updates = factors_in(trace), {}
+        for path, weight in factors_in(params).items():
+            moved, directions[path] = _step(weight, directions[path], rate, band)
+            updates[path] = jax.tree.map(jnp.subtract, moved, weight)
+        after = MomentumState(optax.safe_increment(state.count), replace_leaves(trace, directions, is_structured))
+        return replace_leaves(optax.tree.scale(-rate, trace), updates, is_structured), after
+
+    return optax.GradientTransformation(init, update)
+
+
+@precise
+def _step(weight: Factors, direction: Factors, rate: Any, band: Scalar) -> tuple[Factors, Factors]:
+    """The new weight, and the direction that it took."""
+    orthogonal, columns = is_concrete(band) and band == 0, weight.S.shape[-1]
+    values = jnp.linalg.svdvals(weight.S.reshape(-1, columns))
+    values = jnp.where(values[0] > 0, values, 1)
+    scale = 1 / jnp.mean(values**2) if orthogonal else (values[-1] / values[0]) ** 2
+    dU, dV = (scale * (d - basis @ (basis.T @ d)) for basis, d in ((weight.U, direction.U), (weight.V, direction.V)))
+
+    core = (weight.S - rate * direction.S).reshape(-1, columns)
+    if orthogonal:
+        rotation = orthonormalize(core) if len(core) >= columns else orthonormalize(core.T).T
+        core = jnp.linalg.norm(core) / len(values) ** 0.5 * rotation
+    else:
+        left, values, right_t = jnp.linalg.svd(core, full_matrices=False)
+        mean, slack = values.mean(), band / (2 + band)
+        core = (left * jnp.clip(values, (1 - slack) * mean, (1 + slack) * mean)) @ right_t
+    U, V = orthonormalize(weight.U - rate * dU), orthonormalize(weight.V - rate * dV)
+    moved = dataclasses.replace(weight, U=U, S=core.reshape(weight.S.shape), V=V)
+    return moved, dataclasses.replace(direction, U=dU, V=dV)

@@ -1,0 +1,76 @@
+"""Momentum SGD on dense kernels that stay orthonormal."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robustlr._checks import Scalar, check_choice, check_number, check_trainable
+from robustlr._linalg import orthonormalize, precise, widen
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.optim._blocks import Mask, masked_paths
+from robustlr.optim._game import check_rate, rate_at
+from robustlr.optim._state import MomentumState
+
+_ITERATIONS = 4
+_CLEAN_EVERY = 100  # Steps between the QR factorisations that undo the Cayley iteration's drift.
+
+
+def stiefel(
+    learning_rate: optax.ScalarOrSchedule, *, momentum: Scalar = 0.9, retraction: str = "cayley", mask: Mask = None
+) -> optax.GradientTransformation:
+    """Cayley SGD (Li, Li and Todorovic, 2020) or projected SGD, as CondLR's comparison has them.
+
+    Each kernel, unfolded by output channel, keeps orthonormal columns, or rows if it is wide. The first step makes
+    it so. Other parameters take plain momentum SGD. It comes last in a chain.
+
+    Args:
+        learning_rate: A number or a schedule. A kernel's rate is capped, so that the iteration converges.
+        momentum: For all parameters. CondLR's code never stores the kernels' momentum, which is as if it were 0.
+        retraction: `"cayley"`, or `"qr"` for projected SGD.
+        mask: The kernels to hold orthonormal, as in Optax; by default all arrays of two axes or more.
+    """
+    check_rate(learning_rate)
+    check_number("momentum", momentum, below=1)
+    check_choice("retraction", retraction, ("cayley", "qr"))
+
+    def init(params: PyTree) -> MomentumState:
+        check_trainable(params)
+        masked_paths(mask, params, named_leaves(params))
+        return MomentumState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params))
+
+    def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, MomentumState]:
+        if params is None:
+            raise ValueError("stiefel needs the parameters: call update(grads, state, params).")
+        rate, trace = rate_at(learning_rate, state.count), optax.tree.add_scale(grads, momentum, state.trace)
+        step = functools.partial(_step, rate=rate, cleans=state.count % _CLEAN_EVERY == 0, retraction=retraction)
+        leaves, directions, updates = named_leaves(params), named_leaves(trace), {}
+        for path in masked_paths(mask, params, leaves):
+            if leaves[path].ndim > 1:
+                moved, directions[path] = step(leaves[path], directions[path])
+                updates[path] = moved - leaves[path]
+        after = MomentumState(optax.safe_increment(state.count), replace_leaves(trace, directions))
+        return replace_leaves(optax.tree.scale(-rate, trace), updates), after
+
+    return optax.GradientTransformation(init, update)
+
+
+@precise
+def _step(kernel: jax.Array, direction: jax.Array, rate: Any, cleans: jax.Array, retraction: str) -> list[jax.Array]:
+    """The new kernel, and the part of the direction that is tangent to the manifold."""
+    X, M = (widen(array).reshape(-1, kernel.shape[-1]) for array in (kernel, -direction))
+    if wide := len(X) < X.shape[1]:
+        X, M = X.T, M.T
+    X = jax.lax.cond(cleans, orthonormalize, lambda X: X, X)
+    H = (M - X @ (X.T @ M) / 2) @ X.T
+    A = H - H.T
+    h, tangent = jnp.minimum(rate, 1 / (jnp.abs(A).sum(0).max() + 1e-8)), A @ X
+    if retraction == "qr":
+        Y = orthonormalize(X + h * tangent)
+    else:
+        Y = X + h * M
+        for _ in range(_ITERATIONS):
+            Y = X + h / 2 * (tangent + A @ Y)
+    return [(matrix.T if wide else matrix).reshape(kernel.shape).astype(kernel.dtype) for matrix in (Y, -tangent)]

@@ -1,0 +1,31 @@
+"""The penalty that prepares a factorised kernel for pruning."""
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._checks import Scalar, check_number
+from robustlr._linalg import precise
+from robustlr.weights._lowrank import Factors
+
+
+@precise
+def svd_prune(weight: Factors, *, orthogonality: Scalar = 1.0, sparsity: Scalar = 0.01) -> jax.Array:
+    """SVDPrune's penalty (Yang et al., 2020), for factors that are all trained at once and then truncated.
+
+    Write the kernel, unfolded by output channel, as L diag(s) V^T with unit columns in L. The penalty is
+    `orthogonality` (|L^T L - I|^2 + |V^T V - I|^2) / r + `sparsity` sum(s) / |s|. This form and the default weights are
+    our reconstruction, from the paper's abstract and a third party's code.
+
+    Args:
+        weight: A `LowRank` or `Tucker` whose capacity is its rank.
+        orthogonality, sparsity: The weights of the two terms.
+    """
+    if not isinstance(weight, Factors):
+        raise TypeError(f"weight must be a LowRank or a Tucker, got {type(weight).__name__}.")
+    check_number("orthogonality", orthogonality)
+    check_number("sparsity", sparsity)
+    rank = weight.S.shape[-1]
+    gram = weight.S.reshape(-1, rank).T @ (weight.U.T @ weight.U @ weight.S).reshape(-1, rank)
+    s = jnp.sqrt(jnp.diagonal(gram) + 1e-12)
+    deviation = sum(jnp.sum((g - jnp.eye(rank)) ** 2) for g in (gram / s / s[:, None], weight.V.T @ weight.V))
+    return orthogonality * deviation / rank + sparsity * s.sum() / jnp.linalg.norm(s)
