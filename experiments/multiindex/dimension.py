@@ -21,6 +21,7 @@ from robustlr import multiindex
 METHODS = "phase-2", "full"
 _RATE = 0.01  # AdamW's peak.
 _FULL_FROM = 4  # Examples for each dimension. Fewer are far from the target.
+_STOP_FROM = 512  # A fit on fewer examples can reach the target by luck.
 _VALIDATION_EXAMPLES = 1024
 
 
@@ -39,9 +40,10 @@ class Dimension(Study):
     @property
     def description(self) -> str:
         return (
-            f"The adversarial examples that close {self.target:.0%} of the gap between a constant and the floor, for "
-            f"ReLU at radius {self.eps:g} under the strong attack: the median and range, interpolated between sizes "
-            f"that double. Phase 2 has features from {self.standard_examples} d other examples of standard training. "
+            f"The adversarial examples from which {self.target:.0%} of the gap between a constant and the floor stays "
+            f"closed, for ReLU at radius {self.eps:g} under the strong attack: the median and range, interpolated "
+            "between sizes that double. "
+            f"Phase 2 has features from {self.standard_examples} d other examples of standard training. "
             f"Both methods take {self.steps} steps, with the best of {len(self.decays)} weight decays on validation "
             "points at each size."
         )
@@ -68,7 +70,7 @@ class Dimension(Study):
                 fit = functools.partial(_second_phase, key, pool[0][:size], pool[1][:size], rows)
             best = min((fit(decay, self.eps, self.steps) for decay in self.decays), key=validation.risk)
             closed[size] = test.closed(test.risk(best))
-            if closed[size] >= self.target:
+            if closed[size] >= self.target and size >= _STOP_FROM:
                 break
         return {"sizes": list(closed), "closed": list(closed.values())}
 
@@ -82,13 +84,14 @@ class Dimension(Study):
         return ["Method", "d", "Repeats that reach it", "Adversarial examples", "Standard examples"], rows
 
     def needed(self, record: Record) -> float | None:
-        """Where the share of the gap crosses the target, on a logarithmic scale of sizes."""
+        """Where the share of the gap last crosses the target, on a logarithmic scale of sizes."""
         sizes, closed = record["sizes"], record["closed"]
         if closed[-1] < self.target:
             return None
-        if len(sizes) == 1:
+        if not (short := [index for index, share in enumerate(closed) if share < self.target]):
             return sizes[0]
-        return sizes[-2] * math.pow(sizes[-1] / sizes[-2], (self.target - closed[-2]) / (closed[-1] - closed[-2]))
+        (below, above), (low, high) = (values[short[-1] : short[-1] + 2] for values in (sizes, closed))
+        return below * math.pow(above / below, (self.target - low) / (high - low))
 
     def plot(self, records: Records) -> Figure:
         figure, (axes,) = plots.panels(1)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robustlr._checks import check_number, is_concrete
+from robustlr._checks import check_number
 from robustlr._linalg import orthonormalize, precise
-from robustlr.multiindex._arrays import check_k, check_widths, matrix, unit_rows
+from robustlr.multiindex._arrays import check_widths, independent, matrix, unit_rows
 
 _PROBES = 512
 
@@ -45,13 +45,10 @@ class Alignment:
 @precise
 def alignment(features: jax.Array, directions: jax.Array, *, tolerance: float = 0.1) -> Alignment:
     """Measures `features` `[neurons, d]` against the span of independent `directions` `[k, d]`."""
-    W, directions = unit_rows(matrix("features", features, "neurons, d")), matrix("directions", directions, "k, d")
+    W, directions = unit_rows(matrix("features", features, "neurons, d")), independent(directions)
     check_widths("features", W, "directions", directions)
-    check_k(*directions.shape)
     check_number("tolerance", tolerance, positive=True, below=1)
     k, U = len(directions), orthonormalize(directions.T).T
-    if is_concrete(least := jnp.linalg.svdvals(unit_rows(directions))[-1]) and least < 1e-5:
-        raise ValueError("directions must be linearly independent. Leave out those that the others span.")
 
     inside = W @ U.T
     rows = jnp.minimum(jnp.sum(inside**2, -1), 1)

@@ -38,6 +38,15 @@ def check_k(k: int, d: int) -> None:
         raise ValueError(f"k, the number of directions, must be at most the inputs' dimension d = {d}; got {k}.")
 
 
+def independent(directions: Any) -> jax.Array:
+    """`directions` as a `[k, d]` matrix, if none lies in the span of the others."""
+    directions = matrix("directions", directions, "k, d")
+    check_k(*directions.shape)
+    if is_concrete(least := jnp.linalg.svdvals(unit_rows(directions))[-1]) and least < 1e-5:
+        raise ValueError("directions must be linearly independent. Leave out those that the others span.")
+    return directions
+
+
 def unit_rows(rows: jax.Array) -> jax.Array:
     """Each row over its norm. Zero rows stay zero."""
     largest = jnp.abs(rows).max(-1, keepdims=True)
@@ -65,6 +74,8 @@ def standardized(values: jax.Array) -> jax.Array:
 
 
 def _finite(name: str, value: Any) -> jax.Array:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        value = value.astype(float)  # JAX would wrap 64-bit integers around.
     array = widen(jnp.asarray(value))
     if is_concrete(finite := jnp.isfinite(array).all()) and not finite:
         raise ValueError(f"{name} must be finite, got NaN or infinity.")

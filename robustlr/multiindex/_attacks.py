@@ -23,6 +23,7 @@ NORMS = "l2", "linf"
 _SIGN_STEP = 0.1
 _FIRST_STEP, _LAST_STEP = 1.5, 0.1  # Of the strong attack, in radii.
 _PARALLEL = 1e-5  # The share of a row that may lie off the common direction.
+_RANDOM_DIRECTIONS = 2  # For a predictor whose features are unknown.
 _BLOCK = 512  # Examples that are attacked at once.
 
 
@@ -40,15 +41,16 @@ def worst_case(
     """For each row of `x`, the point within `eps` of it with the largest squared error that the attack finds.
 
     Args:
-        key: A random key. Only the sign attack draws from it.
+        key: A random key. The strong attack on a `TwoLayer` and the exact one draw nothing.
         predictor: A `TwoLayer`, or any function from `[examples, d]` to `[examples]` that treats rows separately.
         x, y: `[examples, d]` and `[examples]`. Inputs have no box.
         eps, norm: The radius, and `"l2"` or `"linf"`.
         attack: `"strong"` runs PGD with normalised gradients twice, raising and lowering the prediction, each from
             three starts: x, and the ends of the ball along the features' top singular vector (for other predictors,
-            that of their gradients). `"exact"` is the true maximum, for a `TwoLayer` whose rows are all parallel;
-            under `jit` other rows give NaN in place of an error. `"sign"` is the authors' L2 attack, with steps of
-            0.1 times the gradient's sign. It is much weaker, and serves to reproduce their table.
+            that of their gradients, and two random directions). `"exact"` is the true maximum, for a `TwoLayer`
+            whose rows are all parallel; under `jit` other rows give NaN in place of an error. `"sign"` is the
+            authors' L2 attack, with steps of 0.1 times the gradient's sign. It is much weaker, and serves to
+            reproduce their table.
         steps: Of each search.
     """
     x, y = examples(x, y)
@@ -75,6 +77,8 @@ def adversarial_risk(
 
 def risk_bound(network: TwoLayer, x: jax.Array, y: jax.Array, *, eps: Scalar, norm: str = "l2") -> jax.Array:
     """An upper bound on the adversarial risk: the mean of (|f(x) - y| + eps sum |a_j| ||w_j||)^2, in the dual norm."""
+    if not isinstance(network, TwoLayer):
+        raise TypeError(f"network must be a TwoLayer, as the bound reads its weights; got {type(network).__name__}.")
     x, y = examples(x, y)
     check_number("eps", eps)
     check_choice("norm", norm, NORMS)
@@ -118,7 +122,9 @@ def _search(
     if attack == "sign":
         return _sign(key, predictor, x, y, eps, steps)
     if not isinstance(predictor, TwoLayer):
-        return _strong(predictor, leading_direction(_value_and_gradients(predictor, x)[1]), x, y, eps, norm, steps)
+        lead = leading_direction(_value_and_gradients(predictor, x)[1])
+        others = jax.random.normal(key, (_RANDOM_DIRECTIONS, x.shape[1]), x.dtype)
+        return _strong(predictor, jnp.vstack([lead, others]), x, y, eps, norm, steps)
     if attack == "exact":
         return _exact(predictor, x, y, eps, norm)
     if norm == "linf" or x.shape[1] <= len(predictor.W):
@@ -134,10 +140,11 @@ _compiled = jax.jit(_search, static_argnums=(5, 6, 7))
 
 
 def _strong(
-    predictor: Predictor, lead: jax.Array, x: jax.Array, y: jax.Array, eps: jax.Array, norm: str, steps: int
+    predictor: Predictor, leads: jax.Array, x: jax.Array, y: jax.Array, eps: jax.Array, norm: str, steps: int
 ) -> jax.Array:
-    starts = eps * jnp.array([0, 1, -1, 0, 1, -1], x.dtype)[:, None] * _steepest(lead, norm)
-    sides = jnp.array([1, 1, 1, -1, -1, -1], x.dtype)[:, None]
+    ends = eps * _steepest(jnp.atleast_2d(leads), norm)
+    starts = jnp.vstack([jnp.zeros_like(ends[0]), ends, -ends] * 2)
+    sides = jnp.repeat(jnp.array([1, -1], x.dtype), len(starts) // 2)[:, None]
     sizes = eps * jnp.geomspace(_FIRST_STEP, _LAST_STEP, steps, dtype=x.dtype)
 
     def one(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -73,15 +73,8 @@ def fit(
     """
     if not isinstance(network, TwoLayer):
         raise TypeError(f"network must be a TwoLayer, got {type(network).__name__}.")
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"optimizer must be an Optax optimizer such as optax.adam(1e-2), got {optimizer!r}.")
-    for name, count in (("steps", steps), ("batch_size", batch_size), ("attack_steps", attack_steps)):
-        check_integer(name, count)
-    check_choice("train", train, TRAINED)
-    if bound is not None:
-        check_number("bound", bound, positive=True)
-    if attack == "exact" and train == "all":
-        raise ValueError("The exact attack needs parallel features, and train='all' moves them. Use attack='strong'.")
+    check_fit(optimizer, steps, batch_size, train, bound, attack)
+    check_integer("attack_steps", attack_steps)
     draw = _batches(data, batch_size)
     check_attack(network, jax.eval_shape(draw, key)[0], eps=eps, norm="l2", attack=attack, steps=attack_steps)
     perturb = functools.partial(perturbation, eps=eps, norm="l2", attack=attack, steps=attack_steps)
@@ -112,6 +105,18 @@ def fit(
     end: Any = jax.lax.scan(step, (params, state), jax.random.split(key, steps))
     (params, state), (losses, finite) = end
     return Fit(dataclasses.replace(network, **params), losses, state, jnp.sum(~finite))
+
+
+def check_fit(optimizer: Any, steps: int, batch_size: int, train: str, bound: Scalar | None, attack: str) -> None:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be an Optax optimizer such as optax.adam(1e-2), got {optimizer!r}.")
+    check_integer("steps", steps)
+    check_integer("batch_size", batch_size)
+    check_choice("train", train, TRAINED)
+    if bound is not None:
+        check_number("bound", bound, positive=True)
+    if attack == "exact" and train == "all":
+        raise ValueError("The exact attack needs parallel features, and train='all' moves them. Use attack='strong'.")
 
 
 def _batches(data: Any, size: int) -> Callable[[jax.Array], Examples]:

@@ -45,6 +45,8 @@ class BestPredictor:
 
     def risk_on(self, z: jax.Array) -> jax.Array:
         """Its adversarial risk on the examples with these projections: the floor, with a test set's sampling error."""
+        if jnp.shape(z := jnp.asarray(z))[1:] not in ((), (1,)):
+            raise ValueError(f"z must hold each example's projection x @ u, in the shape [examples]; got {z.shape}.")
         return jnp.mean(jnp.interp(z, self.grid, self.errors) ** 2)
 
 

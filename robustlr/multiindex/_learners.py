@@ -2,7 +2,7 @@
 
 A learner is a function `learner(key, x, y, *, neurons)` that gives unit rows `[neurons, d]`. Each centres x and y and
 scales them by one number, so their units do not matter. All but `sgd_features` assume isotropic Gaussian inputs, and
-are our own versions of earlier work: the paper's Algorithms 2 and 3 were not available to us.
+are our own versions of earlier work, from descriptions: neither it nor the paper's Algorithms 2 and 3 were available.
 """
 
 import jax
@@ -11,7 +11,7 @@ import optax
 
 from robustlr._checks import check_integer, check_number
 from robustlr._linalg import orthonormalize, precise
-from robustlr.multiindex._arrays import check_k, examples, matrix, standardized, unit_rows
+from robustlr.multiindex._arrays import check_k, examples, independent, standardized, unit_rows
 from robustlr.multiindex._fit import fit
 from robustlr.multiindex._network import two_layer
 
@@ -118,8 +118,7 @@ def spectral_features(key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: in
 @precise
 def spread_features(key: jax.Array, directions: jax.Array, *, neurons: int = 100) -> jax.Array:
     """Unit rows, uniform on the sphere of the span of known `directions` `[k, d]`, in pairs of opposite signs."""
-    directions = matrix("directions", directions, "k, d")
-    check_k(*directions.shape)
+    directions = independent(directions)
     check_integer("neurons", neurons)
     half = unit_rows(jax.random.normal(key, (-(-neurons // 2), len(directions)), directions.dtype))
     return _with_opposites(half, neurons) @ orthonormalize(directions.T).T

@@ -26,6 +26,7 @@ class TwoLayer:
     offset: float | jax.Array = 0.0
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
         check_widths("x", x, "the network's features", self.W)
         return jax.nn.relu(x @ self.W.T + self.b) @ self.a + self.offset
 

@@ -49,6 +49,7 @@ class Teacher:
 
     @precise
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
         check_widths("x", x, "the teacher's directions", self.directions)
         z = x @ self.directions.T
         y = link_function(self.link)(z)

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_integer, check_number
+from robustlr._checks import check_choice, check_number, is_concrete
+from robustlr._linalg import precise
 from robustlr.multiindex._arrays import centre_and_spread, check_widths, examples, matrix, unit_rows
-from robustlr.multiindex._fit import Fit, fit
+from robustlr.multiindex._attacks import ATTACKS
+from robustlr.multiindex._fit import Fit, check_fit, fit
 from robustlr.multiindex._learners import sgd_features
 from robustlr.multiindex._network import TwoLayer
 
 _DEVIATIONS = 3  # Of the projected inputs, which the kinks cover beyond the radius.
+_FREEDOM_FACTOR = 1.4  # Kim and Gu's (2004) guard against cross-validation that fits few examples too closely.
 
 
 def two_phase(
@@ -35,7 +38,7 @@ def two_phase(
     """Learns features by standard training, freezes them with random biases, and fits the last layer under L2 attack.
 
     The fit runs on centred data of unit scale, so that one rate suits all units. Every argument but `optimizer`, and
-    the resulting network and losses, are in the units of the data.
+    the resulting network and losses, are in the units of the data. `optimizer_state` is not, and cannot go on in `fit`.
 
     Args:
         key: A random key.
@@ -48,14 +51,18 @@ def two_phase(
             standard deviations of the projected inputs, plus `eps`.
         train, bound, attack, steps, batch_size: See `fit`. `"biases"` and `"all"` are looser than the paper's
             algorithm, and not convex.
-        optimizer: For phase 2. By default Adam, at a rate that falls to zero.
+        optimizer: For phase 2. By default Adam, at a rate that falls to zero, with a ridge penalty on a. Its weight
+            is chosen by generalised cross-validation on the clean examples, and is next to nothing without noise.
+
+    Raises:
+        FloatingPointError: Outside `jit`, if most steps were not finite.
     """
     x, y = examples(x, y)
     check_number("eps", eps)
-    check_integer("steps", steps)
-    for name, value in (("bias_range", bias_range), ("bound", bound)):
-        if value is not None:
-            check_number(name, value, positive=True)
+    check_choice("attack", attack, ATTACKS)
+    check_fit(optax.identity() if optimizer is None else optimizer, steps, batch_size, train, bound, attack)
+    if bias_range is not None:
+        check_number("bias_range", bias_range, positive=True)
     split_key, feature_key, bias_key, fit_key = jax.random.split(key, 4)
     if callable(features):
         first, second = _divided(split_key, len(x), feature_share)
@@ -67,21 +74,39 @@ def two_phase(
     width, (mean, height) = centre_and_spread((x - centre) @ W.T)[1], centre_and_spread(y)
     reach = _DEVIATIONS + eps / width if bias_range is None else bias_range / width
     b = reach * jax.random.uniform(bias_key, (len(W),), x.dtype, -1, 1)
+    x, y = (x - centre) / width, (y - mean) / height
+    if optimizer is None:
+        ridge = _ridge(jax.nn.relu(x @ W.T + b), y)
+        penalty = optax.add_decayed_weights(2 * ridge, mask=lambda trained: {name: name == "a" for name in trained})
+        optimizer = optax.chain(penalty, optax.adam(optax.cosine_decay_schedule(1 / len(W), steps)))
     result = fit(
         fit_key,
         TwoLayer(W, b, jnp.zeros_like(b), jnp.zeros_like(mean)),
-        ((x - centre) / width, (y - mean) / height),
+        (x, y),
         eps=eps / width,
-        optimizer=optax.adam(optax.cosine_decay_schedule(1 / len(W), steps)) if optimizer is None else optimizer,
+        optimizer=optimizer,
         steps=steps,
         batch_size=batch_size,
         train=train,
         bound=None if bound is None else bound * width / height,
         attack=attack,
     )
+    if is_concrete(result.skipped) and 2 * result.skipped > steps:
+        raise FloatingPointError(f"{result.skipped} of {steps} steps were not finite. Lower the optimizer's rate.")
     unit = result.network
     network = TwoLayer(unit.W, width * unit.b - unit.W @ centre, unit.a * height / width, mean)
     return dataclasses.replace(result, network=network, losses=result.losses * height**2)
+
+
+@precise
+def _ridge(hidden: jax.Array, y: jax.Array) -> jax.Array:
+    """The weight of ||a||^2 beside the mean squared error that has the least generalised cross-validation score."""
+    count, weights = len(y), jnp.geomspace(1e-4, 1e2, 25, dtype=y.dtype)[:, None]
+    values, vectors = jnp.linalg.eigh(hidden.T @ hidden / count)
+    values, products = jnp.maximum(values, 0), y @ hidden @ vectors / count
+    errors = jnp.mean(y**2) - jnp.sum(products**2 * (values + 2 * weights) / (values + weights) ** 2, -1)
+    left = 1 - _FREEDOM_FACTOR * jnp.sum(values / (values + weights), -1) / count
+    return weights[jnp.argmin(jnp.where(left > 0, errors / left**2, jnp.inf)), 0]
 
 
 def _divided(key: jax.Array, count: int, share: float) -> tuple[jax.Array, jax.Array]:

@@ -113,3 +113,16 @@ def test_mistakes_are_named(changes, message):
     arguments = {"predictor": multiindex.two_layer(KEY, d=5, neurons=12), "x": X, "y": Y, "eps": 0.5}
     with pytest.raises(ValueError, match=message):
         multiindex.worst_case(KEY, **arguments | changes)
+
+
+def test_a_predictor_that_is_flat_at_every_example_is_still_attacked():
+    x, y = np.zeros((4, 2), np.int64), np.zeros(4)
+    dead_zone = lambda x: jax.nn.relu(jnp.abs(x) - 0.5).max(-1)
+    assert multiindex.adversarial_risk(KEY, dead_zone, x, y, eps=1.0) == pytest.approx(0.25, rel=0.02)
+    with pytest.raises(TypeError, match="must be a TwoLayer"):
+        multiindex.risk_bound(dead_zone, x, y, eps=1.0)
+
+
+def test_long_integers_do_not_wrap_around():
+    x = np.array([[2**40]])
+    assert multiindex.adversarial_risk(KEY, lambda x: x[:, 0] / 2.0**40, x, [0], eps=0.0) == 1

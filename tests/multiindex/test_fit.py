@@ -84,6 +84,29 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted():
     assert result.skipped == 2 and np.isfinite(result.network.a).all()
 
 
+def test_the_default_does_not_fit_noise():
+    x, y = dataclasses.replace(TEACHER, noise=1.0).sample(KEY, 60)
+    rows = normal(100, 6)
+
+    def error(optimizer):
+        fitted = multiindex.two_phase(KEY, x, y, eps=0.0, features=rows, optimizer=optimizer)
+        return jnp.mean((fitted.network(X) - Y) ** 2)
+
+    assert error(None) < Y.var() < error(optax.adam(0.01))
+
+
+def test_the_bound_and_the_kinks_are_in_the_units_of_the_data():
+    x, options = 100 * X + 30, {"features": ROWS, "steps": 50, "bound": 1e-4, "bias_range": 70.0}
+    network = multiindex.two_phase(KEY, x, Y / 50, eps=0.0, **options).network
+    assert jnp.linalg.norm(network.a) == pytest.approx(1e-4 / 40**0.5, rel=1e-3)
+    assert 55 < jnp.abs(network.W @ x.mean(0) + network.b).max() <= 70.01
+
+
+def test_a_fit_that_is_mostly_skipped_is_an_error():
+    with pytest.raises(FloatingPointError, match="5 of 5 steps"):
+        multiindex.two_phase(KEY, X, Y, eps=0.0, features=ROWS, optimizer=optax.sgd(jnp.nan), steps=5)
+
+
 def test_learned_features_close_most_of_the_gap():
     learner = functools.partial(multiindex.sgd_features, neurons=40, steps=500)
     network = jax.jit(lambda: multiindex.two_phase(KEY, X, Y, eps=0.5, features=learner, steps=200).network)()
@@ -100,7 +123,7 @@ def test_learned_features_close_most_of_the_gap():
         ({"features": multiindex.spectral_features, "feature_share": 1e-5}, "Each phase needs examples"),
         ({"attack": "exact", "train": "all"}, "moves them"),
         ({"attack": "exact", "features": normal(4, 6)}, "all parallel"),
-        ({"train": "head"}, "train must be"),
+        ({"train": "head", "features": lambda *_: pytest.fail("phase 1 began")}, "train must be"),
     ],
 )
 def test_mistakes_are_named(options, message):
