@@ -7,9 +7,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_IN_TFDS = {name: name for name in ("mnist", "cifar10", "cifar100")}
+_IN_TFDS |= {"svhn": "svhn_cropped", "ucmerced": "uc_merced", "imagenet": "imagenet2012"}
+
 
 def study_parser(
-    description: str | None, scales: Collection[str], out: str, data_help: str = "where each data set is"
+    description: str | None,
+    scales: Collection[str],
+    out: str,
+    data_help: str = "where each data set is (default: TFDS)",
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--scale", choices=scales, default="cpu")
@@ -28,7 +34,7 @@ def chosen_studies(known: dict[str, T], names: Sequence[str] | None) -> dict[str
 
 def data_sources(entries: Sequence[str], needed: Collection[str]) -> dict[str, str]:
     """Each data set's path, from NAME=PATH entries. If only one is needed, its path will do."""
-    sources = {"digits": "digits"}
+    sources = {"digits": "digits"} | {name: f"tfds:{known}" for name, known in _IN_TFDS.items()}
     for entry in entries:
         name, named, path = entry.partition("=")
         sources |= {name: path} if named else dict.fromkeys(needed if len(needed) == 1 else (), entry)

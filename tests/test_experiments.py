@@ -17,6 +17,7 @@ from experiments.gtsono import accuracy as gtsono
 from experiments.gtsono import studies as gtsono_studies
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
+from experiments.robustdlrt import accuracy as robustdlrt
 from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
@@ -216,3 +217,22 @@ def test_the_benchmarks_of_reading_and_of_onnx_write_their_tables(tmp_path):
     tables = {path.stem: list(csv.reader(path.read_text().splitlines()))[1:] for path in tmp_path.glob("*.csv")}
     assert [len(tables[name]) for name in ("streaming", "reading", "onnx")] == [1, 1, 2]
     assert all(float(row[-1]) < 1e-4 for row in tables["onnx"]) and float(tables["onnx"][1][3]) > 1
+
+
+@pytest.mark.parametrize("scale", ["cpu", "paper"])
+def test_every_run_of_the_robustdlrt_studies_has_valid_options_and_each_published_row_fits_its_table(scale):
+    for study in robustdlrt.SCALES[scale]().values():
+        for row in study.rows:
+            assert len({training.Config(**options) for options in row.candidates}) == len(row.candidates)
+            assert len(row.published.split()) in (0, 2 + len(study.attacks))
+
+
+@pytest.mark.slow
+def test_the_robustdlrt_script_writes_its_table_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
+    arguments = ["--scale", "smoke", "--out", str(tmp_path)]
+    robustdlrt.main(arguments)
+    table = (tmp_path / "main.md").read_text()
+    assert "2 of 2 runs" in table and "| published | 95.84 | 94.61 |" in table and (tmp_path / "main.png").exists()
+    monkeypatch.delattr(training, "train")
+    robustdlrt.main(arguments)
+    assert (tmp_path / "main.md").read_text() == table

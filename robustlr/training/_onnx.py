@@ -1,7 +1,8 @@
 """Turns a traced model into ONNX, through jax2onnx."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,18 @@ _OPSET = 21
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 
 
+@contextlib.contextmanager
+def _leaving_jax_as_it_was() -> Iterator[None]:
+    """jax2onnx replaces some of JAX's functions for good, such as `jnp.cumsum` by one that takes other arguments."""
+    before = {module: dict(vars(module)) for module in (jnp, jax.lax, jax.nn, jax.random)}
+    try:
+        yield
+    finally:
+        for module, members in before.items():
+            vars(module).update(members)
+
+
+@_leaving_jax_as_it_was()
 def to_onnx(traced: core.ClosedJaxpr, metadata: dict[str, str]) -> tuple[bytes, Callable[[np.ndarray], np.ndarray]]:
     """The file, and onnxruntime's function for it.
 

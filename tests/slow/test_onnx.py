@@ -1,6 +1,7 @@
 import json
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
@@ -18,6 +19,7 @@ def test_the_manual_s_onnx_program_agrees_with_predict_on_a_raw_photo(tmp_path, 
     options = {"model": model, "image_size": 16, "rank": 3, "epochs": 1, "batch_size": 8, "attack_examples": 0}
     training.train(training.Config(data=write_folder(tmp_path / "photos"), **options), "runs/photos", progress=False)
     training.export("runs/photos", formats="onnx")
+    assert jnp.cumsum.__module__.startswith("jax.")
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(drawn(1, 300, 200)).save("photo.jpg", exif=exif)

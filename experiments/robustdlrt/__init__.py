@@ -1,0 +1,1 @@
+"""The tables of RobustDLRT's paper."""

@@ -1,0 +1,91 @@
+"""Runs the studies of RobustDLRT's paper, and writes each one's table and plot.
+
+    python -m experiments.robustdlrt.accuracy --scale cpu --data ucmerced=photos/ --out runs/robustdlrt
+
+The same command again resumes. Processes and hosts that share --out divide the runs among themselves.
+"""
+
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.records import Record
+from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Row, Study
+from experiments.robustdlrt.trials import Runner
+from experiments.tables import percentages, write_table
+from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._wording import radius
+
+Results = list[tuple[Row, list[Record]]]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = study_parser(__doc__, SCALES, "runs/robustdlrt")
+    arguments = parser.parse_args(argv)
+    try:
+        studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
+        sources = data_sources(arguments.data, {study.setting.dataset for study in studies.values()})
+        retain_freed_memory()
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        for name, study in studies.items():
+            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+                runner = Runner(study, sources[study.setting.dataset], arguments.out, work)
+                results = [(row, records) for row in study.rows if (records := runner.seeds(row))]
+            _publish(arguments.out / name, study, results)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def _publish(stem: Path, study: Study, results: Results) -> None:
+    setting = study.setting
+    header = ["Method", "Removed %", "Clean %", *(f"{name} {eps:g}" for name, eps in study.attacks)]
+    header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Seconds an epoch", "Beta or decay"]
+    rows = []
+    for row, records in results:
+        rows.append(_ours(row.label, records, "top1"))
+        rows += [_ours("top-5", records, "top5")[:-3]] * (setting.dataset == "imagenet")
+        rows += [["published", *(figure.strip("-") for figure in row.published.split())]] * bool(row.published)
+    table = write_table(stem, header, [(row + [""] * len(header))[: len(header)] for row in rows])
+    count = f"{sum(len(records) for _, records in results)} of {setting.seeds * len(study.rows)} runs are finished."
+    text = f"{study.description} Attacks are on up to {setting.examples:,} test images. {count}\n\n{table}"
+    stem.with_suffix(".md").write_text(text, encoding="utf-8")
+    print(text)
+    if results:
+        _plot(results).savefig(stem.with_suffix(".png"), dpi=90)
+
+
+def _ours(label: str, records: list[Record], top: str) -> list[str]:
+    columns = zip(*([record["clean"], *record["attacked"]] for record in records), strict=True)
+    warned = ", ".join(sorted({name for record in records for name in record["strong"]["warnings"]}))
+    options = records[0]["options"]
+    return [
+        label,
+        percentages([record["compression"] for record in records]),
+        *(percentages([figures[top] for figures in column]) for column in columns),
+        percentages([record["strong"]["accuracy"] for record in records]) + f" ({warned})" * bool(warned),
+        f"{statistics.mean(record['epoch_seconds'] for record in records):.0f}",
+        str(options.get("beta") or options.get("weight_decay") or ""),
+    ]
+
+
+def _plot(results: Results) -> Figure:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    sizes, spectra = figure.subplots(1, 2)
+    for row, records in results:
+        points = [(100 * record["compression"], 100 * record["strong"]["accuracy"]) for record in records]
+        sizes.plot(*zip(*points, strict=True), "o", label=row.label)
+        spectra.semilogy(values := records[0]["spectrum"]["singular_values"], marker="." * (len(values) < 9))
+    sizes.set(xlabel="Parameters removed, %", ylabel="Accuracy under the strong attack, %")
+    spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
+    for axes in (sizes, spectra):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""What each scale trains, and how it is attacked."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from experiments.robustdlrt import published
+from robustlr.training._methods import unused_options
+
+Options = dict[str, Any]
+
+
+class Attack(NamedTuple):
+    """One column, by the paper's name for it. `trials.ATTACKS` says what each name does, and in which units."""
+
+    name: str
+    eps: float
+
+
+class Row(NamedTuple):
+    """Of several candidates, the one with the best PGD-20 accuracy on validation is reported."""
+
+    label: str
+    candidates: list[Options]
+    published: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A data set, a model, and how they are trained and measured.
+
+    Attributes:
+        options: For `training.Config`. Each method takes those that it has.
+        beta: The regulariser's weight. Tuning also tries a third of it, and three times as much.
+        strong: The ensemble of the strong attack.
+        examples: The test images to attack.
+        tuned: Whether to tune at all.
+    """
+
+    dataset: str
+    options: Options
+    beta: float
+    seeds: int
+    strong: str
+    examples: int
+    tuned: bool = True
+
+    def run(self, method: str, **changes: Any) -> Options:
+        unused = unused_options(method) + ["tolerance"] * ("compression" in changes)
+        return (
+            {name: value for name, value in self.options.items() if name not in unused} | changes | {"method": method}
+        )
+
+    def rows(self, figures: Sequence[str], **changes: Any) -> list[Row]:
+        """The paper's three, and plain DLRT with weight decay, tuned like the regulariser."""
+        factors = (1 / 3, 1, 3) if self.tuned else (1,)
+        regularised = [self.run("robust-dlrt", beta=float(f"{self.beta * f:.3g}"), **changes) for f in factors]
+        decayed = [self.run("dlrt", weight_decay=float(f"{_DECAY * f**2:.3g}"), **changes) for f in factors]
+        candidates = [self.run("dense", **changes)], [self.run("dlrt", **changes)], regularised
+        return [*map(Row, ("Dense", "DLRT", "RobustDLRT"), candidates, figures), Row("DLRT, weight decay", decayed)]
+
+
+class Study(NamedTuple):
+    """One table. A black-box attack is crafted on the model of its first row."""
+
+    description: str
+    setting: Setting
+    attacks: list[Attack]
+    rows: list[Row]
+
+
+STRONG_EPS = 1 / 255
+_DECAY = 1.0  # AdamW multiplies it by the rate.
+_HALF_BATCH = {"adversarial": "half-batch", "eps": 0.1 * 0.226, "eps_warmup": 0.0, "keep": "last"}
+_RIVALS: dict[str, tuple[str, Options]] = {
+    "Cayley SGD": ("cayley", {}),
+    "Projected SGD": ("projected", {}),
+    "CondLR 0.5": ("condlr", {"band": 0.5}),
+    "CondLR 0.1": ("condlr", {"band": 0.1}),
+    "Simultaneous": ("simultaneous", {}),
+    "SVDPrune": ("svd-prune", {}),
+}
+
+
+def _columns(**radii: Sequence[float]) -> list[Attack]:
+    return [Attack(name.replace("_", "-"), eps) for name, values in radii.items() for eps in values]
+
+
+_MAIN = _columns(l2_fgsm=(0.05, 0.1, 0.3), jitter=(0.035, 0.045), mixup=(0.025, 0.1, 0.75))
+
+
+def _rival(setting: Setting, label: str) -> Row:
+    name, _, size = label.partition(", ")
+    method, changes = _RIVALS[name]
+    changes = changes | ({"compression": int(size.rstrip("%")) / 100, "rank": 512} if size else {})
+    if method in ("cayley", "projected", "condlr"):
+        changes = changes | {"optimizer": "sgd", "learning_rate": 0.05}
+    return Row(label, [setting.run(method, **changes)], published.RIVALS[label])
+
+
+def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[str]) -> dict[str, Study]:
+    """The paper has `photos` for VGG16 on UC Merced, and `objects` for VGG16 on CIFAR-10."""
+    control = photos.rows(["", "", ""])[-1]
+    ours = [Row("RobustDLRT", photos.rows(["", "", ""])[2].candidates), control]
+    simultaneous = photos.run("simultaneous", compression=0.95, beta=photos.beta)
+    full = [
+        Row(f"Dense, beta {beta:g}", [photos.run("full-rank", beta=beta) if beta else photos.run("dense")], figures)
+        for beta, figures in published.FULL_RANK.items()
+    ]
+    betas = [float(f"{photos.beta * factor:.3g}") for factor in (1 / 9, 1 / 3, 1, 3)]
+    sweep = [Row("Beta 0", [photos.run("dlrt")])]
+    sweep += [Row(f"Beta {beta:g}", [photos.run("robust-dlrt", beta=beta)]) for beta in betas]
+    return {
+        "methods": Study(
+            "Tables 4 and 7. The rivals' published sizes are shares of the rank, and ours of the parameters.",
+            objects,
+            _columns(l1_fgsm=(0.002, 0.004, 0.006), l2_pgd=(0.1, 0.2, 0.3)),
+            objects.rows(published.METHODS) + [_rival(objects, label) for label in rivals],
+        ),
+        "simultaneous": Study(
+            "Table 1.",
+            photos,
+            _columns(l2_fgsm=[0.1]),
+            [Row("Simultaneous, regularised", [simultaneous], published.SIMULTANEOUS), *ours],
+        ),
+        "black-box": Study("Table 5.", photos, _columns(black_box=(0.1, 0.5, 1.0)), photos.rows(published.BLACK_BOX)),
+        "adversarial": Study(
+            "Table 6. The paper gives no radius for training; ours is about 0.1 standard deviations.",
+            photos,
+            _columns(l2_fgsm=(0.1, 0.5, 1.0)),
+            photos.rows(published.ADVERSARIAL, **_HALF_BATCH),
+        ),
+        "full-rank": Study(
+            "Table 10.",
+            photos,
+            _columns(l2_fgsm=(0.1, 0.3)),
+            [*full, Row("Dense, weight decay", [photos.run("dense", weight_decay=_DECAY)])],
+        ),
+        "beta": Study("Beta against compression.", photos, _columns(l2_fgsm=[0.1]), [*sweep, control]),
+    }
+
+
+def _smoke() -> dict[str, Study]:
+    setting = Setting("digits", {"model": "convnet", "epochs": 1, "rank": 4}, 0.003, 1, "quick", 8, tuned=False)
+    rows = setting.rows(published.MAIN["ucmerced", "vgg16"])
+    return {"main": Study("A check of the script.", setting, _columns(black_box=[0.1], mixup=[0.1]), rows[::2])}
+
+
+def _cpu() -> dict[str, Study]:
+    options = {"model": "timm/resnet18.a1_in1k", "epochs": 4, "rank": 48, "tolerance": 0.1}
+    setting = Setting("ucmerced", options, 0.075, 1, "quick", 200, tuned=False)
+    main = Study("Table 2.", setting, _MAIN, setting.rows(published.MAIN["ucmerced", "vgg16"]))
+    rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
+    note = "A short run of ResNet-18 on UC Merced, untuned; the published figures are for VGG16."
+    studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
+    return {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
+
+
+# Tables 8 and 9: the checkpoint, epochs, weight decay and tolerance, and beta for FGSM on UC Merced and elsewhere.
+_MODELS = {
+    "vgg16": ("timm/vgg16.tv_in1k", 20, 0.0, 0.1, 0.075, 0.05),
+    "vgg11": ("timm/vgg11.tv_in1k", 20, 0.0, 0.05, 0.1, 0.15),
+    "vit-b16": ("google/vit-base-patch16-224", 5, 1e-3, 0.08, 0.1, 0.01),
+    "vit-l32": ("google/vit-large-patch32-224-in21k", 10, 1e-4, 0.013, 0.075, 0.075),
+}
+_DATA: dict[str, tuple[int, Options]] = {
+    "ucmerced": (256, {"batch_size": 16}),
+    "cifar10": (32, {"batch_size": 128, "augment": "flip"}),
+    "imagenet": (224, {"batch_size": 256, "rank": 200, "coefficient_steps": 75, "validation": 0.005}),
+}
+_DIFFERENCES = (
+    "The paper takes the best beta for each attack, and we take one on validation. Our compression counts the whole "
+    "model, the Mixup attack works on the logits, and attacks use the data's own statistics."
+)
+
+
+def _paper_setting(dataset: str, model: str) -> Setting:
+    (source, epochs, decay, tolerance, *betas), (side, own) = _MODELS[model], _DATA[dataset]
+    options = {"preset": "paper", "model": source, "epochs": epochs, "weight_decay": decay, "tolerance": tolerance}
+    options |= {"coefficient_steps": 10, "image_size": 224 if "vit" in model else side} | own
+    return Setting(
+        dataset, options, betas[dataset != "ucmerced"], 1 if dataset == "imagenet" else 10, "standard", 10_000
+    )
+
+
+def _paper() -> dict[str, Study]:
+    studies = {}
+    for (dataset, model), figures in published.MAIN.items():
+        setting, large = _paper_setting(dataset, model), dataset == "imagenet"
+        studies[f"{dataset}-{model}"] = Study(
+            "Table 3. Its epochs take 26:07 minutes on an A100, and 27:51 with the regulariser."
+            if large
+            else "Table 2.",
+            setting,
+            _MAIN[:5] if large else _MAIN,
+            setting.rows(figures),
+        )
+    photos, objects = (_paper_setting(dataset, "vgg16") for dataset in ("ucmerced", "cifar10"))
+    studies |= _beside_the_main_table(photos, objects, list(published.RIVALS))
+    return {name: study._replace(description=f"{study.description} {_DIFFERENCES}") for name, study in studies.items()}
+
+
+SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
