@@ -11,7 +11,7 @@ import pytest
 from robustlr import data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.objectives._objective import METHODS
-from robustlr.training import Config, _loop, _monitor
+from robustlr.training import Config, _feed, _loop, _monitor
 from robustlr.training._folder import RunFolder
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._plan import make_plan
@@ -119,8 +119,8 @@ def test_every_objective_makes_a_step_for_a_model_with_state(adversarial, penalt
 
 
 def test_free_training_replays_each_batch_and_goes_on_through_the_data():
-    steps = [x for _, (x, _) in _loop._batches(plan(adversarial="free", adversarial_steps=3, rank=8), 0)]
-    once = [x for _, (x, _) in _loop._batches(plan(epochs=1, rank=8), 0)]
+    steps = [x for _, (x, _) in _feed.batches(plan(adversarial="free", adversarial_steps=3, rank=8), 0)]
+    once = [x for _, (x, _) in _feed.batches(plan(epochs=1, rank=8), 0)]
     np.testing.assert_array_equal(steps, np.repeat(once, 3, axis=0))
 
 
