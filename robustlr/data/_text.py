@@ -58,10 +58,6 @@ def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
             if part == "train" or role not in ("client", "stratum"):
                 for row, value in enumerate(column(table, name, _READERS[role]), start):
                     columns[role][row] = value
-    if not any(map(str.strip, columns["text"])):
-        raise ValueError(
-            f"{str(tables[0].path)!r} has no text in the column {roles['text']}. Name another with --text."
-        )
     if task == "multiple-choice":
         columns["label"] = _answers(tables, columns["label"], columns["choices"])
     held = tuple(table.path.name for table, part in zip(tables, meant, strict=True) if part != "train")

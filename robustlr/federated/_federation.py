@@ -163,6 +163,9 @@ def _by_shape(fn: Callable[[Any], Any], items: dict[str, PyTree]) -> dict[str, A
         groups[structure, *((leaf.shape, leaf.dtype) for leaf in leaves)].append(path)
     results: dict[str, Any] = {}
     for paths in groups.values():
-        out = jax.vmap(fn)(jax.tree.map(lambda *leaves: jnp.stack(leaves), *(items[path] for path in paths)))
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(items[path] for path in paths))
+        # On a CPU a batched decomposition holds one of XLA's threads while it waits for the others. As many at once as
+        # there are cores, such as one for each client, wait for ever.
+        out = jax.lax.platform_dependent(stacked, cpu=functools.partial(jax.lax.map, fn), default=jax.vmap(fn))
         results |= {path: jax.tree.map(lambda x, index=index: x[index], out) for index, path in enumerate(paths)}
     return results

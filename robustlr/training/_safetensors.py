@@ -39,7 +39,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 def fill(network: Network, shape: tuple[int, ...], arrays: dict[str, np.ndarray]) -> tuple[PyTree, PyTree]:
     """The parameters and the state of `network`, from a file's arrays."""
-    like = unstack({"params": network.params, "state": network.state}, (n.removesuffix("/core") for n in arrays))
+    factorised = [name.removesuffix("/core") for name in arrays if name.endswith("/core")]
+    like = unstack({"params": network.params, "state": network.state}, factorised)
     usages = survey(network.infer, network.params, (network.state, jax.ShapeDtypeStruct((1, *shape), "float32")))
     layouts = {f"params/{path}": usage.layout for path, usage in kernels(usages).items()}
 

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -134,3 +135,15 @@ def test_private_clients_stay_apart_under_shard_map_and_a_round_lowers_for_accel
     assert_close(jax.tree.map(lambda x: x[1], jax.jit(spread)(keys, (X, Y))), jax.jit(client)(keys[1], (X[1], Y[1])))
     whole = jax.jit(lambda key, data: federation.server_step(key, params, message, [client(key, data)]).arrays)
     assert "HIGHEST" in jax.export.export(whole, platforms=["tpu", "cuda"])(KEY, (X[0], Y[0])).mlir_module()
+
+
+def test_no_decomposition_is_batched_on_a_cpu_where_several_at_once_would_deadlock():
+    federation = Federation("fedsvd")
+    params, message = federation.init([adapted(), adapted()])
+
+    def one_round(params, message):
+        update = robustlr.trainable(federation.model(params, message), parts="B")
+        return federation.server_step(KEY, params, message, [update])
+
+    module = jax.jit(one_round).trace(params, message).lower(lowering_platforms=("cpu",)).as_text()
+    assert set(re.findall(r'num_batch_dims = "(\d+)"', module)) == {"0"}
