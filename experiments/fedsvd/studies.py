@@ -34,7 +34,8 @@ class Study:
 
 
 _MINILM: Options = {"model": "sentence-transformers/all-MiniLM-L6-v2", "epsilon": 6, "clients": 6, "per_round": 3}
-_SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10, "precision": "bfloat16"}
+_MINILM |= {"precision": "bfloat16"}  # It takes 0.7 of the time, on a CPU that has the type.
+_SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10}
 _RATES = 0.5, 1.5, 4.5
 
 
@@ -50,7 +51,7 @@ def _cpu() -> dict[str, Study]:
     methods = "fedavg", "ffa-lora", "fedsvd", "fixed-orthonormal", "alternation"
     return {
         "methods": Study("Does moving the subspace win? 20 rounds of 3 steps.", arms(methods, _SHORT), 3, _RATES),
-        "default": Study("The command's defaults.", [Arm("sst2", "the default", _MINILM)], 3),
+        "default": Study("The command's defaults, but for the precision.", [Arm("sst2", "the default", _MINILM)], 3),
         "head-only": Study(
             "The control for the default. Its rate is chosen in short runs, as in `methods`.",
             arms(["head-only"], {}),
