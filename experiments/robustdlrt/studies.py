@@ -151,7 +151,7 @@ def _cpu() -> dict[str, Study]:
     setting = Setting("ucmerced", options, 0.075, 1, "quick", 200, tuned=False)
     main = Study("Table 2.", setting, _MAIN, setting.rows(published.MAIN["ucmerced", "vgg16"]))
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
-    note = "A short run of ResNet-18 on UC Merced, untuned; the published figures are for VGG16."
+    note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
     return {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
 

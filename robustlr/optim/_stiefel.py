@@ -15,7 +15,7 @@ from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._state import MomentumState
 
 _ITERATIONS = 4
-_CLEAN_EVERY = 100  # Steps between the QR factorisations that undo the Cayley iteration's drift.
+_CLEAN_EVERY = 100  # Steps between the projections that undo the Cayley iteration's drift.
 
 
 def stiefel(
@@ -23,8 +23,8 @@ def stiefel(
 ) -> optax.GradientTransformation:
     """Cayley SGD (Li, Li and Todorovic, 2020) or projected SGD, as CondLR's comparison has them.
 
-    Each kernel, unfolded by output channel, keeps orthonormal columns, or rows if it is wide. The first step makes
-    it so. Other parameters take plain momentum SGD. It comes last in a chain.
+    Each kernel, unfolded by output channel, keeps orthonormal columns, or rows if it is wide. The first step takes
+    the nearest such matrix. Other parameters take plain momentum SGD. It comes last in a chain.
 
     Args:
         learning_rate: A number or a schedule. A kernel's rate is capped, so that the iteration converges.
@@ -63,14 +63,24 @@ def _step(kernel: jax.Array, direction: jax.Array, rate: Any, cleans: jax.Array,
     X, M = (widen(array).reshape(-1, kernel.shape[-1]) for array in (kernel, -direction))
     if wide := len(X) < X.shape[1]:
         X, M = X.T, M.T
-    X = jax.lax.cond(cleans, orthonormalize, lambda X: X, X)
-    H = (M - X @ (X.T @ M) / 2) @ X.T
-    A = H - H.T
-    h, tangent = jnp.minimum(rate, 1 / (jnp.abs(A).sum(0).max() + 1e-8)), A @ X
+    X = jax.lax.cond(cleans, _nearest_orthonormal, lambda X: X, X)
+    P = M - X @ (X.T @ M) / 2
+    H = P @ X.T
+    h = jnp.minimum(rate, 1 / (jnp.abs(H - H.T).sum(0).max() + 1e-8))
+
+    def skew(Y: jax.Array) -> jax.Array:
+        return P @ (X.T @ Y) - X @ (P.T @ Y)
+
+    tangent = skew(X)
     if retraction == "qr":
         Y = orthonormalize(X + h * tangent)
     else:
         Y = X + h * M
         for _ in range(_ITERATIONS):
-            Y = X + h / 2 * (tangent + A @ Y)
+            Y = X + h / 2 * (tangent + skew(Y))
     return [(matrix.T if wide else matrix).reshape(kernel.shape).astype(kernel.dtype) for matrix in (Y, -tangent)]
+
+
+def _nearest_orthonormal(X: jax.Array) -> jax.Array:
+    left, _, right_t = jnp.linalg.svd(X, full_matrices=False)
+    return left @ right_t

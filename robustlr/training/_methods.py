@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from robustlr.training._optimizers import inner_optimizer
 from robustlr.training._options import refuse
 from robustlr.weights._lowrank import Factors, factors_in
 from robustlr.weights._structured import is_structured
+from robustlr.weights._survey import Usage
 
 ADAPTIVE = "robust-dlrt", "dlrt"
 
@@ -54,6 +55,11 @@ def check_options(config: Any) -> None:
         raise ValueError(f"--method {config.method} takes --optimizer adamw or sgd, got {config.optimizer}.")
 
 
+def check_kernels(method: str, kernels: Iterable[Usage]) -> None:
+    if method in ("full-rank", *_RETRACTIONS) and (stacks := [k.stack for k in kernels if k.stack is not None]):
+        raise ValueError(f"--method {method} cannot reach the layers of {stacks[0]!r}, which a scan slices.")
+
+
 def baseline_optimizer(
     config: Any, steps: int, kernels: Collection[str], inner_kernels: Collection[str]
 ) -> optax.GradientTransformation:
@@ -81,16 +87,16 @@ def baseline_optimizer(
     return inner
 
 
-@jax.jit
+@jax.jit(static_argnums=1)
 @precise
-def with_orthonormal_bases(params: PyTree) -> PyTree:
+def with_orthonormal_bases(params: PyTree, paths: frozenset[str]) -> PyTree:
     """The same kernels, in the form whose cores have their singular values."""
 
     def again(weight: Factors) -> Factors:
         U, V = orthonormalize(weight.U), orthonormalize(weight.V)
         return dataclasses.replace(weight, U=U, S=project(weight.S, weight.U.T @ U, weight.V.T @ V), V=V)
 
-    return replace_leaves(params, {path: again(w) for path, w in factors_in(params).items()}, is_structured)
+    return replace_leaves(params, {path: again(factors_in(params)[path]) for path in paths}, is_structured)
 
 
 def _penalized(

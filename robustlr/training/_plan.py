@@ -168,6 +168,8 @@ class Plan:
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
         config, layers = self.config, self.layers()
+        if _methods.has_factors(config.method) and not self.low_rank:
+            return inner_optimizer(config, self.steps)
         if not self.cycles:
             plain = [path for path, usage in kernels(self.usages).items() if not usage.obstacle]
             return _methods.baseline_optimizer(config, self.steps, plain, plain[1:-1])
@@ -194,8 +196,10 @@ class Plan:
         """The parameters for inference."""
         if self.cycles:
             return optim.compact(state.params, state.optimizer_state)
-        params = _methods.with_orthonormal_bases(state.params) if self.low_rank else state.params
-        if not (self.low_rank and _methods.truncates(self.config.method)):
+        if not self.low_rank:
+            return state.params
+        params = _methods.with_orthonormal_bases(state.params, frozenset(self.adaptive))
+        if not _methods.truncates(self.config.method):
             return params
         share = None if self.config.compression is None else self._share_of_trained(self.config.compression)
         pruner = optim.dlrt(optax.identity(), tolerance=self.config.tolerance, compression=share)
@@ -282,6 +286,7 @@ def make_plan(config: Config) -> Plan:
         )
     usages = survey(network.infer, network.params, (network.state, pair[:1]))
     frozen = _frozen.frozen_paths(config, [usage.path for usage in usages])
+    _methods.check_kernels(config.method, kernels(usages).values())
     frozen |= {path for path, usage in kernels(usages).items() if usage.stack in frozen}
     result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm, teacher)
     if config.compression is not None:

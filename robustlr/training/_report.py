@@ -32,11 +32,14 @@ def make_report(
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     spectra = _spectra(plan, params)
     correct = meter.score(params, model_state, dataset.test)[1]
+    validation = kept_epoch(plan, history)["validation_accuracy"]
+    if config.method == "svd-prune" and validation is not None:  # The epochs measured it before the truncation.
+        validation = float(meter.score(params, model_state, dataset.validation)[1].mean())
     return {
         "config": dataclasses.asdict(config),
         "clean_accuracy": float(correct.mean()),
         "class_accuracy": _by_class(dataset.classes, dataset.test.y, correct),
-        "validation_accuracy": kept_epoch(plan, history)["validation_accuracy"],
+        "validation_accuracy": validation,
         "robust_accuracy": meter.robustness(params, model_state, attacked) if len(attacked) else [],
         "compression": {
             "rate": 1 - parameters / plan.dense_parameters,

@@ -208,8 +208,9 @@ class _Replay:
         prevent_cse = eqn.params["prevent_cse"]
         prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
         values = jax.checkpoint(block, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
+        passed = set(map(id, operands))
         return [
-            dataclasses.replace(x, value=value) if isinstance(x, _Followed) else value
+            x if id(x) in passed else dataclasses.replace(x, value=value) if isinstance(x, _Followed) else value
             for x, value in zip(results, values, strict=True)
         ]
 

@@ -42,3 +42,8 @@ def test_a_baseline_learns_within_its_constraints(tmp_path, options, spread):
 def test_options_that_do_not_suit_the_method_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         training.Config(**options)
+
+
+def test_a_dense_baseline_refuses_layers_under_a_scan(tmp_path):
+    with pytest.raises(ValueError, match="'blocks/Dense_0/kernel', which a scan slices"):
+        training.train(training.Config(model="tests.training.user_models:scanned", method="full-rank"), tmp_path)

@@ -81,7 +81,8 @@ class Blocks(nnx.Module):
         self.layers = nnx.vmap(lambda key: nnx.Linear(20, 20, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 3))
 
     def __call__(self, x):
-        return nnx.scan(lambda x, layer: jnp.tanh(layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
+        block = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
+        return nnx.scan(block, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
 
 
 def test_an_nnx_scan():
