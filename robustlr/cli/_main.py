@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from robustlr import training
 from robustlr._checks import check_integer
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._options import parser
+from robustlr.data._paths import as_path, in_bucket
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.training import _comparison, _hosts
 from robustlr.training._federation._page import summary as federated_summary
@@ -60,13 +63,14 @@ def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
     report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
     lines = [federated_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
     adapter = os.path.join(out, "adapter")
-    return "\n".join(lines + [f"PEFT adapter   {adapter}"] * os.path.isdir(os.path.expanduser(adapter)))
+    return "\n".join(lines + [f"PEFT adapter   {adapter}"] * as_path(adapter).is_dir())
 
 
 def _evaluate(runs: list[str], out: str | None = None, **options: Any) -> str:
     page = None
-    if out or (len(runs) > 1 and os.path.isdir(runs[0])):
-        page = Path(out or os.path.normpath(os.path.join(runs[0], os.pardir, "comparison.html")))
+    if out or (len(runs) > 1 and as_path(runs[0]).is_dir()):
+        above = as_path(runs[0]).parent if in_bucket(runs[0]) else Path(os.path.normpath(Path(runs[0], os.pardir)))
+        page = as_path(out) if out else above / "comparison.html"
         _comparison.check_writable(page)
     evaluations = training.evaluate_runs(runs, **options)
     if page:
@@ -81,7 +85,7 @@ def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
 
 def _export(run: str, out: str | None = None, format: list[str] | None = None) -> str:
     paths = training.export(run, out, formats=format)
-    lines = [f"{name:15}{path} ({path.stat().st_size / 1e6:.2f} MB)" for name, path in paths.items()]
+    lines = [f"{name:15}{path} ({epath.Path(path).stat().length / 1e6:.2f} MB)" for name, path in paths.items()]
     if format is None and "onnx" not in paths:
         lines.append("onnx           needs an extra: pip install '.[onnx]'")
     return "\n".join([*lines, f"Classes and preprocessing are in {min(paths.values()).with_suffix('.json')}."])

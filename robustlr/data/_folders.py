@@ -3,10 +3,12 @@
 import hashlib
 import os
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from robustlr.data._paths import files_below, in_bucket
 from robustlr.data._pictures import SUFFIXES, UNREADABLE_SUFFIXES, choose_size, read_picture, recipe
 from robustlr.data._source import PARTS, Reading, Shard, natural, some
 from robustlr.data._stream import Stream, held, select
@@ -17,24 +19,10 @@ _LAYOUT = "Expected a folder for each class, as in photos/cat/1.jpg, or photos/t
 
 def list_pictures(folder: Path) -> tuple[list[str], list[str]]:
     """The pictures at any depth, and the other files that are not hidden: relative, and in their natural order."""
-    pictures: list[str] = []
-    others: list[str] = []
-
-    def visit(place: Path, prefix: str, above: frozenset[Path]) -> None:
-        if (real := place.resolve()) in above:  # A link to a folder that holds it.
-            return
-        try:
-            entries = [e for e in os.scandir(place) if e.name[0] != "." and e.name.lower() not in _CLUTTER]
-        except OSError as error:
-            raise ValueError(f"Cannot list {str(place)!r}: {error.strerror}.") from None
-        for entry in entries:
-            if entry.is_dir():
-                visit(Path(entry), f"{prefix}{entry.name}/", above | {real})
-            else:
-                (pictures if _suffix(entry.name) in SUFFIXES else others).append(prefix + entry.name)
-
-    visit(folder, "", frozenset())
-    return sorted(pictures, key=lambda name: (natural(name), name)), sorted(others)
+    found = files_below(folder) if in_bucket(folder) else _local_files(folder, "", frozenset())
+    names = [name for name in found if not any(map(_is_hidden, name.split("/")))]
+    pictures = sorted((name for name in names if _suffix(name) in SUFFIXES), key=lambda name: (natural(name), name))
+    return pictures, sorted(name for name in names if _suffix(name) not in SUFFIXES)
 
 
 def check_none_is_lost(folder: Path, pictures: list[str], others: list[str]) -> None:
@@ -75,6 +63,24 @@ def read_folder(folder: Path, pictures: list[str], others: list[str], reading: R
         )
         for part in sorted(set(parts.tolist()))
     ]
+
+
+def _local_files(place: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    if (real := place.resolve()) in above:  # A link to a folder that holds it.
+        return
+    try:
+        visible = [entry for entry in os.scandir(place) if not _is_hidden(entry.name)]
+    except OSError as error:
+        raise ValueError(f"Cannot list {str(place)!r}: {error.strerror}.") from None
+    for entry in visible:
+        if entry.is_dir():
+            yield from _local_files(Path(entry), f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def _places(folder: Path, pictures: list[str]) -> dict[str, tuple[str, str]]:

@@ -15,7 +15,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def is_idx(path: Path) -> bool:
-    return path.is_file() and _NAME.fullmatch(path.name) is not None
+    return _NAME.fullmatch(path.name) is not None and path.is_file()
 
 
 def read_idx(folder: Path) -> list[Shard]:

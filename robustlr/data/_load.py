@@ -13,8 +13,9 @@ from robustlr.data._folders import check_none_is_lost, list_pictures, read_folde
 from robustlr.data._idx import is_idx, read_idx
 from robustlr.data._npz import is_npz, read_shards
 from robustlr.data._numbers import MARKS
+from robustlr.data._paths import as_path
 from robustlr.data._pictures import LARGEST_SIDE
-from robustlr.data._source import Reading, Shard, check_is_local, data_files
+from robustlr.data._source import Reading, Shard, data_files
 from robustlr.data._stream import concatenate
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
@@ -99,10 +100,9 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
         return [Shard(None, digits.images / 16, digits.target, "digits", None)]
     if isinstance(source, str) and source.startswith(PREFIX):
         return read_tfds(source.removeprefix(PREFIX), reading)
-    check_is_local(source)
     if not exists(source):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} does not exist.")
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.is_dir():
         return _read_folder(path, reading)
     if table_kind(path):
@@ -116,7 +116,7 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
 def exists(source: str | os.PathLike[str]) -> bool:
     """Whether `source` is a name or a path at which to look."""
     name = os.fspath(source)
-    return name == "digits" or name.startswith(PREFIX) or (bool(name) and Path(name).expanduser().exists())
+    return name == "digits" or name.startswith(PREFIX) or (bool(name) and as_path(name).exists())
 
 
 def _read_folder(path: Path, reading: Reading) -> list[Shard]:

@@ -55,7 +55,7 @@ def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays that we use, by lower-case name, and the names of all."""
     wanted = re.compile(rf"classes|[xy](_({'|'.join(PARTS)}))?", re.IGNORECASE)
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise zipfile.BadZipFile("it is not a complete .npz archive")
             file.seek(0)

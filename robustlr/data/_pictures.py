@@ -68,8 +68,8 @@ def choose_size(
 def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
     Image.init()
     try:
-        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-        with Image.open(file, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
+        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture.open("rb")
+        with file, Image.open(file, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
             yield image
     except _DAMAGE as error:
         reason = "it is no picture of a known kind" if isinstance(error, Image.UnidentifiedImageError) else error

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robustlr.data import _load
+from robustlr.data._paths import as_path
 from robustlr.data._source import Reading, data_files
 from robustlr.data._tables import table_kind
 
@@ -41,7 +42,7 @@ class Pool:
 
 def table_files(source: str) -> list[tuple[Path, set[str]]]:
     """The tables of a file or a folder, each with the parts that its name tells."""
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.is_dir():
         return data_files(path, lambda file: table_kind(file) is not None)
     return [(path, set())] if path.exists() and table_kind(path) else []

@@ -56,15 +56,10 @@ class Shard(NamedTuple):
 
 def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:
     """A folder's files in their natural order, each with the parts that its name tells."""
-    folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in PARTS)]
+    folders = [path, *(child for child in path.iterdir() if child.name.lower() in PARTS and child.is_dir())]
     files = [f for folder in folders for f in folder.iterdir() if wanted(f) and f.name[0] != "."]
     files.sort(key=lambda f: natural(f.relative_to(path).as_posix()))
     return [(file, parts_named(file.relative_to(path))) for file in files]
-
-
-def check_is_local(path: object) -> None:
-    if re.match(r"\w{2,}://", str(path)):
-        raise ValueError(f"{str(path)!r} is an address, and must be a path. Mount the bucket, as with gcsfuse.")
 
 
 def natural(name: str) -> str:

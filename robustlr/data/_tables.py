@@ -97,7 +97,7 @@ def _without_titles(text: str, expected: Collection[str]) -> str:
 
 def _decoded(path: Path, largest: int | None) -> str:
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        with path.open("rb") as stored, gzip.open(stored) if path.suffix.lower() == ".gz" else stored as file:
             content = file.read(-1 if largest is None else largest + 1)
         if largest is not None and len(content) > largest:
             raise ValueError(f"{str(path)!r} is over {largest // 2**20} MiB. Save so large a table as .npz shards.")

@@ -11,6 +11,7 @@ from robustlr.data._features import LARGEST_TABLE, encode
 from robustlr.data._folders import check_none_is_lost, list_pictures
 from robustlr.data._load import channels_last
 from robustlr.data._npz import is_npz, read_arrays
+from robustlr.data._paths import as_path
 from robustlr.data._pictures import read_picture
 from robustlr.data._stream import Stream
 from robustlr.data._tables import read_table, table_kind
@@ -23,7 +24,7 @@ def read_inputs(
 ) -> list[Inputs]:
     """The examples of each file or folder. Neighbouring pictures share an entry."""
     entries: list[Inputs | list[Path]] = []
-    for path in (Path(file).expanduser() for file in files):
+    for path in map(as_path, files):
         if not path.exists():
             raise ValueError(f"{str(path)!r} does not exist.")
         if path.is_file() and table_kind(path):

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from robustlr._tree import PyTree, named_leaves
+from robustlr.data._paths import as_path, in_bucket, upload
 from robustlr.models._text import TextModel
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
 from robustlr.weights._adapters import DoRA, LoRA, base_matrix
@@ -42,7 +43,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         params: Its parameters, after `robustlr.adapt` and any training.
         dropout: Recorded for further training in PEFT.
     """
-    folder, family = Path(folder).expanduser(), model._architecture.family
+    folder, family = as_path(folder), model._architecture.family
     if folder.exists():
         raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
     leaves, originals = named_leaves(params, is_structured), named_leaves(model.params, is_structured)
@@ -118,8 +119,9 @@ def _difference(matrix: np.ndarray, original: Any, magnitude: np.ndarray | None)
 
 
 def _write(folder: Path, files: dict[str, dict[str, Any]]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+    if beside := None if in_bucket(folder) else folder.parent:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=beside) as scratch:
         (partial := Path(scratch, "adapter")).mkdir()
         for name, content in files.items():
             if name.endswith(".json"):
@@ -127,4 +129,7 @@ def _write(folder: Path, files: dict[str, dict[str, Any]]) -> None:
             else:
                 arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in content.items()}
                 (partial / name).write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
-        partial.rename(folder)
+        if beside:
+            partial.rename(folder)
+        else:
+            upload(partial, folder)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import named_leaves, replace_leaves
+from robustlr.data._paths import as_path, in_bucket, local_copy
 from robustlr.models._hub import has_file, read_json, read_tensors
 from robustlr.models._peft_export import CONFIG, FORMAT_VERSION, OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
 from robustlr.models._text import TextModel, load_text_model
@@ -56,6 +57,11 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
     Raises:
         ValueError: For a setting that we do not compute, or a tensor that is missing or has no place.
     """
+    if in_bucket(adapter):
+        with local_copy(as_path(adapter)) as copy:
+            if not copy.is_dir():
+                raise ValueError(f"The adapter {str(adapter)!r} is missing, or still being written.")
+            return load_adapter(copy, source=source)
     adapter = os.path.expanduser(adapter)
     config, own = _checked(adapter, read_json(adapter, CONFIG)), {}
     if has_file(adapter, OWN_CONFIG):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from robustlr.data._paths import in_bucket
 from robustlr.training import _html, _plots
 from robustlr.training._folder import RunFolder, write_whole
 from robustlr.training._wording import ATTACK_NAMES, figure, threat
@@ -14,7 +15,7 @@ Evaluations = Sequence[list[dict[str, Any]]]  # For each run, a row for each rad
 
 def check_writable(path: Path) -> None:
     """Refuses a path whose folder is missing, or that holds anything but an earlier comparison."""
-    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+    if not (in_bucket(path) or (os.access(path.parent, os.W_OK) and path.parent.is_dir())):
         raise ValueError(f"--out {str(path)!r} cannot be written. Choose a file in a folder that exists.")
     if path.exists() and not (path.is_file() and _is_comparison(path)):
         raise ValueError(f"--out {str(path)!r} exists, and is not a comparison of runs. Choose another.")
@@ -82,6 +83,6 @@ def _read(run: str, name: str) -> Any:
 
 
 def _is_comparison(path: Path) -> bool:
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         head = file.read(1000).decode(errors="replace")
     return _html.GENERATOR in head and f"<title>{_TITLE}</title>" in head

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,11 +22,12 @@ from robustlr.attacks._ensemble import EnsembleResult, adaptations, assemble
 from robustlr.attacks._losses import check_labels
 from robustlr.attacks._problem import ApplyFn, AttackResult, infer
 from robustlr.attacks._threat import Bounds, check_threat
+from robustlr.data._paths import as_path
 from robustlr.training import _hosts
 from robustlr.training._batches import Batches, Function, Setting, as_stages
 from robustlr.training._devices import Devices
 from robustlr.training._digest import digest
-from robustlr.training._folder import locked
+from robustlr.training._lock import locked
 from robustlr.training._progress import Progress
 from robustlr.training._scoreboard import Record, Scoreboard
 from robustlr.training._wording import duration, stage_name
@@ -221,7 +221,7 @@ def _saving(
     if folder is None:
         yield board.unsaved.clear
         return
-    setting, path = batches.setting, Path(folder).expanduser()
+    setting, path = batches.setting, as_path(folder)
     identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
     record = Record(path, identity, *batches.signature(), batches.devices.platform)
 

@@ -13,10 +13,12 @@ import numpy as np
 from jax.extend import core
 
 from robustlr._checks import check_choice
+from robustlr.data._paths import as_path
 from robustlr.models._pooling import native_pooling
 from robustlr.training import _safetensors
 from robustlr.training._digest import digest
-from robustlr.training._folder import locked, write_whole
+from robustlr.training._folder import write_whole
+from robustlr.training._lock import locked
 from robustlr.training._onnx import to_onnx
 from robustlr.training._trained import open_run, preprocessing_of
 from robustlr.weights._factored import factored
@@ -56,7 +58,7 @@ def export(
     x = np.random.default_rng(0).random((3, *shape), np.float32)
     folded = fold(params, survey(network.infer, params, (state, x[:1])))
     card = _card(description, digest([params, state]), folded)
-    folder = Path(Path(run, "export") if out is None else out).expanduser()
+    folder = as_path(run) / "export" if out is None else as_path(out)
     _check_is_free(folder, card)
 
     with jax.default_matmul_precision("highest"):

@@ -5,23 +5,20 @@ import dataclasses
 import functools
 import json
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from robustlr._tree import PyTree
-from robustlr.data._source import check_is_local
+from robustlr.data._paths import as_path, clear_unfinished, entries, in_bucket, remove_folder, rename_folder
 from robustlr.training import _hosts, _storage
+from robustlr.training._lock import check_held, locked
 from robustlr.training._options import EARLIER_RUNS, flag
 from robustlr.training._tensorboard import TensorBoard
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
 MAY_CHANGE = "data", "microbatch"  # On resuming: the data may move, and memory may have run out.
-_LOCK = ".lock"
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -37,34 +34,17 @@ def write_whole(path: Path, content: bytes) -> None:
             raise OSError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
         partial.replace(path)
 
-    _hosts.on_first(write)
+    def send() -> None:
+        check_held(path)
+        path.write_bytes(content)
+        check_held(path)  # Whoever takes over from here on has seen the file, so a ledger's charge is never missed.
 
-
-@contextlib.contextmanager
-def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
-    """Creates the folder that `option` names, and keeps other jobs out until this one ends, however it ends."""
-
-    def acquire() -> None:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path / _LOCK, blocking=wait))
-        except filelock.Timeout:
-            raise ValueError(
-                f"Another process is working in {str(path)!r}. Wait, or choose another {option}."
-            ) from None
-        except OSError as error:
-            raise ValueError(f"{option} {str(path)!r} cannot be written: {error.strerror}.") from None
-
-    with contextlib.ExitStack() as stack:
-        _hosts.on_first(acquire)
-        _hosts.check_shared(path, option)
-        yield
+    _hosts.on_first(send if in_bucket(path) else write)
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str], command: str = "train", *, tensorboard: bool = False) -> None:
-        check_is_local(path)
-        self.path, self._command = Path(path).expanduser(), command
+        self.path, self._command = as_path(path), command
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.best = self.path / "best"
@@ -106,7 +86,7 @@ class RunFolder:
             raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
         stored = self.read_json("run.json")
         if stored is None:
-            if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            if any(not entry.name.startswith(".") for entry in entries(self.path)):
                 raise ValueError(f"{str(self.path)!r} holds files that are not a run. Choose an empty or new --out.")
             return
         if (command := stored.get("command", "train")) != self._command:
@@ -125,9 +105,8 @@ class RunFolder:
     def locked(self, *, wait: bool = False) -> Iterator[None]:
         """Creates the folder, keeps other processes out, and clears what a killed one left half written."""
         with locked(self.path, "--out", wait=wait):
-            unfinished = *self.checkpoints.glob("*-tmp*"), *self.best.glob("*-tmp*")
-            for leftover in (*self.path.glob("*.orbax-checkpoint-tmp*"), *unfinished):
-                _hosts.on_first(functools.partial(shutil.rmtree, leftover))
+            for place in (self.path, self.checkpoints, self.best):
+                _hosts.on_first(functools.partial(clear_unfinished, place))
             try:
                 yield
             finally:
@@ -146,7 +125,7 @@ class RunFolder:
         return path
 
     def prune_best(self, needed: Collection[int]) -> None:
-        for path in list(self.best.glob("*")):
+        for path in entries(self.best):
             if path.name.isdecimal() and int(path.name) not in needed:
                 _remove(path)
 
@@ -163,9 +142,9 @@ class RunFolder:
                 damaged.append(path)
                 continue
             for bad in damaged:
-                aside = f"{bad}.damaged-{len(list(self.checkpoints.glob('*.damaged-*')))}"
-                _hosts.on_first(functools.partial(bad.rename, aside))
-                say(f"The checkpoint {bad.name} is damaged. It is kept as {aside}.")
+                aside = f"{bad.name}.damaged-{sum('.damaged-' in entry.name for entry in entries(self.checkpoints))}"
+                _hosts.on_first(functools.partial(rename_folder, bad, aside))
+                say(f"The checkpoint {bad.name} is damaged. It is kept as {self.checkpoints / aside}.")
             return step, _storage.fill(template(), checkpoint), checkpoint.notes["history"]
         if damaged:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
@@ -173,7 +152,7 @@ class RunFolder:
 
     def _steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
-        return sorted((int(p.name) for p in self.checkpoints.glob("*") if p.name.isdecimal()), reverse=True)
+        return sorted((int(p.name) for p in entries(self.checkpoints) if p.name.isdecimal()), reverse=True)
 
     def _foreign(self, difference: str) -> ValueError:
         return ValueError(
@@ -183,7 +162,8 @@ class RunFolder:
 
 
 def _remove(folder: Path) -> None:
-    _hosts.on_first(lambda: shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.delete-tmp"))))
+    _hosts.on_first(lambda: check_held(folder))
+    _hosts.on_first(lambda: remove_folder(folder))
 
 
 def _spoken(value: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from robustlr.data._paths import entries, in_bucket
 from robustlr.privacy import Account, Ledger
 from robustlr.privacy._gradient import key_from_bytes
 from robustlr.training import _hosts
@@ -60,7 +61,7 @@ class Guarantee:
             folder.read_json(LEDGER)  # Refuses a later format.
             if _terms(self.ledger) != _terms(planned):
                 raise self._broken("belongs to another run")
-        elif any(entry.name != "run.json" and entry.name[0] != "." for entry in folder.path.iterdir()):
+        elif any(entry.name != "run.json" and entry.name[0] != "." for entry in entries(folder.path)):
             raise self._broken("is missing")
         else:
             self._write()
@@ -106,7 +107,7 @@ class Guarantee:
         self._folder.write_json(
             LEDGER, {"released": self.released, "gaps": self.gaps, **dataclasses.asdict(self.ledger)}
         )
-        if os.name == "posix":  # The renaming too must outlast a power cut.
+        if os.name == "posix" and not in_bucket(self._folder.path):  # The renaming too must outlast a power cut.
             descriptor = os.open(self._folder.path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

@@ -111,7 +111,6 @@ def check_shared(folder: Path, option: str) -> None:
     if count() == 1:
         return
     sign = folder / f".{from_first(secrets.token_hex(8).encode()).decode()}"
-    on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
     on_first(sign.touch)
     hidden = anywhere(not sign.exists())
     on_first(sign.unlink)

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.data._paths import local_copy
 from robustlr.training._network import Network
 from robustlr.training._storage import check_version, is_key
 from robustlr.weights._folded import Folded
@@ -29,10 +30,10 @@ def encode(card: dict[str, Any], params: PyTree, state: PyTree) -> bytes:
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with local_copy(path) as copy, safetensors.safe_open(copy, "numpy") as file:
             card = json.loads(file.metadata()[METADATA_KEY])
-        check_version(card["format_version"], FORMAT_VERSION, path)
-        return card, safetensors.numpy.load_file(path)
+            check_version(card["format_version"], FORMAT_VERSION, path)
+            return card, safetensors.numpy.load_file(copy)
     except (safetensors.SafetensorError, json.JSONDecodeError, OSError, KeyError, TypeError):
         raise ValueError(f"{str(path)!r} is damaged, or is no file of `robustlr export`.") from None
 

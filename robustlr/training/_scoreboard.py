@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from robustlr.attacks._diagnostics import Diagnostics
+from robustlr.data._paths import entries, in_bucket, local_copy
 from robustlr.training._folder import write_whole
 from robustlr.training._storage import check_version
 
@@ -99,13 +100,7 @@ class Record:
 
     def save(self, board: Scoreboard) -> None:
         if board.unsaved:
-            like, path = board.adversarial, self.folder / "points.npy"
-            # A file that is still empty, or has only half a header, holds no example that was saved.
-            mode = "r+" if np.count_nonzero(_broken(board)) > len(board.unsaved) else "w+"
-            points = np.lib.format.open_memmap(path, mode, like.dtype, like.shape)
-            for index in board.unsaved:
-                points[index] = like[index]
-            points.flush()
+            self._write_points(board)
         arrays: dict[str, Any] = {name: getattr(board, name) for name in ("stage", *_COUNTS)} | board.checks
         arrays |= {"carried_index": list(board.carried), "carried": list(board.carried.values())}
         arrays |= {name: getattr(self, name) for name in ("digest", "logits", "gradients", "platform")}
@@ -117,11 +112,11 @@ class Record:
     def restore(self, board: Scoreboard) -> None:
         """Brings a new scoreboard to where the saved one stood, if there is one."""
         if not (path := self.folder / "progress.npz").exists():
-            if any(not entry.name.startswith(".") for entry in self.folder.iterdir()):
+            if any(not entry.name.startswith(".") for entry in entries(self.folder)):
                 raise ValueError(f"{str(self.folder)!r} holds files that are not an evaluation. Choose a new folder.")
             return
         try:
-            with np.load(path) as file:
+            with np.load(io.BytesIO(path.read_bytes())) as file:
                 saved = dict(file)
             version = saved["format_version"]
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
@@ -138,12 +133,26 @@ class Record:
         if _broken(board).any():
             self._read_points(board)
 
+    def _write_points(self, board: Scoreboard) -> None:
+        like, path = board.adversarial, self.folder / "points.npy"
+        if in_bucket(path):  # An object cannot be changed in place.
+            np.save(buffer := io.BytesIO(), like)
+            write_whole(path, buffer.getvalue())
+            return
+        # A file that is still empty, or has only half a header, holds no example that was saved.
+        mode = "r+" if np.count_nonzero(_broken(board)) > len(board.unsaved) else "w+"
+        points = np.lib.format.open_memmap(path, mode, like.dtype, like.shape)
+        for index in board.unsaved:
+            points[index] = like[index]
+        points.flush()
+
     def _read_points(self, board: Scoreboard) -> None:
         path = self.folder / "points.npy"
         try:
-            points = np.load(path, mmap_mode="r")
-            for index in np.flatnonzero(_broken(board)):
-                board.adversarial[index] = points[index]
+            with local_copy(path) as copy:
+                points = np.load(copy, mmap_mode="r")
+                for index in np.flatnonzero(_broken(board)):
+                    board.adversarial[index] = points[index]
         except (ValueError, IndexError, EOFError, FileNotFoundError):
             raise self._damaged(path) from None
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.data._paths import as_path, in_bucket, local_copy, upload
+from robustlr.training import _hosts
+from robustlr.training._lock import check_held
 from robustlr.weights._lowrank import factors_in, layout_of
 
 FORMAT_VERSION = 1
@@ -44,7 +48,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         tree: The arrays. Their structure is not stored: `restore` takes it from a template.
         notes: Plain JSON data to keep beside them.
     """
-    folder = Path(path).resolve()
+    folder = as_path(path)
     if folder.exists():
         raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
     arrays = {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in named_leaves(tree).items()}
@@ -56,16 +60,43 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         "notes": notes or {},
     }
     numbered = {str(number): array for number, array in enumerate(arrays.values())}
+    parts = ocp.args.Composite(arrays=ocp.args.StandardSave(numbered), manifest=ocp.args.JsonSave(manifest))
+    _hosts.on_first(lambda: _send(folder, parts) if in_bucket(folder) else _write(folder, parts))
+
+
+def _send(folder: Path, parts: Any) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        _write(local := Path(scratch, folder.name), parts)
+        check_held(folder)
+        upload(local, folder)
+
+
+def _write(folder: Path, parts: Any) -> None:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            parts = ocp.args.Composite(arrays=ocp.args.StandardSave(numbered), manifest=ocp.args.JsonSave(manifest))
-            checkpointer.save(folder, parts)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(folder.resolve(), parts)
     except (OSError, ValueError) as error:  # TensorStore raises the second, with a page of text.
         codes = [error.errno] if isinstance(error, OSError) else re.findall(r"os_error_code='(\d+)'", str(error))
         if not any(codes):
             raise
-        raise OSError(f"Cannot write {str(path)!r}: {os.strerror(int(codes[0] or 0))}.") from error
+        raise OSError(f"Cannot write {str(folder)!r}: {os.strerror(int(codes[0] or 0))}.") from error
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One that works in this process alone, as every process holds whole arrays."""
+    own = jax.process_index()
+    alone: dict[str, Any] = {"multiprocessing_options": ocp.options.MultiprocessingOptions(own, {own})}
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    arrays, manifest = ocp.StandardCheckpointHandler(**alone), ocp.JsonCheckpointHandler(**alone)
+    for kind in (ocp.args.StandardSave, ocp.args.StandardRestore):
+        registry.add("arrays", kind, arrays)
+    for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
+        registry.add("manifest", kind, manifest)
+    options = ocp.CompositeOptions(**alone)
+    return ocp.Checkpointer(
+        ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry), **alone
+    )
 
 
 def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
@@ -80,19 +111,23 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
 
 
 def read(path: str | os.PathLike[str]) -> Checkpoint:
-    folder = Path(path).resolve()
+    with local_copy(as_path(path)) as copy:  # A download that fails is no damage.
+        return _read(copy.resolve(), as_path(path))
+
+
+def _read(folder: Path, path: Path) -> Checkpoint:
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             manifest = checkpointer.restore(folder, ocp.args.Composite(manifest=ocp.args.JsonRestore()))["manifest"]
             if manifest["format_version"] == FORMAT_VERSION:
                 numbered = checkpointer.restore(folder, ocp.args.Composite(arrays=ocp.args.StandardRestore()))["arrays"]
                 arrays = {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}
-                return Checkpoint(Path(path), arrays, manifest["layouts"], manifest["notes"])
+                return Checkpoint(path, arrays, manifest["layouts"], manifest["notes"])
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
         raise DamagedCheckpointError(
             f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__})."
         ) from error
-    check_version(manifest["format_version"], FORMAT_VERSION, Path(path))
+    check_version(manifest["format_version"], FORMAT_VERSION, path)
     raise AssertionError("unreachable")
 
 

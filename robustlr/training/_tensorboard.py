@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from robustlr.data._paths import in_bucket
+
 _COUNTERS = "epoch", "step", "round", "clients"
 
 
@@ -12,6 +14,8 @@ class TensorBoard:
     def __init__(self, folder: Path) -> None:
         if importlib.util.find_spec("tensorboardX") is None:
             raise ValueError("--tensorboard needs an extra. In robustlr's folder, run: pip install '.[tensorboard]'")
+        if in_bucket(folder):
+            raise ValueError("--tensorboard cannot append to a bucket's files. Leave it out, or mount the bucket.")
         self._folder, self._written = folder, 0
         self._writer: Any = None
 

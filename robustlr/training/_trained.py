@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from robustlr._tree import PyTree
+from robustlr.data._paths import as_path
 from robustlr.data._pictures import recipe
 from robustlr.models._zoo import pretrained_input_shape
 from robustlr.training import _network, _safetensors, _storage
@@ -56,7 +57,7 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
     A run of `--model package.module:function` imports and calls that function. `rk4_steps` replaces a neural
     ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
     """
-    solver, path = None if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}, Path(run).expanduser()
+    solver, path = None if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}, as_path(run)
     if (file := path / "model.safetensors").is_file() or (file := path).is_file():
         description, arrays = _safetensors.read(file)
         network = _network_of(description, solver)

@@ -70,5 +70,5 @@ def test_a_file_that_does_not_fit_leaves_the_old_one(tmp_path):
 
 @pytest.mark.parametrize("call", [data.load, lambda path: training.train(CONFIG, path)])
 def test_an_address_is_not_taken_for_a_path(call):
-    with pytest.raises(ValueError, match="Mount the bucket"):
+    with pytest.raises(ValueError, match="Mount any other"):
         call("bucket://name/run")

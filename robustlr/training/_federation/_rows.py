@@ -13,6 +13,7 @@ import numpy as np
 from robustlr import federated
 from robustlr.data._dataset import Split, hold_out
 from robustlr.data._load import exists
+from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, array_pool, table_files
 from robustlr.data._source import parts_named
 from robustlr.data._text import Columns, text_pool
@@ -123,7 +124,11 @@ def _pool(config: Any) -> Pool:
     for source in config.data:
         if not exists(source):
             raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
-        if len(config.data) > 1 and os.path.isfile(source) and parts_named(Path(Path(source).name)) - {"train"}:
+        if (
+            len(config.data) > 1
+            and as_path(source).is_file()
+            and parts_named(Path(os.path.basename(source))) - {"train"}
+        ):
             raise ValueError(
                 f"Several --data are one client each, but {source!r} is named like held-out rows. Put it in one "
                 "folder with the training file, and pass that folder; or rename it."
@@ -134,7 +139,7 @@ def _pool(config: Any) -> Pool:
     if first != "digits" and table_files(first):
         wanted = Columns(config.task, config.text, config.label, config.client_column, config.partition_by)
         return text_pool(config.data, wanted)
-    if os.path.isfile(first) and not first.lower().endswith(".npz"):
+    if as_path(first).is_file() and not first.lower().endswith(".npz"):
         raise ValueError(f"--data must end in .csv, .tsv, .jsonl (perhaps with .gz) or .npz; got {first!r}.")
     refuse(config, TEXT_ONLY, f"is for text, and {first!r} holds no .csv, .tsv or .jsonl file.")
     return array_pool(config.data)
