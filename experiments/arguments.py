@@ -1,9 +1,15 @@
 """The flags of the scripts that run studies, and what --studies and --data mean."""
 
 import argparse
-from collections.abc import Collection, Sequence
+import contextlib
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+from robustlr.cli._allocator import retain_freed_memory
+from robustlr.cli._hosts import add_host_options, join_if_asked
+from robustlr.data._paths import in_bucket
 
 T = TypeVar("T")
 
@@ -11,19 +17,33 @@ _IN_TFDS = {name: name for name in ("mnist", "cifar10", "cifar100")}
 _IN_TFDS |= {"svhn": "svhn_cropped", "ucmerced": "uc_merced", "imagenet": "imagenet2012"}
 
 
-def study_parser(
+@contextlib.contextmanager
+def study_arguments(
+    argv: Sequence[str] | None,
     description: str | None,
     scales: Collection[str],
     out: str,
     data_help: str = "where each data set is (default: TFDS)",
-) -> argparse.ArgumentParser:
+) -> Iterator[argparse.Namespace]:
+    """Sets the process up as the command does. A `ValueError` in the block ends it as a mistake in the flags."""
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--scale", choices=scales, default="cpu")
     parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help=data_help)
     parser.add_argument("--studies", nargs="+", help="by default all of the scale's")
     parser.add_argument("--tables-only", action="store_true", help="train nothing")
-    parser.add_argument("--out", type=Path, default=Path(out))
-    return parser
+    parser.add_argument("--out", default=out)
+    add_host_options(parser)
+    arguments = parser.parse_args(argv)
+    retain_freed_memory()
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    try:
+        join_if_asked(vars(arguments))
+        if in_bucket(arguments.out):
+            raise ValueError("--out must be on a file system, whose locks divide the runs. Mount the bucket")
+        arguments.out = Path(arguments.out).expanduser()
+        yield arguments
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def chosen_studies(known: dict[str, T], names: Sequence[str] | None) -> dict[str, T]:

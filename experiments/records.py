@@ -1,13 +1,15 @@
 """Small files of figures, by which a script resumes and its processes divide the work."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from robustlr.training import _hosts
 from robustlr.training._folder import write_whole
 
 Record = dict[str, Any]
@@ -21,12 +23,22 @@ def recorded(out: Path, name: str, measure: Callable[[], Record], *, work: bool)
     """What `measure` gives, now or earlier. None if it is missing, and `work` is off or another process has it."""
     path = out / "records" / f"{name}.json"
     if work and not path.exists():
-        for folder in (path.parent, out / "runs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(out / "runs" / f".{name}.lock", blocking=False):
-                if not path.exists():
-                    write_whole(path, (json.dumps(measure()) + "\n").encode())
-        except filelock.Timeout:
-            return None
+        with claimed(out, name) as ours:
+            if ours and not path.exists():
+                write_whole(path, (json.dumps(measure()) + "\n").encode())
     return json.loads(path.read_text()) if path.exists() else None
+
+
+@contextlib.contextmanager
+def claimed(out: Path, name: str) -> Iterator[bool]:
+    """Whether this job may work on that record. All processes of a `--distributed` one get the same answer."""
+    for folder in ("records", "runs"):
+        (out / folder).mkdir(parents=True, exist_ok=True)
+    _hosts.check_shared(out, "--out")
+    with contextlib.ExitStack() as stack:
+        ours = False
+        if _hosts.is_first():
+            with contextlib.suppress(filelock.Timeout):
+                stack.enter_context(filelock.FileLock(out / "runs" / f".{name}.lock", blocking=False))
+                ours = True
+        yield _hosts.anywhere(ours)

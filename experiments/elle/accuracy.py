@@ -6,37 +6,31 @@ The same command again resumes. Processes and hosts that share --out divide the 
 writes the tables of all that are finished.
 """
 
-import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.elle import plots
 from experiments.elle.studies import SCALES, Study
 from experiments.elle.trials import Record, Trial, attack_name, carry_out
 from experiments.tables import percentages, write_table
 from robustlr.attacks._ensemble import LABELS
-from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._hosts import is_first
 from robustlr.training._wording import ATTACK_NAMES, radius
 
 HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Best PGD-20 %", "Last PGD-20 %", "Last FGSM %", "Ends"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = study_parser(__doc__, SCALES, "runs/elle")
-    arguments = parser.parse_args(argv)
-    try:
+    with study_arguments(argv, __doc__, SCALES, "runs/elle") as arguments:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {trial.dataset for study in studies.values() for trial in study.trials})
-        retain_freed_memory()
-        logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
                 records = [carry_out(trial, sources[trial.dataset], arguments.out, work=work) for trial in study.trials]
-            _publish(arguments.out / name, study, records)
-    except ValueError as error:
-        parser.error(str(error))
+            if is_first():
+                _publish(arguments.out / name, study, records)
 
 
 def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:

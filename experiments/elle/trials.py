@@ -6,10 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
-from experiments.records import Record, digest
+from experiments.records import Record, claimed, digest
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._config import with_defaults
@@ -54,13 +53,8 @@ def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Rec
         raise ValueError(f"{path} was measured on other data than {source}; choose another --out")
     if (record := _finished(trial, path)) or not work:
         return record
-    for folder in (path.parent, run.parent):
-        folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(run.parent / f".{name}.lock", blocking=False):
-            return _finished(trial, path) or _work(trial, config, settings, run, path)
-    except filelock.Timeout:
-        return None
+    with claimed(out, name) as ours:
+        return _finished(trial, path) or (_work(trial, config, settings, run, path) if ours else None)
 
 
 def attack_name(attack: tuple[str, int]) -> str:

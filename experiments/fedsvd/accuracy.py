@@ -8,7 +8,6 @@ public, so the runs record their times, and their noise comes from a fixed secre
 
 import dataclasses
 import json
-import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,14 +16,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.fedsvd import tuning_split
 from experiments.fedsvd.studies import SCALES, Arm, Options, Study
 from experiments.records import Record, digest, recorded
 from experiments.tables import percentages, write_table
 from robustlr import training
-from robustlr.cli._allocator import retain_freed_memory
 from robustlr.training._federation._config import with_defaults
+from robustlr.training._hosts import is_first
 from robustlr.training._wording import budget
 
 FORMAT_VERSION = 1
@@ -68,19 +67,14 @@ class Runner:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = study_parser(__doc__, SCALES, "runs/fedsvd", "folders with train and dev tables")
-    arguments = parser.parse_args(argv)
-    try:
+    with study_arguments(argv, __doc__, SCALES, "runs/fedsvd", "folders with train and dev tables") as arguments:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {arm.dataset for study in studies.values() for arm in study.arms})
-        retain_freed_memory()
-        logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
                 results = [Runner(sources, arguments.out, work).results(study, arm) for arm in study.arms]
-            _publish(arguments.out / name, study, results)
-    except ValueError as error:
-        parser.error(str(error))
+            if is_first():
+                _publish(arguments.out / name, study, results)
 
 
 def _measure(config: training.FederateConfig, run: Path) -> Record:

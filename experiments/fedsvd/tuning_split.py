@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from robustlr.data._text import Columns, text_pool
+from robustlr.training._hosts import on_first
 
 Words = tuple[str, ...]
 
@@ -34,6 +35,11 @@ def by_sentence(texts: list[str], count: int) -> tuple[list[int], list[int]]:
 
 def write(source: str, folder: Path) -> str:
     """A folder with the split of the training rows of `source`, which must be single labelled texts."""
+    on_first(lambda: _write(source, folder))
+    return str(folder)
+
+
+def _write(source: str, folder: Path) -> None:
     if not folder.exists():
         columns = text_pool([source], Columns()).columns
         texts, labels = (columns[name][columns["part"] == "train"].tolist() for name in ("text", "label"))
@@ -44,7 +50,6 @@ def write(source: str, folder: Path) -> str:
             (partial / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
         if not folder.exists():
             partial.rename(folder)
-    return str(folder)
 
 
 def _phrases(row: Words) -> Iterator[Words]:

@@ -6,36 +6,31 @@ The same command again resumes. Processes and hosts that share --out divide the 
 """
 
 import io
-import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.gtsono import plots
 from experiments.gtsono.studies import SCALES, Options, Study
 from experiments.gtsono.trials import ATTACKS, Runner, epochs_to
 from experiments.records import Record
 from experiments.tables import median_and_range, percentages, write_table
 from robustlr import data
-from robustlr.cli._allocator import retain_freed_memory
 from robustlr.training._folder import write_whole
+from robustlr.training._hosts import is_first
 
 Table = tuple[list[str], list[list[str]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = study_parser(__doc__, SCALES, "runs/gtsono")
-    arguments = parser.parse_args(argv)
-    try:
+    with study_arguments(argv, __doc__, SCALES, "runs/gtsono") as arguments:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {study.dataset for study in studies.values()})
         if sources["digits"] == "digits":
             sources["digits"] = _digits_split_once(arguments.out)
-        retain_freed_memory()
-        logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
                 runner = Runner(study, sources[study.dataset], arguments.out, work)
@@ -43,9 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 results = {arm: runner.seeds(candidate) for arm, candidate in chosen.items()}
                 timed = study.choose == "speed" and len(chosen) == len(study.arms)
                 seconds = runner.epoch_seconds(chosen) if timed else None
-            _publish(arguments.out / name, runner, chosen, results, seconds or {})
-    except ValueError as error:
-        parser.error(str(error))
+            if is_first():
+                _publish(arguments.out / name, runner, chosen, results, seconds or {})
 
 
 def _digits_split_once(out: Path) -> str:

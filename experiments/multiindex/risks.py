@@ -8,11 +8,10 @@ the runs among themselves.
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.multiindex.arms import Arms
 from experiments.multiindex.counterexamples import Counterexamples
 from experiments.multiindex.dimension import Dimension
@@ -21,7 +20,7 @@ from experiments.multiindex.study import Study, Workspace
 from experiments.multiindex.warm_start import WarmStart
 from experiments.records import digest, recorded
 from experiments.tables import write_table
-from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._hosts import is_first
 
 # The synthetic studies have the paper's size at both of the larger scales.
 _SYNTHETIC: dict[str, Study] = {
@@ -45,17 +44,11 @@ SCALES: dict[str, dict[str, Study]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = study_parser(__doc__, SCALES, "runs/multiindex", "MNIST, for the study warm-start")
-    arguments = parser.parse_args(argv)
-    try:
+    with study_arguments(argv, __doc__, SCALES, "runs/multiindex", "MNIST, for the study warm-start") as arguments:
         studies = chosen_studies(SCALES[arguments.scale], arguments.studies)
         sources = data_sources(arguments.data, {study.dataset for study in studies.values() if study.dataset})
-        retain_freed_memory()
-        logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
             _carry_out(name, study, Workspace(arguments.out, sources.get(study.dataset)), not arguments.tables_only)
-    except ValueError as error:
-        parser.error(str(error))
 
 
 def _carry_out(name: str, study: Study, workspace: Workspace, work: bool) -> None:
@@ -70,6 +63,8 @@ def _carry_out(name: str, study: Study, workspace: Workspace, work: bool) -> Non
             )
             for job in study.jobs()
         }
+    if not is_first():
+        return
     finished = {job: record for job, record in records.items() if record}
     text = f"{study.description} {len(finished)} of {len(records)} runs are finished.\n\n"
     stem = Path(workspace.out, name)

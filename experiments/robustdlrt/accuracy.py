@@ -5,39 +5,33 @@
 The same command again resumes. Processes and hosts that share --out divide the runs among themselves.
 """
 
-import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from experiments.arguments import chosen_studies, data_sources, study_parser
+from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.records import Record
 from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Row, Study
 from experiments.robustdlrt.trials import Runner
 from experiments.tables import percentages, write_table
-from robustlr.cli._allocator import retain_freed_memory
+from robustlr.training._hosts import is_first
 from robustlr.training._wording import radius
 
 Results = list[tuple[Row, list[Record]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = study_parser(__doc__, SCALES, "runs/robustdlrt")
-    arguments = parser.parse_args(argv)
-    try:
+    with study_arguments(argv, __doc__, SCALES, "runs/robustdlrt") as arguments:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {study.setting.dataset for study in studies.values()})
-        retain_freed_memory()
-        logging.getLogger("absl").setLevel(logging.ERROR)
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
                 runner = Runner(study, sources[study.setting.dataset], arguments.out, work)
                 results = [(row, records) for row in study.rows if (records := runner.seeds(row))]
-            _publish(arguments.out / name, study, results)
-    except ValueError as error:
-        parser.error(str(error))
+            if is_first():
+                _publish(arguments.out / name, study, results)
 
 
 def _publish(stem: Path, study: Study, results: Results) -> None:

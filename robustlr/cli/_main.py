@@ -13,6 +13,7 @@ from etils import epath
 from robustlr import training
 from robustlr._checks import check_integer
 from robustlr.cli._allocator import retain_freed_memory
+from robustlr.cli._hosts import join_if_asked
 from robustlr.cli._options import parser
 from robustlr.data._paths import as_path, in_bucket
 from robustlr.ode._adaptive import out_of_steps
@@ -30,9 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs its defaults, and the errors that it raises.
     logging.getLogger("jax._src.callback").setLevel(logging.CRITICAL)  # It logs the errors that it also raises.
     try:
-        place = {name: options.pop(name) for name in ("coordinator", "processes", "process_id") if name in options}
-        if options.pop("distributed", False) or place:
-            training.join_hosts(**place)
+        join_if_asked(options)
         result = _COMMANDS[options.pop("command")](**options)
         if _hosts.is_first():
             print(result)

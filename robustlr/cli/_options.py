@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from robustlr import training
 from robustlr.attacks._threat import NORMS
+from robustlr.cli._hosts import add_host_options
 from robustlr.training._evaluate_runs import RUN_ENSEMBLES
 from robustlr.training._export import FORMATS
 from robustlr.training._options import PrivacyOptions, flag
@@ -47,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
 def _run_options(command: argparse.ArgumentParser, config: type, out: str) -> None:
     command.add_argument("--out", default=out, metavar="RUN", help=f"the run folder (default: {out})")
     command.add_argument("--tensorboard", action="store_true", help="log to RUN/tensorboard too; needs that extra")
-    _host_options(command)
+    add_host_options(command)
     private, privacy = (
         {field.name for field in dataclasses.fields(PrivacyOptions)},
         command.add_argument_group("privacy"),
@@ -66,16 +67,8 @@ def _run_options(command: argparse.ArgumentParser, config: type, out: str) -> No
         group.add_argument(flag(field.name), help=text, **form)
 
 
-def _host_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("several hosts").add_argument
-    add("--distributed", action="store_true", help="join the other processes of a TPU pod or a Slurm job")
-    add("--coordinator", metavar="HOST:PORT", help="in its place, the address of the first process")
-    add("--processes", type=int, metavar="N", help="with that, how many there are")
-    add("--process-id", type=int, metavar="N", help="and this one's number, from 0")
-
-
 def _evaluate(command: argparse.ArgumentParser) -> None:
-    _host_options(command)
+    add_host_options(command)
     add = command.add_argument
     add("runs", nargs="+", metavar="RUN", help="a run folder; several are set side by side")
     add("--eps", help="radii in the units of the data, such as 8/255 (default: the run's middle one)", **_RADII)

@@ -14,6 +14,8 @@ import pytest
 import robustlr
 from robustlr import training
 from robustlr.cli import main
+from robustlr.data._paths import UNFINISHED, as_path
+from tests import bucket
 from tests.helpers import ROOT, assert_close
 from tests.pictures import write_folder
 
@@ -38,6 +40,8 @@ import json, sys
 from robustlr import training
 from robustlr.cli import main
 from robustlr.training import _digest, _train
+from experiments.multiindex import risks
+from tests import bucket
 
 def fit(*arguments, fit=_train.fit):
     state, history = fit(*arguments)
@@ -46,6 +50,7 @@ def fit(*arguments, fit=_train.fit):
 
 _train.fit = fit
 first, *others = json.loads(sys.argv[1])
+main = risks.main if first.startswith("--") else main
 print("statuses", main(first.split() + sys.argv[2:]), *(main(command.split()) for command in others))
 """
 
@@ -117,22 +122,32 @@ def test_two_processes_match_one(start, tmp_path, monkeypatch):
     assert alone["survived"].tolist() == together["survived"].tolist() and (alone["perturbation"] > 0).any()
 
 
-def test_when_one_is_killed_the_other_fails_and_the_run_resumes_on_other_devices(start, tmp_path, capsys):
-    command = f"train --model tests.training.user_models:stack --method dense --attack-examples 0 --out {tmp_path}/run"
+def test_when_one_is_killed_the_other_fails_and_the_run_resumes_from_its_bucket(start, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv(bucket.VARIABLE, str(tmp_path))
+    run = as_path("s3://bucket/run")
+    command = f"train --model tests.training.user_models:stack --method dense --attack-examples 0 --out {run}"
     first, second = start([f"{command} --epochs 30"], [tmp_path, tmp_path])
-    while not (tmp_path / "run/checkpoints/80").exists() and second.poll() is None:
+    while not (run / "checkpoints/120").exists() and second.poll() is None:
         time.sleep(0.01)
     second.kill()
     (said,) = outputs([first], timeout=180)
     assert first.returncode or lines(said, "statuses") == ["statuses 1"], said
 
-    stored = max(int(path.name) for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdecimal())
+    names = {path.name for path in (run / "checkpoints").iterdir()}
+    stored = max(int(name) for name in names if name.isdecimal() and name + UNFINISHED not in names)
     config = training.Config(model="tests.training.user_models:stack", method="dense", attack_examples=0, epochs=30)
-    assert training.train(config, tmp_path / "run")["clean_accuracy"] > 0.9
-    assert f"Resuming at step {stored} of 1200" in capsys.readouterr().err and len(rows(tmp_path / "run")) == 30
+    assert training.train(config, run)["clean_accuracy"] > 0.9
+    assert f"Resuming at step {stored} of 1200" in capsys.readouterr().err and len(rows(run)) == 30
 
 
 def test_a_folder_that_the_hosts_do_not_share_is_refused(start, tmp_path):
     (tmp_path / "other").mkdir()
     for said in outputs(start(["train --model convnet --method dense --out run"], [tmp_path, tmp_path / "other"])):
         assert "'run' is not shared by all hosts" in said and lines(said, "statuses") == ["statuses 2"]
+
+
+def test_a_script_runs_as_one_job(start, tmp_path):
+    first, second = outputs(start(["--scale smoke --studies counterexamples --out out"], [tmp_path, tmp_path]))
+    assert lines(first, "statuses") == lines(second, "statuses") == ["statuses None"], first + second
+    assert lines(first, "counterexamples") == lines(second, "counterexamples") != []
+    assert lines(first, "|") and not lines(second, "|") and (tmp_path / "out/counterexamples.png").exists()
