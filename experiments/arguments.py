@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._hosts import add_host_options, join_if_asked
-from robustlr.data._paths import in_bucket
+from robustlr.data._bucket import in_bucket
 
 T = TypeVar("T")
 
@@ -55,9 +55,15 @@ def chosen_studies(known: dict[str, T], names: Sequence[str] | None) -> dict[str
 def data_sources(entries: Sequence[str], needed: Collection[str]) -> dict[str, str]:
     """Each data set's path, from NAME=PATH entries. If only one is needed, its path will do."""
     sources = {"digits": "digits"} | {name: f"tfds:{known}" for name, known in _IN_TFDS.items()}
+    given: dict[str, str] = {}
     for entry in entries:
         name, named, path = entry.partition("=")
-        sources |= {name: path} if named else dict.fromkeys(needed if len(needed) == 1 else (), entry)
+        if not named and len(needed) > 1:
+            raise ValueError(f"--data must say which set {entry} is: NAME={entry}, for {' or '.join(sorted(needed))}")
+        given |= {name: path} if named else dict.fromkeys(needed, entry)
+    if (unknown := set(given) - set(sources) - set(needed)) and (fetched := set(needed) - set(given) - {"digits"}):
+        raise ValueError(f"--data names {min(unknown)}, and these studies need {', '.join(sorted(fetched))}")
+    sources |= given
     if missing := sorted(set(needed) - set(sources)):
         raise ValueError(f"--data must say where the data is: {' '.join(f'{name}=PATH' for name in missing)}")
     return sources

@@ -22,11 +22,15 @@ def digest(settings: Any) -> str:
 def recorded(out: Path, name: str, measure: Callable[[], Record], *, work: bool) -> Record | None:
     """What `measure` gives, now or earlier. None if it is missing, and `work` is off or another process has it."""
     path = out / "records" / f"{name}.json"
-    if work and not path.exists():
+    if work and read_record(path) is None:
         with claimed(out, name) as ours:
-            if ours and not path.exists():
+            if ours and read_record(path) is None:
                 write_whole(path, (json.dumps(measure()) + "\n").encode())
-    return json.loads(path.read_text()) if path.exists() else None
+    return read_record(path)
+
+
+def read_record(path: Path) -> Record | None:
+    return _hosts.decided(lambda: json.loads(path.read_text()) if path.exists() else None)
 
 
 @contextlib.contextmanager

@@ -31,12 +31,20 @@ class Bucket(fsspec.AbstractFileSystem):
     def stored(self, path):
         return Path(os.environ[VARIABLE], quote(self._strip_protocol(path), safe=""))
 
+    def listing(self):
+        return [unquote(name) for name in os.listdir(os.environ[VARIABLE]) if name[0] != "#"]
+
+    def find(self, path, **_):
+        path = self._strip_protocol(path)
+        return sorted(key for key in self.listing() if key == path or key.startswith(f"{path}/"))
+
     def ls(self, path, detail=True, **_):
         path = self._strip_protocol(path)
         if (found := self.dircache.get(path)) is None:
-            keys = [unquote(name) for name in os.listdir(os.environ[VARIABLE]) if name[0] != "#"]
             depth, prefix = (path.count("/") + 2, f"{path}/") if path else (1, "")
-            names = {"/".join(key.split("/")[:depth]) for key in keys if key.startswith(prefix) or key == path}
+            names = {
+                "/".join(key.split("/")[:depth]) for key in self.listing() if key.startswith(prefix) or key == path
+            }
             if not names:
                 raise FileNotFoundError(path)
             found = self.dircache[path] = [self.entry(name) for name in sorted(names)]

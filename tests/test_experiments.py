@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from experiments import summarize
+from experiments.arguments import data_sources
 from experiments.deploy import streaming
 from experiments.elle import studies
 from experiments.elle.accuracy import _publish, main
@@ -15,6 +16,7 @@ from experiments.fedsvd import hessian, tuning_split
 from experiments.fedsvd import studies as fedsvd_studies
 from experiments.gtsono import accuracy as gtsono
 from experiments.gtsono import studies as gtsono_studies
+from experiments.gtsono import trials as gtsono_trials
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
@@ -163,7 +165,7 @@ def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path
 @pytest.mark.slow
 def test_the_gtsono_script_writes_its_table_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
     for name in ("AutoAttack", "CW", "Square"):  # They would only add compilation.
-        monkeypatch.delitem(gtsono.ATTACKS, name)
+        monkeypatch.delitem(gtsono_trials.ATTACKS, name)
     arguments = ["--scale", "smoke", "--out", str(tmp_path)]
     gtsono.main(arguments)
     table = (tmp_path / "digits.md").read_text()
@@ -236,3 +238,10 @@ def test_the_robustdlrt_script_writes_its_table_and_resumes_from_its_records_alo
     monkeypatch.delattr(training, "train")
     robustdlrt.main(arguments)
     assert (tmp_path / "main.md").read_text() == table
+
+
+def test_data_that_a_script_cannot_place_is_refused():
+    assert data_sources(["here"], {"mnist"})["mnist"] == data_sources(["mnist=here"], {"mnist", "svhn"})["mnist"]
+    for entry, message in (("here", "which set"), ("cifar=here", "names cifar, and these studies need cifar10")):
+        with pytest.raises(ValueError, match=message):
+            data_sources([entry], {"cifar10", "mnist"})

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from experiments.records import Record, claimed, digest
+from experiments.records import Record, claimed, digest, read_record
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._config import with_defaults
@@ -49,7 +49,7 @@ def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Rec
     settings["data"] = trial.dataset
     name = "-".join(filter(None, (trial.dataset, config.adversarial, config.penalty, digest(settings))))
     path, run = out / "records" / f"{name}.json", out / "runs" / name
-    if (stored := _read(path)) and stored["data_sha256"] != _fingerprint(source):
+    if (stored := read_record(path)) and stored["data_sha256"] != _fingerprint(source):
         raise ValueError(f"{path} was measured on other data than {source}; choose another --out")
     if (record := _finished(trial, path)) or not work:
         return record
@@ -65,7 +65,7 @@ def _work(trial: Trial, config: training.Config, settings: Record, run: Path, pa
     print(f"{trial.label} on {trial.dataset}, seed {config.seed}: {run}", flush=True)
     report = training.train(config, run)
     epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    record = _read(path) or {
+    record = read_record(path) or {
         "format_version": FORMAT_VERSION,
         "config": settings,
         "data_sha256": _fingerprint(config.data),
@@ -97,12 +97,8 @@ def _pgd_on_test(config: training.Config, run: Path) -> float:
     return training.evaluate(*problem, norm=config.norm, eps=eps, ensemble=ensemble, progress=False).accuracy
 
 
-def _read(path: Path) -> Record | None:
-    return json.loads(path.read_text()) if path.exists() else None
-
-
 def _finished(trial: Trial, path: Path) -> Record | None:
-    record = _read(path)
+    record = read_record(path)
     wanted = [attack_name(trial.attack)] if trial.attack else []
     return record if record and all(name in record["test"] for name in wanted + ["pgd"] * trial.whole_test) else None
 

@@ -15,7 +15,7 @@ import numpy as np
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.gtsono import plots
 from experiments.gtsono.studies import SCALES, Options, Study
-from experiments.gtsono.trials import ATTACKS, Runner, epochs_to
+from experiments.gtsono.trials import Runner, epochs_to
 from experiments.records import Record
 from experiments.tables import median_and_range, percentages, write_table
 from robustlr import data
@@ -86,7 +86,12 @@ def _speed(study: Study, groups: dict[str, list[Record]], seconds: dict[str, flo
 def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
     study, rows = runner.study, []
     header = ["Optimizer", "Radius in pixels", "Standardised", "Published PGD-20 %", "Seeds", "Test %"]
-    header += [*(f"{name} %" for name in ATTACKS), "Worst case %", "Cosine: attacked, unrelated", "Warnings"]
+    header += [
+        *(f"{name} %" for name in runner.attack_names()),
+        "Worst case %",
+        "Cosine: attacked, unrelated",
+        "Warnings",
+    ]
     header += ["Parameters, with the adversary's", "Minutes"]
     for index, radius in enumerate(study.radii):
         radii = [f"{value:.3g}" for value in runner.radii(radius)]
@@ -96,7 +101,7 @@ def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
             cosines = zip(*(result["similarity"] for result in found), strict=True)
             row = [arm, *radii, published.get(arm, ""), str(len(records))]
             row += [percentages([record["clean_accuracy"] for record in records])]
-            row += [percentages([result["accuracy"][name] for result in found]) for name in ATTACKS]
+            row += [percentages([result["accuracy"][name] for result in found]) for name in runner.attack_names()]
             row += [
                 percentages([result["worst_case"] for result in found]),
                 ", ".join(f"{statistics.mean(values):.2f}" for values in cosines),

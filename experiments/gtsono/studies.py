@@ -28,6 +28,7 @@ class Study:
         choose: `clean` or `robust` for the best validation accuracy, the second under PGD-20 at the first radius;
             or `speed` for the fewest epochs to a training loss of `target_loss`, with no attacks.
         examples: The test images to attack.
+        gradients_only: Whether to leave out Square and AutoAttack, which take most of the time.
         published: By row and radius, the authors' accuracy under PGD-20. Rows that are no arm are only quoted.
     """
 
@@ -40,6 +41,7 @@ class Study:
     examples: int
     choose: str = "clean"
     target_loss: float = 0.05
+    gradients_only: bool = False
     published: dict[str, dict[float, str]] = dataclasses.field(default_factory=dict)
 
 
@@ -112,7 +114,7 @@ def _cpu() -> dict[str, Study]:
         ),
         "digits": digits,
         "digits-robust": dataclasses.replace(
-            digits, description="Natural training, tuned for PGD-20.", choose="robust"
+            digits, description="Natural training, tuned for PGD-20.", choose="robust", gradients_only=True
         ),
         "digits-trades": dataclasses.replace(
             digits,
@@ -121,11 +123,11 @@ def _cpu() -> dict[str, Study]:
             choose="robust",
         ),
         "mnist": Study(
-            "Natural training for 5 epochs, untuned.",
+            "Natural training for 3 epochs at half the width, untuned.",
             "mnist",
-            _BASE | {"epochs": 5},
+            options | {"epochs": 3},
             {name: [candidate] for name, candidate in mnist.items()},
-            (Radius(0.05),),
+            (Radius(0.1),),
             1,
             100,
         ),

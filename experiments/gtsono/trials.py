@@ -62,6 +62,9 @@ class Runner:
                 records += [record | {"attacks": found}] if all(found) else []
         return records
 
+    def attack_names(self) -> list[str]:
+        return [name for name in ATTACKS if not (self.study.gradients_only and name in ("Square", "AutoAttack"))]
+
     def config(self, candidate: Options, seed: int) -> training.Config:
         return training.Config(data=self.source, attack_examples=0, **self._options(candidate, seed))
 
@@ -128,6 +131,7 @@ class Runner:
             results = {
                 name: training.evaluate(_KEY, *self._model(candidate, seed, steps), x, y, **_threat(eps, ensemble))
                 for name, (ensemble, steps) in ATTACKS.items()
+                if name in self.attack_names()
             }
             clean, attacked = (jnp.asarray(images[:256]) for images in (x, results["PGD-20"].adversarial))
             similarity = attacks.feature_similarity(*self._model(candidate, seed), clean, attacked)
@@ -139,7 +143,8 @@ class Runner:
                 "similarity": [float(similarity.attacked), float(similarity.unrelated)],
             }
 
-        return recorded(self.out, f"{self._name(candidate, seed)}-test-{eps:.4g}-{count}", measure, work=self.work)
+        record = f"{self._name(candidate, seed)}-test-{eps:.4g}-{count}" + "-gradients" * self.study.gradients_only
+        return recorded(self.out, record, measure, work=self.work)
 
     def _model(self, candidate: Options, seed: int, rk4_steps: int | None = None) -> tuple[Any, Any]:
         """The arms of one seed differ only in their parameters, so they share a function and its compiled attacks."""

@@ -15,7 +15,8 @@ from robustlr._checks import check_integer
 from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._hosts import join_if_asked
 from robustlr.cli._options import parser
-from robustlr.data._paths import as_path, in_bucket
+from robustlr.data._bucket import in_bucket
+from robustlr.data._paths import as_path
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.training import _comparison, _hosts
 from robustlr.training._federation._page import summary as federated_summary

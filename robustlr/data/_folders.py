@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from robustlr.data._paths import files_below, in_bucket
+from robustlr.data._bucket import in_bucket, names_in
 from robustlr.data._pictures import SUFFIXES, UNREADABLE_SUFFIXES, choose_size, read_picture, recipe
-from robustlr.data._source import PARTS, Reading, Shard, natural, some
+from robustlr.data._source import PARTS, Reading, Shard, natural, parts_named, some
 from robustlr.data._stream import Stream, held, select
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
@@ -19,7 +19,7 @@ _LAYOUT = "Expected a folder for each class, as in photos/cat/1.jpg, or photos/t
 
 def list_pictures(folder: Path) -> tuple[list[str], list[str]]:
     """The pictures at any depth, and the other files that are not hidden: relative, and in their natural order."""
-    found = files_below(folder) if in_bucket(folder) else _local_files(folder, "", frozenset())
+    found = names_in(folder, deep=True) if in_bucket(folder) else _local_files(folder, "", frozenset())
     names = [name for name in found if not any(map(_is_hidden, name.split("/")))]
     pictures = sorted((name for name in names if _suffix(name) in SUFFIXES), key=lambda name: (natural(name), name))
     return pictures, sorted(name for name in names if _suffix(name) not in SUFFIXES)
@@ -92,17 +92,28 @@ def _places(folder: Path, pictures: list[str]) -> dict[str, tuple[str, str]]:
     paths = {name: path for name, path in paths.items() if len(path) > depth + 1}
     if not paths:
         raise ValueError(f"The pictures of {str(folder)!r} are in no subfolder, so they have no class. {_LAYOUT}")
-    # A class may itself be called train, but then it holds its pictures directly.
-    if not any(path[depth].lower() in PARTS and len(path) > depth + 2 for path in paths.values()):
+    parts = _split_folders(paths, depth)
+    if not parts:
         if all(top.lower() in PARTS for top in tops):
             raise ValueError(f"The splits of {str(folder)!r} have no subfolders, so they have no classes. {_LAYOUT}")
         return {name: ("", _class_name(path[depth])) for name, path in paths.items()}
-    if unknown := sorted(top for top in tops if top.lower() not in PARTS):
+    if unknown := sorted(tops - set(parts)):
         raise ValueError(f"Cannot tell which split {unknown[0]!r} of {str(folder)!r} is. Name it train, val or test.")
-    paths = {name: path for name, path in paths.items() if len(path) > depth + 2}
-    if unlabelled := sorted(tops - _folders(paths, depth)):
+    # An unpacked archive may have its folder twice, as in seg_train/seg_train/.
+    wrapped = {top for top in tops if {path[depth + 1] for path in paths.values() if path[depth] == top} == {top}}
+    paths = {name: path[depth + (path[depth] in wrapped) :] for name, path in paths.items()}
+    paths = {name: path for name, path in paths.items() if len(path) > 2}
+    if unlabelled := sorted(tops - _folders(paths, 0)):
         raise ValueError(f"The pictures in {unlabelled[0]!r} of {str(folder)!r} have no class. Move that folder away.")
-    return {name: (PARTS[path[depth].lower()], _class_name(path[depth + 1])) for name, path in paths.items()}
+    return {name: (parts[path[0]], _class_name(path[1])) for name, path in paths.items()}
+
+
+def _split_folders(paths: dict[str, list[str]], depth: int) -> dict[str, str]:
+    """The part of each folder that is named like one, as `train` and `test_set` are. Empty if they are classes."""
+    named = {top: min(told) for top in _folders(paths, depth) if len(told := parts_named(Path(top))) == 1}
+    # A class may be called train or test_tube, but then it holds its pictures directly, or is the only such name.
+    nested = {path[depth] for path in paths.values() if len(path) > depth + 2} & set(named)
+    return named if len({named[top] for top in nested}) > 1 or any(top.lower() in PARTS for top in nested) else {}
 
 
 def _folders(paths: dict[str, list[str]], depth: int) -> set[str]:

@@ -11,7 +11,7 @@ from robustlr.data._dataset import Dataset, Split, hold_out
 from robustlr.data._features import read_features
 from robustlr.data._folders import check_none_is_lost, list_pictures, read_folder
 from robustlr.data._idx import is_idx, read_idx
-from robustlr.data._npz import is_npz, read_shards
+from robustlr.data._npz import is_npz, read_arrays, read_shards
 from robustlr.data._numbers import MARKS
 from robustlr.data._paths import as_path
 from robustlr.data._pictures import LARGEST_SIDE
@@ -121,17 +121,26 @@ def exists(source: str | os.PathLike[str]) -> bool:
 
 def _read_folder(path: Path, reading: Reading) -> list[Shard]:
     for wanted, reader in ((is_npz, read_shards), (is_idx, read_idx)):
-        if data_files(path, wanted):
+        if (files := data_files(path, wanted)) and not (wanted is is_npz and _are_strays(path, files)):
             reading.check_only("arrays")
             return reader(path)
     (pictures, others), tables = list_pictures(path), data_files(path, lambda file: table_kind(file) is not None)
     # Tables may have some plots beside them, and pictures a list.
-    if pictures and (not tables or len({os.path.dirname(name) for name in pictures} - {""}) > 1):
+    if pictures and (not tables or _have_classes(pictures)):
         return read_folder(path, pictures, others, reading)
     if tables:
         return read_features(tables, reading)
     check_none_is_lost(path, pictures, others)
     raise ValueError(f"The data folder {str(path)!r} holds no .npz file, IDX file, table or picture.")
+
+
+def _are_strays(folder: Path, archives: list[tuple[Path, set[str]]]) -> bool:
+    """Whether these .npz files hold no examples, and lie beside pictures by class."""
+    return _have_classes(list_pictures(folder)[0]) and not any(read_arrays(file)[0] for file, _ in archives)
+
+
+def _have_classes(pictures: list[str]) -> bool:
+    return len({os.path.dirname(name) for name in pictures} - {""}) > 1
 
 
 def _parts(shards: list[Shard]) -> list[str]:

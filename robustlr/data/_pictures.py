@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from robustlr.data._bucket import in_bucket, reaching
+
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"}
 LARGEST_SIDE = 1024
@@ -67,9 +69,12 @@ def choose_size(
 @contextlib.contextmanager
 def _opened(picture: Picture, name: str) -> Iterator[Image.Image]:
     Image.init()
+    if not isinstance(picture, bytes) and in_bucket(picture):  # A download that fails is no damage.
+        with reaching(picture):
+            picture = picture.read_bytes()
     try:
-        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture.open("rb")
-        with file, Image.open(file, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
+        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+        with Image.open(file, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
             yield image
     except _DAMAGE as error:
         reason = "it is no picture of a known kind" if isinstance(error, Image.UnidentifiedImageError) else error

@@ -1,7 +1,7 @@
 """Random access to the serialised examples of a prepared TFDS split, without TensorFlow."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,14 @@ class TFRecords:
         with self._paths[int(np.searchsorted(self._ends, number, "right"))].open("rb") as file:
             file.seek(start)
             return file.read(length)  # type: ignore[return-value]
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Opens each file once, which in a bucket is one request for many records."""
+        for path, spans in zip(self._paths, np.split(self._spans, self._ends[:-1]), strict=True):
+            with path.open("rb") as file:
+                for start, length in spans.tolist():
+                    file.seek(start)
+                    yield file.read(length)  # type: ignore[misc]
 
 
 def open_records(builder: Any, split: str) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from robustlr.data._paths import entries
+
 PARTS = {
     "train": "train",
     "training": "train",
@@ -56,8 +58,8 @@ class Shard(NamedTuple):
 
 def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:
     """A folder's files in their natural order, each with the parts that its name tells."""
-    folders = [path, *(child for child in path.iterdir() if child.name.lower() in PARTS and child.is_dir())]
-    files = [f for folder in folders for f in folder.iterdir() if wanted(f) and f.name[0] != "."]
+    folders = [path, *(child for child in entries(path) if child.name.lower() in PARTS and child.is_dir())]
+    files = [f for folder in folders for f in entries(folder) if wanted(f) and f.name[0] != "."]
     files.sort(key=lambda f: natural(f.relative_to(path).as_posix()))
     return [(file, parts_named(file.relative_to(path))) for file in files]
 

@@ -30,13 +30,13 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
     if reading.label not in (None, label):
         raise ValueError(f"--label must be a class label of {PREFIX}{name}, such as {label}; got {reading.label!r}.")
 
-    def fields(records: Any, number: int) -> Any:
-        return tf_example_pb2.Example.FromString(records[number]).features.feature
+    def fields(record: bytes) -> Any:
+        return tf_example_pb2.Example.FromString(record).features.feature
 
     with _intact(name, builder):
         splits = {split: open_records(builder, split) for split in builder.info.splits if split in PARTS}
         labels = {
-            split: np.fromiter((fields(records, n)[label].int64_list.value[0] for n in range(len(records))), np.int64)
+            split: np.fromiter((fields(record)[label].int64_list.value[0] for record in records), np.int64)
             for split, records in splits.items()
         }
     labels = {split: y for split, y in labels.items() if (y >= 0).any()}  # Some test splits keep their labels secret.
@@ -48,7 +48,7 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
     def picture(number: int) -> tuple[bytes, str]:
         split, place = order[owners[number]], int(number - starts[owners[number]])
         with _intact(name, builder):
-            return fields(splits[split], place)[image].bytes_list.value[0], f"example {place} of {name}'s {split} split"
+            return fields(splits[split][place])[image].bytes_list.value[0], f"example {place} of {name}'s {split} split"
 
     size, notes = choose_size(len(owners), picture, reading.image_size)
     if others := [split for split in builder.info.splits if split not in labels]:
@@ -104,5 +104,7 @@ def _key(name: str, features: Any, kind: type, preferred: Any, what: str) -> str
 def _intact(name: str, builder: Any) -> Iterator[None]:
     try:
         yield
+    except ConnectionError:
+        raise
     except Exception as error:  # Protocol buffers, ArrayRecord and Arrow each raise their own.
         raise ValueError(f"{PREFIX}{name} is damaged in {builder.data_dir}: {error}. Prepare it again.") from None

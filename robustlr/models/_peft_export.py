@@ -10,7 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from robustlr._tree import PyTree, named_leaves
-from robustlr.data._paths import as_path, in_bucket, upload
+from robustlr.data._bucket import in_bucket, upload
+from robustlr.data._paths import as_path, is_taken
 from robustlr.models._text import TextModel
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
 from robustlr.weights._adapters import DoRA, LoRA, base_matrix
@@ -44,7 +45,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         dropout: Recorded for further training in PEFT.
     """
     folder, family = as_path(folder), model._architecture.family
-    if folder.exists():
+    if is_taken(folder):
         raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
     leaves, originals = named_leaves(params, is_structured), named_leaves(model.params, is_structured)
     if leaves.keys() != originals.keys():

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import named_leaves, replace_leaves
-from robustlr.data._paths import as_path, in_bucket, local_copy
+from robustlr.data._bucket import in_bucket
+from robustlr.data._paths import as_path, local_copy
 from robustlr.models._hub import has_file, read_json, read_tensors
 from robustlr.models._peft_export import CONFIG, FORMAT_VERSION, OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
 from robustlr.models._text import TextModel, load_text_model

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from robustlr.data._paths import in_bucket
+from robustlr.data._bucket import in_bucket
 from robustlr.training import _html, _plots
 from robustlr.training._folder import RunFolder, write_whole
 from robustlr.training._wording import ATTACK_NAMES, figure, threat

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from robustlr._tree import PyTree
-from robustlr.data._paths import as_path, clear_unfinished, entries, in_bucket, remove_folder, rename_folder
+from robustlr.data import _bucket
+from robustlr.data._bucket import in_bucket
+from robustlr.data._paths import as_path, clear_unfinished, entries, remove_folder, rename_folder
 from robustlr.training import _hosts, _storage
-from robustlr.training._lock import check_held, locked
+from robustlr.training._lock import locked
 from robustlr.training._options import EARLIER_RUNS, flag
 from robustlr.training._tensorboard import TensorBoard
 
@@ -34,12 +36,7 @@ def write_whole(path: Path, content: bytes) -> None:
             raise OSError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
         partial.replace(path)
 
-    def send() -> None:
-        check_held(path)
-        path.write_bytes(content)
-        check_held(path)  # Whoever takes over from here on has seen the file, so a ledger's charge is never missed.
-
-    _hosts.on_first(send if in_bucket(path) else write)
+    _hosts.on_first(functools.partial(_bucket.write, path, content) if in_bucket(path) else write)
 
 
 class RunFolder:
@@ -115,26 +112,26 @@ class RunFolder:
 
     def save_checkpoint(self, step: int, state: PyTree, history: list[dict[str, Any]]) -> None:
         _storage.save(self.checkpoints / str(step), state, notes={"history": history})
-        for old in self._steps()[KEPT_CHECKPOINTS:]:
+        for old in _numbered(self.checkpoints)[KEPT_CHECKPOINTS:]:
             _remove(self.checkpoints / str(old))
 
     def vacate_best(self, epoch: int) -> Path:
         """The place for that epoch's model. One that a killed run stored after its last checkpoint gives way."""
-        if (path := self.best / str(epoch)).exists():
-            _remove(path)
-        return path
+        if epoch in _numbered(self.best):
+            _remove(self.best / str(epoch))
+        return self.best / str(epoch)
 
     def prune_best(self, needed: Collection[int]) -> None:
-        for path in entries(self.best):
-            if path.name.isdecimal() and int(path.name) not in needed:
-                _remove(path)
+        for epoch in _numbered(self.best):
+            if epoch not in needed:
+                _remove(self.best / str(epoch))
 
     def load_checkpoint(
         self, template: Callable[[], PyTree], say: Callable[[str], None]
     ) -> tuple[int, PyTree, list[dict[str, Any]]] | None:
         """The newest checkpoint that can be read. Damaged ones that are newer are set aside, never deleted."""
         damaged: list[Path] = []
-        for step in self._steps():
+        for step in _numbered(self.checkpoints):
             path = self.checkpoints / str(step)
             try:
                 checkpoint = _storage.read(path)
@@ -150,10 +147,6 @@ class RunFolder:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
         return None
 
-    def _steps(self) -> list[int]:
-        """The steps that have a checkpoint, newest first."""
-        return sorted((int(p.name) for p in entries(self.checkpoints) if p.name.isdecimal()), reverse=True)
-
     def _foreign(self, difference: str) -> ValueError:
         return ValueError(
             f"{str(self.path)!r} was made by another command: {difference}. "
@@ -161,8 +154,12 @@ class RunFolder:
         )
 
 
+def _numbered(folder: Path) -> list[int]:
+    """The steps or epochs that it has a subfolder for, newest first."""
+    return _hosts.decided(lambda: sorted((int(p.name) for p in entries(folder) if p.name.isdecimal()), reverse=True))
+
+
 def _remove(folder: Path) -> None:
-    _hosts.on_first(lambda: check_held(folder))
     _hosts.on_first(lambda: remove_folder(folder))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from robustlr.data._paths import entries, in_bucket
+from robustlr.data._bucket import in_bucket
+from robustlr.data._paths import entries
 from robustlr.privacy import Account, Ledger
 from robustlr.privacy._gradient import key_from_bytes
 from robustlr.training import _hosts

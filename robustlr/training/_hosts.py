@@ -106,6 +106,13 @@ def on_first(action: Callable[[], Any]) -> None:
         raise failure or (OSError if is_os_error else ValueError)(message)
 
 
+def decided(look: Callable[[], Any]) -> Any:
+    """The first process's answer, as JSON data, in all. Their own views of a shared folder may lag."""
+    answers = []
+    on_first(lambda: answers.append(look()))
+    return json.loads(from_first(json.dumps(answers).encode()))[0]
+
+
 def check_shared(folder: Path, option: str) -> None:
     """Refuses a folder that is not the same one on every host."""
     if count() == 1:

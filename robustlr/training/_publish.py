@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from robustlr.data._paths import entries
 from robustlr.training._folder import RunFolder
 from robustlr.training._page import render
 
@@ -12,11 +13,13 @@ EVALUATIONS = "evaluations"
 def publish(folder: RunFolder, report: dict[str, Any]) -> None:
     """Writes report.html, and then report.json. The caller holds the folder's lock."""
     evaluations, pictures = [], {}
-    for path in (folder.path / EVALUATIONS).glob("*/result.json"):
-        name = f"{EVALUATIONS}/{path.parent.name}"
-        evaluations.append(read_evaluation(folder, name))
-        if (picture := path.with_name("pictures.png")).is_file():
-            pictures[name] = picture.read_bytes()
+    root = folder.path / EVALUATIONS
+    for path in entries(root) if root.is_dir() else []:
+        if (path / "result.json").is_file():
+            name = f"{EVALUATIONS}/{path.name}"
+            evaluations.append(read_evaluation(folder, name))
+            if (picture := path / "pictures.png").is_file():
+                pictures[name] = picture.read_bytes()
     evaluations.sort(key=lambda row: [row[key] for key in ("attack", "norm", "eps", "examples", "seed")])
     rows = [row for row in report["robust_accuracy"] if "folder" not in row] + evaluations
     report = report | {"robust_accuracy": rows}

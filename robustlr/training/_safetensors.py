@@ -34,6 +34,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             card = json.loads(file.metadata()[METADATA_KEY])
             check_version(card["format_version"], FORMAT_VERSION, path)
             return card, safetensors.numpy.load_file(copy)
+    except ConnectionError:
+        raise
     except (safetensors.SafetensorError, json.JSONDecodeError, OSError, KeyError, TypeError):
         raise ValueError(f"{str(path)!r} is damaged, or is no file of `robustlr export`.") from None
 

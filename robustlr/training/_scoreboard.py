@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from robustlr.attacks._diagnostics import Diagnostics
-from robustlr.data._paths import entries, in_bucket, local_copy
+from robustlr.data._bucket import in_bucket
+from robustlr.data._paths import entries, local_copy
 from robustlr.training._folder import write_whole
 from robustlr.training._storage import check_version
 

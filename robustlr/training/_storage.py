@@ -14,9 +14,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.data._paths import as_path, in_bucket, local_copy, upload
+from robustlr.data._bucket import in_bucket, upload
+from robustlr.data._paths import as_path, is_taken, local_copy
 from robustlr.training import _hosts
-from robustlr.training._lock import check_held
 from robustlr.weights._lowrank import factors_in, layout_of
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         notes: Plain JSON data to keep beside them.
     """
     folder = as_path(path)
-    if folder.exists():
+    if _hosts.decided(lambda: is_taken(folder)):
         raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
     arrays = {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in named_leaves(tree).items()}
     # Orbax reads dots and slashes in keys as nesting, so arrays are numbered and their names kept apart.
@@ -67,7 +67,6 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
 def _send(folder: Path, parts: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _write(local := Path(scratch, folder.name), parts)
-        check_held(folder)
         upload(local, folder)
 
 

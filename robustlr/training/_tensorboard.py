@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from robustlr.data._paths import in_bucket
+from robustlr.data._bucket import in_bucket
 
 _COUNTERS = "epoch", "step", "round", "clients"
 

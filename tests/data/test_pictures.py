@@ -145,3 +145,11 @@ def test_a_prepared_tfds_set_is_read_without_tensorflow(tmp_path, monkeypatch, f
     shard.write_bytes(shard.read_bytes()[:1000])
     with pytest.raises(ValueError, match="tfds:vehicles is damaged"):
         data.load("tfds:vehicles")
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test")])
+def test_splits_under_longer_names_are_no_classes_and_a_stray_archive_is_left_out(tmp_path, names):
+    write_folder(tmp_path / names[0], range(30)), write_folder(tmp_path / names[1], range(30, 39))
+    np.savez(tmp_path / "embeddings.npz", vectors=np.ones(3))
+    dataset = data.load(tmp_path)
+    assert dataset.classes == CLASSES and len(dataset.test) == 9 and "embeddings.npz" in dataset.notes[-1]

@@ -1,14 +1,17 @@
 import dataclasses
 import gzip
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from robustlr import data, models, training
 from robustlr.cli import main
-from robustlr.data import _paths
-from robustlr.data._paths import as_path, entries, files_below, upload
+from robustlr.data import _bucket
+from robustlr.data._bucket import upload
+from robustlr.data._paths import as_path, entries
 from robustlr.training._folder import RunFolder
 from tests import bucket
 from tests.helpers import assert_close
@@ -48,14 +51,14 @@ def test_data_in_a_bucket_is_read_as_on_disk(tmp_path, name):
 
 
 def test_a_run_survives_a_broken_upload_and_a_damaged_checkpoint(tmp_path, monkeypatch, capsys):
-    def cut_off_at(place, copy=_paths._copy):
+    def cut_off_at(place, copy=_bucket._copy):
         def failing(source, target):
             copy(source, target)
             if place in str(target):
                 raise OSError("The connection broke.")
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="connection"):
-            patch.setattr(_paths, "_copy", failing)
+            patch.setattr(_bucket, "_copy", failing)
             training.train(CONFIG, RUN)
 
     cut_off_at("run/checkpoints/120/")
@@ -87,7 +90,43 @@ def test_the_newest_job_takes_the_folder_and_the_other_writes_no_more():
         for write in (lambda: folder.write("notes", "second"), lambda: folder.save_checkpoint(1, [np.ones(2)], [])):
             with pytest.raises(ValueError, match="Another job has taken over"):
                 write()
-    assert (folder.path / "notes").read_bytes() == b"first" and sorted(files_below(folder.path)) == [".lock", "notes"]
+    assert (folder.path / "notes").read_bytes() == b"first" and names(RUN) == [".lock", "notes"]
+
+
+def test_a_takeover_during_an_upload_leaves_no_folder_behind(monkeypatch):
+    def copy_after_a_takeover(source, target, copy=_bucket._copy):
+        (folder.path / ".lock").write_bytes(b"another job's claim")
+        (folder.path / "model.unfinished").unlink()
+        copy(source, target)
+
+    folder = RunFolder(RUN)
+    monkeypatch.setattr(_bucket, "_copy", copy_after_a_takeover)
+    with folder.locked(), pytest.raises(ValueError, match="taken over"):
+        training.save(folder.model, [np.ones(2)])
+    assert names(RUN) == [".lock"]
+
+
+@pytest.mark.parametrize("method", ["ls", "find", "_open"])
+def test_a_failing_client_is_neither_damage_nor_an_empty_folder(tmp_path, monkeypatch, method):
+    upload(write_folder(tmp_path / "photos"), as_path("s3://bucket/photos"))
+    RunFolder(RUN).save_checkpoint(1, [np.ones(2)], [])
+    monkeypatch.setattr(bucket.Bucket, method, lambda *_, **__: 1 / 0)
+    with pytest.raises(ConnectionError, match="Cannot reach"):
+        RunFolder(RUN).load_checkpoint(lambda: [np.ones(2)], print)
+    if method != "ls":
+        with pytest.raises(ConnectionError, match="Cannot reach"):
+            data.load("s3://bucket/photos")
+
+
+def test_placeholders_and_cut_uploads_give_way_and_patterns_are_refused():
+    Path(os.environ[bucket.VARIABLE], "bucket%2Frun%2F").touch()
+    assert names(RUN) == []
+    for name in ("saved.unfinished", "saved/half"):
+        as_path(f"{RUN}/{name}").write_bytes(b"")
+    training.save(f"{RUN}/saved", [np.arange(2)])
+    assert training.restore(f"{RUN}/saved", [np.zeros(2)])[0].tolist() == [0, 1] and "half" not in names(f"{RUN}/saved")
+    with pytest.raises(ValueError, match="pattern"):
+        training.train(CONFIG, "s3://bucket/rate[1]")
 
 
 @pytest.mark.slow
