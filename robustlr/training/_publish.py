@@ -13,8 +13,7 @@ EVALUATIONS = "evaluations"
 def publish(folder: RunFolder, report: dict[str, Any]) -> None:
     """Writes report.html, and then report.json. The caller holds the folder's lock."""
     evaluations, pictures = [], {}
-    root = folder.path / EVALUATIONS
-    for path in entries(root) if root.is_dir() else []:
+    for path in entries(folder.path / EVALUATIONS):
         if (path / "result.json").is_file():
             name = f"{EVALUATIONS}/{path.name}"
             evaluations.append(read_evaluation(folder, name))
