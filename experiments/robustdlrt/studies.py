@@ -153,7 +153,17 @@ def _cpu() -> dict[str, Study]:
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
     note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
-    return {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
+    noted = {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
+    small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
+    objects = Setting("cifar10", small, 0.025, 3, "standard", 500)
+    return noted | {
+        "autoattack": Study(
+            "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",
+            objects,
+            _columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
+            objects.rows(["", "", ""]),
+        )
+    }
 
 
 # Tables 8 and 9: the checkpoint, epochs, weight decay and tolerance, and beta for FGSM on UC Merced and elsewhere.
