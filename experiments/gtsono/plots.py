@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from experiments.records import Record
 
@@ -14,12 +13,10 @@ def robust_against_clean(path: Path, groups: dict[str, list[Record]], eps: float
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for arm, records in groups.items():
-        points = np.array([(record["clean_accuracy"], record["attacks"][0]["worst_case"]) for record in records])
+        points = 100 * np.array([(record["clean_accuracy"], record["attacks"][0]["worst_case"]) for record in records])
         (clean, robust), spread = points.mean(0), points.std(0, ddof=min(1, len(points) - 1))
         axes.errorbar(clean, robust, xerr=spread[0], yerr=spread[1], marker="o", elinewidth=0.7, label=arm)
-    axes.set(xlabel="clean accuracy", ylabel=f"accuracy under every attack, at Linf {eps:.3g}")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="clean accuracy, %", ylabel=f"accuracy under every attack at Linf {eps:.3g}, %")
     _save(path, figure, axes)
 
 
