@@ -23,7 +23,7 @@ from robustlr.cli._allocator import retain_freed_memory
 
 SCALES: dict[str, dict[str, Any]] = {
     "smoke": {"model": "convnet", "image_size": 16, "batch_size": 8, "epochs": 1},
-    "cpu": {"image_size": 64, "epochs": 2},
+    "cpu": {"image_size": 64, "epochs": 10},
     "paper": {"image_size": 224, "epochs": 10},
 }
 HEADER = ["Model", "Test %", "MB", "Times smaller", "ms at batch 1", "Times faster", "Largest difference from predict"]
