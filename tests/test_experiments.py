@@ -158,7 +158,7 @@ def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path
     gtsono.main(["--scale", "smoke", "--out", str(tmp_path)])
     (timed,), (trained,) = (list(tmp_path.glob(f"records/*-{name}-*")) for name in ("times", "gtsono"))
     seconds, record = json.loads(timed.read_text())["seconds"]["GTSONO"], json.loads(trained.read_text())
-    assert f"| 1 of 1 | 1 (1 to 1) | {seconds:.1f} (" in (tmp_path / "speed.md").read_text()
+    assert f"| 1 of 1 | 1 (1 to 1) | {seconds:.2f} (" in (tmp_path / "speed.md").read_text()
     assert record["adversary_parameters"] == record["parameters"]
 
 

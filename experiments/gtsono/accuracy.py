@@ -77,7 +77,7 @@ def _speed(study: Study, groups: dict[str, list[Record]], seconds: dict[str, flo
     for arm, records in groups.items():
         reached = [epochs for record in records if (epochs := epochs_to(study.target_loss, record))]
         epochs_text = median_and_range(reached, 0) if reached else ""
-        time = median_and_range([n * seconds[arm] for n in reached], 1) if reached and arm in seconds else ""
+        time = median_and_range([n * seconds[arm] for n in reached], 2) if reached and arm in seconds else ""
         accuracy = percentages([record["clean_accuracy"] for record in records])
         rows.append([arm, f"{len(reached)} of {len(records)}", epochs_text, time, accuracy])
     return ["Optimizer", f"Seeds that reach {study.target_loss:g}", "Epochs", "Seconds", "Test %"], rows
