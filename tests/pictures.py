@@ -5,6 +5,8 @@ import struct
 import numpy as np
 from PIL import Image
 
+from robustlr import data
+
 CLASSES = "bus", "car", "train"
 
 
@@ -20,6 +22,12 @@ def write_folder(root, numbers=range(30), **size):
         (folder := root / CLASSES[number % 3]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(drawn(number, **size)).save(folder / f"{number}.png")
     return root
+
+
+def blank_dataset(classes):
+    """Black pictures of CIFAR's size, for plans that are made and never run."""
+    images = data.Split(np.broadcast_to(np.uint8(0), (1024, 32, 32, 3)), np.arange(1024, dtype=np.int32) % classes)
+    return data.Dataset(images, images, images, tuple(map(str, range(classes))), (0.0, 1.0))
 
 
 def prepare_tfds(root, file_format="array_record"):

@@ -24,7 +24,7 @@ from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
 from robustlr.training._config import with_defaults
-from tests.pictures import write_folder
+from tests.pictures import blank_dataset, write_folder
 from tests.text import checkpoint, reviews, write_rows
 
 
@@ -66,8 +66,7 @@ def test_the_wide_layer_learns(capsys):
 
 @pytest.mark.parametrize("scale", studies.SCALES)
 def test_every_run_of_the_elle_studies_has_valid_options(scale):
-    images = data.Split(np.broadcast_to(np.uint8(0), (1024, 32, 32, 3)), np.arange(1024) % 2)
-    dataset = data.Dataset(images, images, images, ("a", "b"), (0.0, 1.0))
+    dataset = blank_dataset(classes=2)
     for study in studies.SCALES[scale]().values():
         trials = [trial for trial in study.trials if trial.options["seed"] == 0]
         configs = {with_defaults(trial.config(trial.dataset), dataset, pretrained=False) for trial in trials}

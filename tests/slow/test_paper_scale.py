@@ -1,5 +1,6 @@
 """The paper's scale needs accelerators to run, but its steps can be traced anywhere, on stand-ins for the data."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -8,29 +9,25 @@ from experiments.elle import studies as elle
 from experiments.fedsvd import studies as fedsvd
 from experiments.gtsono import studies as gtsono
 from experiments.robustdlrt import studies as robustdlrt
-from robustlr import data, training
+from robustlr import training
 from robustlr.training import _plan
 from robustlr.training._federation import _clients
 from robustlr.training._federation._plan import make_plan
 from tests.helpers import KEY
+from tests.pictures import blank_dataset
 from tests.text import checkpoint, reviews, write_rows
 
 pytestmark = pytest.mark.slow
 
 
-def shapes(tree):
-    return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
-
-
-def assert_traces(monkeypatch, options, side=32, **flags):
-    images = data.Split(np.broadcast_to(np.uint8(0), (1024, side, side, 3)), np.arange(1024, dtype=np.int32) % 10)
-    dataset = data.Dataset(images, images, images, tuple("0123456789"), (0.0, 1.0))
+def assert_traces(monkeypatch, options, **flags):
+    dataset = blank_dataset(classes=10)
     monkeypatch.setattr(_plan, "load_data", lambda *_: dataset)
     monkeypatch.setattr(_plan, "channel_statistics", lambda _: (0.5, 0.25))
     plan = _plan.make_plan(training.Config(attack_examples=0, **options))
-    state, step, batch = plan.state_template(), plan.step(), images.take(slice(plan.config.batch_size))
+    state, step, batch = plan.state_template(), plan.step(), dataset.train.take(slice(plan.config.batch_size))
     after = jax.eval_shape(lambda state: step(state, KEY, 0, batch.x, batch.y, plan.cycles, **flags), state)
-    assert shapes(after) == shapes(state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
 
 
 def test_robustdlrt(monkeypatch):
@@ -63,4 +60,4 @@ def test_fedsvd(tmp_path):
 
     terms = np.float32([plan.rates[0], plan.ledger.accounts[0].noise_multiplier, plan.config.learning_rate])
     after = jax.eval_shape(one_round, plan.params, plan.arrays["train"], lengths, plan.first, plan.clients[0], terms)
-    assert shapes(after.arrays) == shapes(plan.first.arrays)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after.arrays, plan.first.arrays)
