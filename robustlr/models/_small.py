@@ -29,8 +29,8 @@ class MLP(nnx.Module):
 class CNN(nnx.Module):
     """Seven 3 x 3 convolutions with BatchNorm, three poolings and a global average: 1.2 million parameters."""
 
-    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs) -> None:
-        widths = (input_shape[-1], 32, 64, 64, 128, 128, 256, 256)
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, width: float, rngs: nnx.Rngs) -> None:
+        widths = (input_shape[-1], *scaled((32, 64, 64, 128, 128, 256, 256), width))
         self.normalize = Normalize(input_shape[-1])
         self.convs = nnx.List([conv(a, b, 3, rngs=rngs) for a, b in itertools.pairwise(widths)])
         self.norms = nnx.List([batch_norm(width, rngs=rngs) for width in widths[1:]])

@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 
 ZOO = {
     "mlp": _Entry(MLP, None),
-    "cnn": _Entry(CNN, 8),
+    "cnn": _Entry(CNN, 8, takes_width=True),
     "vgg11": _Entry(functools.partial(VGG, depth=11, large_head=False), 32),
     "vgg16": _Entry(functools.partial(VGG, depth=16, large_head=False), 32),
     "vgg11-large": _Entry(functools.partial(VGG, depth=11, large_head=True), 32),
@@ -65,7 +65,7 @@ def create(
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
-        width: A multiplier on every layer's channels, for `convnet`, `preact-resnet18`, ODEs and WideResNets.
+        width: A multiplier on every layer's channels, for `cnn`, `convnet`, `preact-resnet18`, ODEs and WideResNets.
     """
     check_integer("num_classes", num_classes, low=2)
     check_width(name, width)

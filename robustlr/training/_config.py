@@ -73,7 +73,7 @@ class Config(PrivacyOptions):
     )
     width: float | None = option(
         float,
-        "a multiplier on the channels of convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
+        "a multiplier on the channels of cnn, convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
         positive=True,
     )
     solver: str | None = option(str, "a neural ODE's solver (default: rk4)", choices=SOLVERS)

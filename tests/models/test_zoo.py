@@ -41,7 +41,9 @@ def test_the_networks_of_adversarial_training_have_their_published_sizes(name, p
     assert sum(leaf.size for leaf in jax.tree.leaves(outline(name, (32, 32, 3), 10)[1])) == parameters
 
 
-@pytest.mark.parametrize(("name", "features"), [("preact-resnet18", 128), ("wrn-10-2", 32), ("convnet", 25)])
+@pytest.mark.parametrize(
+    ("name", "features"), [("preact-resnet18", 128), ("wrn-10-2", 32), ("convnet", 25), ("cnn", 64)]
+)
 def test_the_width_multiplies_the_channels(name, features):
     model = nnx.eval_shape(lambda: create(KEY, name, (9, 13, 1), 5, width=0.25))
     assert model.head.kernel.shape == (features, 5)
@@ -49,7 +51,7 @@ def test_the_width_multiplies_the_channels(name, features):
 
 
 @pytest.mark.parametrize(
-    ("name", "width", "message"), [("wrn-27-10", None, "depth must be"), ("convnet", 0, "above 0"), ("cnn", 2, "Only")]
+    ("name", "width", "message"), [("wrn-27-10", None, "depth must be"), ("convnet", 0, "above 0"), ("mlp", 2, "Only")]
 )
 def test_impossible_sizes_are_refused(name, width, message):
     with pytest.raises(ValueError, match=message):
