@@ -83,8 +83,8 @@ def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
     return as_csv(training.predict(run, files, **options), top)
 
 
-def _export(run: str, out: str | None = None, format: list[str] | None = None) -> str:
-    paths = training.export(run, out, formats=format)
+def _export(run: str, out: str | None = None, format: list[str] | None = None, **options: Any) -> str:
+    paths = training.export(run, out, formats=format, **options)
     lines = [f"{name:15}{path} ({epath.Path(path).stat().length / 1e6:.2f} MB)" for name, path in paths.items()]
     if format is None and "onnx" not in paths:
         lines.append("onnx           needs an extra: pip install '.[onnx]'")

@@ -95,6 +95,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("run", metavar="RUN", help="a run folder")
     add("--format", nargs="+", choices=FORMATS, help="by default all; onnx needs the extra of that name")
+    add("--rk4-steps", type=int, metavar="N", help="replace a neural ODE's solver by that many steps of RK4")
     add("--out", metavar="FOLDER", help="where to write (default: RUN/export)")
 
 

@@ -36,7 +36,7 @@ def find_checkpoint(source: str) -> Checkpoint:
     config = read_json(source, "config.json")
     try:
         architecture = config.get("architecture") or config.get("model_type")
-        if architecture == "vit" and config.get("hidden_act", "gelu") == "gelu":
+        if architecture == "vit":
             return _transformers_vit(source, config)
         vit = re.fullmatch(r"vit_(tiny|small|base|large)_patch(\d+)_\d+", str(architecture))
         if vit and config.get("global_pool", "token") == "token":
@@ -90,8 +90,12 @@ def _timm(source: str, architecture: str, config: dict[str, Any]) -> Checkpoint:
 
 
 def _transformers_vit(source: str, config: dict[str, Any]) -> Checkpoint:
+    if (activation := config.get("hidden_act", "gelu")) != "gelu":
+        raise ValueError(f"model {source!r} has the hidden_act {activation!r}; a ViT loads only with 'gelu'.")
     file = "preprocessor_config.json"
     preprocessing = read_json(source, file) if has_file(source, file) else {}
     mean, std = (tuple(preprocessing.get(name, [0.5] * 3)) for name in ("image_mean", "image_std"))
+    if not preprocessing.get("do_normalize", True):
+        mean, std = (0.0,) * 3, (1.0,) * 3
     sizes = Sizes(*(config[name] for name in _VIT_SIZES))
     return Checkpoint(source, sizes.name, mean, std, config.get("layer_norm_eps", 1e-12))

@@ -12,22 +12,25 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from robustlr._checks import check_choice
+from robustlr._checks import check_choice, check_integer
 from robustlr.data._paths import as_path
 from robustlr.models._pooling import native_pooling
+from robustlr.ode._solve import is_fixed
 from robustlr.training import _safetensors
 from robustlr.training._digest import digest
 from robustlr.training._folder import write_whole
 from robustlr.training._lock import locked
+from robustlr.training._network import model_seed
 from robustlr.training._onnx import to_onnx
-from robustlr.training._trained import open_run, preprocessing_of
+from robustlr.training._trained import fixed_grid, open_run, preprocessing_of
 from robustlr.weights._factored import factored
 from robustlr.weights._folded import fold
 from robustlr.weights._survey import survey
 
 FORMATS = "safetensors", "stablehlo", "onnx"
 
-_MODEL_OPTIONS = "model", "width", "solver", "solver_steps", "solver_tolerance", "solver_max_steps"
+_SOLVER_OPTIONS = "solver", "solver_steps", "solver_tolerance", "solver_max_steps"
+_MODEL_OPTIONS = "model", "width", *_SOLVER_OPTIONS
 _TOLERANCE = 1e-3  # Of the largest logit. It is for catching a wrong conversion, and accelerators round coarsely.
 
 Model = Callable[[Any], Any]
@@ -38,6 +41,7 @@ def export(
     out: str | os.PathLike[str] | None = None,
     *,
     formats: str | Sequence[str] | None = None,
+    rk4_steps: int | None = None,
 ) -> dict[str, Path]:
     """Writes a run's model at its exact ranks, for any batch size: `robustlr export` in Python.
 
@@ -48,12 +52,22 @@ def export(
         run: A finished run folder.
         out: The folder to write to. By default `export` in the run's.
         formats: Among `"safetensors"`, `"stablehlo"` and `"onnx"`. By default all, but ONNX only with its extra.
+        rk4_steps: Replaces a neural ODE's solver, as in `load`. Only safetensors can hold an adaptive one.
 
     Returns:
         The path of each format's file.
     """
     formats = _chosen(formats)
-    description, network, params, state = open_run(run)
+    if rk4_steps is not None:
+        check_integer("--rk4-steps", rk4_steps)
+    description, network, params, state = open_run(run, fixed_grid(rk4_steps))
+    if rk4_steps is not None:
+        description["config"] |= dict.fromkeys(_SOLVER_OPTIONS) | {"solver": "rk4", "solver_steps": rk4_steps}
+    if not is_fixed(solver := description["config"].get("solver") or "rk4") and formats != ["safetensors"]:
+        raise ValueError(
+            f"The adaptive solver {solver} can be exported only with --format safetensors. For the other formats, "
+            "replace it by a fixed grid, as with --rk4-steps 8."
+        )
     shape = tuple(description["data"]["input_shape"])
     x = np.random.default_rng(0).random((3, *shape), np.float32)
     folded = fold(params, survey(network.infer, params, (state, x[:1])))
@@ -103,6 +117,7 @@ def _card(description: dict[str, Any], weights: str, folded: Any) -> dict[str, A
     return {
         "format_version": _safetensors.FORMAT_VERSION,
         "architecture": description["architecture"],
+        "model_seed": model_seed(description),
         "config": {name: description["config"].get(name) for name in _MODEL_OPTIONS},
         "data": {name: facts[name] for name in ("input_shape", "classes", "bounds")}
         | {"preprocessing": preprocessing_of(facts)},
@@ -116,7 +131,8 @@ def _check_is_free(folder: Path, card: dict[str, Any]) -> None:
     if not (taken := [path for name in ("json", *FORMATS) if (path := folder / f"model.{name}").exists()]):
         return
     try:
-        ours = json.loads((folder / "model.json").read_bytes())["weights_sha256"] == card["weights_sha256"]
+        stored = json.loads((folder / "model.json").read_bytes())
+        ours = all(stored[name] == card[name] for name in ("weights_sha256", "config"))
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
     if not ours:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
@@ -52,6 +53,17 @@ def solver_options(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: config[option] for name, option in names.items() if config.get(option) is not None}
 
 
+def model_key(seed: int | None) -> jax.Array:
+    """The key that builds a run's model. A user's function may draw constants from it, which no checkpoint holds."""
+    return jax.random.key(0) if seed is None else jax.random.fold_in(jax.random.key(np.uint32(seed)), 0)
+
+
+def model_seed(description: Mapping[str, Any]) -> int | None:
+    """The seed of that key, from a run.json or a model.json. Those without the entry built a warm start with none."""
+    config = description["config"]
+    return description.get("model_seed", None if config.get("warm_start") else config.get("seed"))
+
+
 def build(
     key: jax.Array,
     name: str,
@@ -84,7 +96,12 @@ def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_c
     if getattr(logits, "shape", None) != (2, num_classes):
         raise ValueError(f"The model must map inputs {x.shape} to logits {(2, num_classes)}, got {logits}.")
     _check_training_mode(network, module, key, x)
-    return network
+
+    def infer(params: PyTree, state: PyTree, x: jax.Array) -> jax.Array:
+        logits = network.infer(params, state, x)
+        return logits[None] if logits.ndim == 1 else logits  # A model's `squeeze()` drops a batch of one.
+
+    return dataclasses.replace(network, infer=infer)
 
 
 def _import(name: str) -> Callable[..., Any]:

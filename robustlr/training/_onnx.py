@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 _OPSET = 21
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
@@ -38,18 +39,31 @@ def to_onnx(traced: core.ClosedJaxpr, metadata: dict[str, str]) -> tuple[bytes, 
 
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # A line for each constant without a type.
     (inputs,) = traced.in_avals
+    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)  # Dropout's keys may be in a scan.
     model: Any = jax2onnx.to_onnx(
-        lambda x: _replay(traced.jaxpr, traced.consts, [x])[0],
+        lambda x: _replay(jaxpr, traced.consts, [x])[0],
         [jax.ShapeDtypeStruct(inputs.shape, inputs.dtype)],  # type: ignore[attr-defined]
         model_name="robustlr",
         opset=_OPSET,
         input_names=["x"],
         output_names=["logits"],
     )
+    _drop_unused_constants(model.graph)
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda x: session.run(None, {"x": x})[0]
+
+
+def _drop_unused_constants(graph: Any) -> set[str]:
+    """onnxruntime would warn of each whenever it opens the file. The result is the names that `graph` reads."""
+    read = {output.name for output in graph.output}
+    for node in graph.node:
+        read.update(node.input, *(_drop_unused_constants(each.g) for each in node.attribute if each.HasField("g")))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in read:
+            del graph.initializer[index]
+    return read
 
 
 def _replay(jaxpr: core.Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:

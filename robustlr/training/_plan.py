@@ -307,7 +307,7 @@ def _checkpoint(name: str) -> Checkpoint | None:
 def _new_network(config: Config, name: str, dataset: data.Dataset) -> _network.Network:
     mean, std = channel_statistics(_readable(config, dataset))
     return _network.build(
-        _key(config.seed, "model"),
+        _network.model_key(config.seed),
         name,
         dataset.input_shape,
         len(dataset.classes),

@@ -10,6 +10,7 @@ from robustlr.training._frozen import describe_frozen
 from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._loop import fit
 from robustlr.training._monitor import kept_epoch
+from robustlr.training._network import model_seed
 from robustlr.training._plan import Plan, make_plan
 from robustlr.training._private import data_digest
 from robustlr.training._progress import Progress
@@ -68,6 +69,7 @@ def _description(plan: Plan, digest: str) -> dict[str, Any]:
     return {
         "config": dataclasses.asdict(plan.config),
         "architecture": plan.architecture,
+        "model_seed": model_seed(plan.warm_start.description) if plan.warm_start else plan.config.seed,
         "data": {
             "sha256": digest,
             "input_shape": dataset.input_shape,

@@ -57,7 +57,7 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
     A run of `--model package.module:function` imports and calls that function. `rk4_steps` replaces a neural
     ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
     """
-    solver, path = None if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}, as_path(run)
+    solver, path = fixed_grid(rk4_steps), as_path(run)
     if (file := path / "model.safetensors").is_file() or (file := path).is_file():
         description, arrays = _safetensors.read(file)
         network = _network_of(description, solver)
@@ -77,6 +77,10 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
         return infer(params, state, x)
 
     return Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts))
+
+
+def fixed_grid(rk4_steps: int | None) -> dict[str, Any] | None:
+    return None if rk4_steps is None else {"solver": "rk4", "steps": rk4_steps}
 
 
 def open_run(
@@ -114,6 +118,5 @@ def _network_of(description: dict[str, Any], solver: dict[str, Any] | None) -> _
     shape = tuple(facts["input_shape"])
     shape = shape if name == config["model"] else pretrained_input_shape(name, shape)
     solver = _network.solver_options(config) if solver is None else solver
-    return _network.build(
-        jax.random.key(0), name, shape, len(facts["classes"]), solver=solver, width=config.get("width")
-    )
+    key = _network.model_key(_network.model_seed(description))
+    return _network.build(key, name, shape, len(facts["classes"]), solver=solver, width=config.get("width"))

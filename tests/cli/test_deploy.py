@@ -89,6 +89,19 @@ def test_exports_agree_with_the_run_at_any_batch_size_and_describe_themselves(ph
     assert card["parameters"] <= photos[1]["compression"]["parameters"]
 
 
+def test_a_model_s_random_constants_outlast_a_warm_start_and_an_export_and_it_may_squeeze(tmp_path):
+    rows = data.load("digits").train
+    np.savez("rows.npz", x=rows.inputs()[:400], y=rows.y[:400])
+    options = {"method": "dense", "epochs": 5, "learning_rate": 0.1, "attack_examples": 0}
+    training.train(training.Config(model="tests.training.user_models:projected", seed=3, **options), "first")
+    report = training.train(training.Config(data="rows.npz", warm_start="first", **options), "warm")
+    test, exported = data.load("rows.npz").test, training.export("warm", formats="safetensors")["safetensors"]
+    logits = training.load("warm")(test.inputs())
+    assert np.mean(logits.argmax(-1) == test.y) == pytest.approx(report["clean_accuracy"])
+    assert report["clean_accuracy"] > 0.8
+    assert_close(training.load(exported)(test.inputs()[:1]), logits[:1])
+
+
 def test_a_wrong_conversion_is_not_written(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(_export, "_to_stablehlo", lambda traced: (b"", lambda x: np.zeros((3, 3))))
     with pytest.raises(ValueError, match="As stablehlo, this model's logits would be off"):

@@ -10,7 +10,7 @@ from flax import nnx
 from scipy.special import erf, softmax
 
 import robustlr
-from robustlr.models import _vit, create
+from robustlr.models import _pretrained, _vit, create
 from tests.helpers import KEY, assert_close, normal
 
 
@@ -79,6 +79,16 @@ def test_a_vit_of_timm_s_layout_loads_at_any_size(tmp_path, monkeypatch):
     checkpoint(tmp_path, "vit_large_patch32_224", vit_shapes(8, 2, 12) | {"norm_pre": (8,)})
     with pytest.raises(ValueError, match="no plain ViT: it also has norm_pre"):
         create(KEY, str(tmp_path), (64, 64, 3), 3)
+
+
+def test_a_vit_of_transformers_keeps_its_preprocessing_and_names_an_unknown_activation(tmp_path):
+    config = {"model_type": "vit"} | dict.fromkeys(_pretrained._VIT_SIZES, 2)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_normalize": False, "image_std": [0.5] * 3}))
+    assert _pretrained.find_checkpoint(str(tmp_path)).std == (1, 1, 1)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_act": "gelu_new"}))
+    with pytest.raises(ValueError, match="hidden_act 'gelu_new'"):
+        _pretrained.find_checkpoint(str(tmp_path))
 
 
 @pytest.mark.slow

@@ -107,3 +107,39 @@ class Scanned(nn.Module):
 
 def scanned(key, input_shape, num_classes):
     return Scanned(num_classes)
+
+
+class Projected(nn.Module):
+    """Its first layer is a random constant, and it squeezes its features."""
+
+    classes: int
+    projection: jax.Array
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.classes)(jnp.tanh(x.reshape(len(x), 1, -1) @ self.projection).squeeze())
+
+
+def projected(key, input_shape, num_classes):
+    return Projected(num_classes, jax.random.normal(key, (64, 32)) / 4)
+
+
+class Dropping(nnx.Module):
+    """Its scan carries dropout's keys."""
+
+    def __init__(self, channels, classes, rngs):
+        @nnx.split_rngs(splits=2)
+        @nnx.vmap
+        def blocks(rngs):
+            return nnx.Sequential(nnx.Linear(24, 24, rngs=rngs), nnx.relu, nnx.Dropout(0.1, rngs=rngs))
+
+        self.first, self.head = nnx.Linear(channels, 24, rngs=rngs), nnx.Linear(24, classes, rngs=rngs)
+        self.blocks = blocks(rngs)
+
+    def __call__(self, x):
+        apply = nnx.scan(lambda x, block: x + block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return self.head(apply(self.first(x.mean((1, 2))), self.blocks))
+
+
+def dropping(key, input_shape, num_classes):
+    return Dropping(input_shape[-1], num_classes, nnx.Rngs(key))

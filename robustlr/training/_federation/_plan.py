@@ -22,6 +22,7 @@ from robustlr.training._federation._config import FederateConfig, with_defaults
 from robustlr.training._federation._task import Arrays, Task
 from robustlr.training._federation._text_task import TextTask
 from robustlr.training._guarantee import plan_ledger
+from robustlr.training._network import model_key
 from robustlr.training._options import filled
 from robustlr.weights._adapt import adapt
 from robustlr.weights._factorize import factorize, initialize
@@ -102,7 +103,7 @@ def make_plan(given: FederateConfig) -> Plan:
         rounds=config.rounds,
         balanced=config.sampling == "balanced",
     )
-    key = _key(config.seed, "model")
+    key = model_key(config.seed)
     task = (
         TextTask(key, config, rows, generates=generates)
         if rows.is_text
