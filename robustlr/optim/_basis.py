@@ -5,6 +5,8 @@ its active block.
 """
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,9 +14,11 @@ import jax.numpy as jnp
 
 from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project
 from robustlr.optim._state import Limits, Weights
+from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, LowRank, count_parameters, layout_of
 
 _BISECTIONS = 40
+_LEAST_SHARE = 1e-20  # Below rounding. Empty directions then go in the order of their cost.
 
 
 class Rotation(NamedTuple):
@@ -61,32 +65,51 @@ def plan_truncation(
     """Each core's singular directions, and how many to keep.
 
     A side keeps the fewest directions whose discarded tail is below `tolerance` times the core's norm. Under
-    a `budget`, the tolerance that all weights share is raised just enough to meet it.
+    a `budget`, more go until it is met: those that hold the least of their core's energy for each parameter.
     """
     paths = sorted(weights)
     lefts, rights, spectra = zip(*(decompose(weights[path]) for path in paths), strict=True)
     longest = max(spectrum.shape[1] for spectrum in spectra)
-    tails = relative_tails(jnp.stack([fit_to(spectrum, (2, longest)) for spectrum in spectra]))
+    values = jnp.stack([fit_to(spectrum, (2, longest)) for spectrum in spectra])
     lowest = jnp.stack([limits[path].min_rank for path in paths])
     highest = jnp.stack([jnp.minimum(ranks[path], limits[path].max_rank) for path in paths])
-
-    def ranks_at(tolerance: jax.Array) -> jax.Array:
-        return jnp.minimum(jnp.maximum(jnp.sum(tails >= tolerance, axis=-1, dtype=jnp.int32), lowest), highest)
-
+    needed = jnp.sum(relative_tails(values) >= tolerance, axis=-1, dtype=jnp.int32)
+    kept = jnp.minimum(jnp.maximum(needed, lowest), highest)
     if budget is not None:
-        layouts = [layout_of(weights[path]) for path in paths]
+        kept = allocate([layout_of(weights[path]) for path in paths], values, lowest, kept, budget)
+    return dict(zip(paths, map(Rotation, lefts, rights, kept), strict=True))
 
-        def fits(tolerance: jax.Array) -> jax.Array:
-            sizes = map(count_parameters, layouts, *ranks_at(tolerance).astype(jnp.float32).T)
-            return sum(sizes) <= budget
 
-        def halve(_: int, bounds: jax.Array) -> jax.Array:
-            middle = bounds.mean()
-            return jnp.where(fits(middle), bounds.at[1].set(middle), bounds.at[0].set(middle))
+def allocate(
+    layouts: Sequence[Layout], values: jax.Array, lowest: jax.Array, highest: jax.Array, budget: jax.Array
+) -> jax.Array:
+    """The ranks `[weights, 2]` within `budget`, from singular `values` `[weights, 2, c]`.
 
-        enough = jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.array([tolerance, 2], jnp.float32))[1]
-        tolerance = jnp.where(fits(tolerance), tolerance, enough)
-    return dict(zip(paths, map(Rotation, lefts, rights, ranks_at(tolerance)), strict=True))
+    One tolerance for all would leave a wide layer with a flat spectrum whole, and cut narrow ones to nothing.
+    """
+    scaled = values / jnp.where(values[..., :1] > 0, values[..., :1], 1)
+    shares = jnp.square(scaled) / jnp.maximum(jnp.sum(jnp.square(scaled), -1, keepdims=True), 1)
+    costs = jnp.stack([_costs(layout, most, values.shape[-1]) for layout, most in zip(layouts, highest, strict=True)])
+    worth = jnp.log(jnp.maximum(shares, _LEAST_SHARE)) - jnp.log(costs)
+
+    def ranks_at(price: jax.Array) -> jax.Array:
+        return jnp.minimum(jnp.maximum(jnp.sum(worth >= price, axis=-1, dtype=jnp.int32), lowest), highest)
+
+    def halve(_: int, bounds: jax.Array) -> jax.Array:
+        middle = bounds.mean()
+        fits = sum(map(count_parameters, layouts, *ranks_at(middle).astype(jnp.float32).T)) <= budget
+        return jnp.where(fits, bounds.at[1].set(middle), bounds.at[0].set(middle))
+
+    return ranks_at(jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.stack([worth.min() - 1, worth.max() + 1]))[1])
+
+
+def _costs(layout: Layout, ranks: jax.Array, count: int) -> jax.Array:
+    """The parameters that each direction adds, `[2, count]`, as both sides grow towards `ranks` in proportion."""
+    place = jnp.arange(count) + 0.5
+    if not layout.window:
+        return jnp.broadcast_to(layout.n_in + layout.n_out + 2 * place, (2, count))
+    across = math.prod(layout.window) * (ranks[::-1] / ranks)[:, None] * place
+    return jnp.array([[layout.n_in], [layout.n_out]]) + across
 
 
 @jax.jit

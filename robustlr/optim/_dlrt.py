@@ -59,7 +59,8 @@ def dlrt(
         beta: The regulariser's weight; 0 gives plain DLRT.
         tolerance: The share of a core's norm that a truncation may discard. By default 0.1.
         compression: In place of a tolerance, the share of the dense model's parameters to remove, or a
-            schedule of it. Ranks then fill that size, as far as `max_rank` lets them.
+            schedule of it. Ranks then fill that size, as far as `max_rank` lets them, with the directions that hold
+            the most of their core's energy for each parameter.
         coefficient_steps: The calls after an augmentation, so that a cycle is one call longer.
         min_rank: By default 2 for matrices and 3 for convolutions.
         max_rank: By default each weight's rank at `init`. A weight's capacity bounds both of these.

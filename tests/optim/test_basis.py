@@ -1,6 +1,7 @@
 """Augmentation, truncation and moment transport, each alone."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import robustlr
 from robustlr import optim
-from robustlr.optim._basis import Rotation, augment
+from robustlr.optim._basis import Rotation, allocate, augment
 from robustlr.optim._moments import RULES, transport
+from robustlr.weights._layout import Layout
 from tests.helpers import assert_close, assert_orthonormal, low_rank, normal, orthonormal
 
 seeds = st.integers(0, 10_000)
@@ -103,3 +105,29 @@ def test_a_first_moment_stays_the_same_dense_matrix_on_the_kept_subspace():
     assert len(kept.S) < 5
     before, after = weight.U @ gradient.S @ weight.V.T, kept.U @ optax.tree.get(state, "trace") @ kept.V.T
     assert_close(after, kept.U @ kept.U.T @ before @ kept.V @ kept.V.T)
+
+
+@given(st.integers(0, 99), st.integers(500, 2500))
+def test_no_other_ranks_of_the_allocated_size_lose_less_of_the_cores_energy(seed, budget):
+    shapes, rng = [(10, 12), (30, 20), (150, 200)], np.random.default_rng(seed)
+    values = -np.sort(-(rng.random((3, 8)) ** rng.uniform(0, 3, (3, 1)))) * 10 ** rng.uniform(-3, 3, (3, 1))
+    limits = jnp.ones((3, 2), int), jnp.full((3, 2), 8)
+    both_sides = jnp.asarray(np.stack([values, values], 1), jnp.float32)
+    found = np.asarray(_allocate(tuple(map(Layout.standard, shapes)), both_sides, *limits, budget))
+
+    ranks = np.array([found[:, 0], *itertools.product(range(1, 9), repeat=3)])
+    sizes = (ranks * (np.sum(shapes, 1) + ranks)).sum(1)
+    held = (np.cumsum(values**2, 1) / np.sum(values**2, 1, keepdims=True))[range(3), ranks - 1].sum(1)
+    assert found[:, 0].tolist() == found[:, 1].tolist() and budget - 365 < sizes[0] <= budget
+    assert held[0] >= held[sizes <= sizes[0]].max() - 1e-6
+
+
+def test_a_wide_convolution_with_a_flat_spectrum_does_not_crowd_out_a_narrow_one():
+    layouts = Layout.standard((3, 3, 32, 64)), Layout.standard((3, 3, 256, 256))
+    values = jnp.stack([jnp.where(jnp.arange(128) < 16, 0.85 ** jnp.arange(128), 0), jnp.ones(128)])
+    highest = jnp.array([[16, 16], [128, 128]])
+    narrow, wide = _allocate(layouts, jnp.stack([values, values], 1), jnp.full((2, 2), 3), highest, 100_000).tolist()
+    assert min(narrow) >= 16 and 77 <= min(wide) <= max(wide) <= 80
+
+
+_allocate = jax.jit(allocate, static_argnums=0)
