@@ -24,9 +24,9 @@ def write_folder(root, numbers=range(30), **size):
     return root
 
 
-def blank_dataset(classes):
-    """Black pictures of CIFAR's size, for plans that are made and never run."""
-    images = data.Split(np.broadcast_to(np.uint8(0), (1024, 32, 32, 3)), np.arange(1024, dtype=np.int32) % classes)
+def blank_dataset(classes, side=32):
+    """Black pictures, for plans that are made and never run."""
+    images = data.Split(np.broadcast_to(np.uint8(0), (1024, side, side, 3)), np.arange(1024, dtype=np.int32) % classes)
     return data.Dataset(images, images, images, tuple(map(str, range(classes))), (0.0, 1.0))
 
 

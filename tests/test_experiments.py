@@ -2,9 +2,11 @@ import csv
 import dataclasses
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from experiments import summarize
 from experiments.arguments import data_sources
@@ -14,16 +16,18 @@ from experiments.elle.accuracy import _publish, main
 from experiments.fedsvd import accuracy as fedsvd
 from experiments.fedsvd import hessian, tuning_split
 from experiments.fedsvd import studies as fedsvd_studies
+from experiments.frontier import accuracy as frontier
 from experiments.gtsono import accuracy as gtsono
 from experiments.gtsono import studies as gtsono_studies
 from experiments.gtsono import trials as gtsono_trials
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
+from experiments.runs import earlier_runs
 from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
-from robustlr.training._config import with_defaults
+from robustlr.training._defaults import with_defaults
 from tests.pictures import blank_dataset, write_folder
 from tests.text import checkpoint, reviews, write_rows
 
@@ -234,9 +238,39 @@ def test_the_robustdlrt_script_writes_its_table_and_resumes_from_its_records_alo
     robustdlrt.main(arguments)
     table = (tmp_path / "main.md").read_text()
     assert "2 of 2 runs" in table and "| published | 95.84 | 94.61 |" in table and (tmp_path / "main.png").exists()
+    shutil.rmtree(tmp_path / "runs")
     monkeypatch.delattr(training, "train")
     robustdlrt.main(arguments)
     assert (tmp_path / "main.md").read_text() == table
+
+
+@pytest.mark.parametrize("scale", frontier.SCALES)
+def test_every_run_of_the_frontier_has_valid_options_and_one_seed_throughout(scale):
+    for study in frontier.SCALES[scale]().values():
+        for run in (arm.run(7) for arm in study.arms):
+            for stage in (run, *earlier_runs(run)):
+                assert training.Config(**{n: "run" if isinstance(v, dict) else v for n, v in stage.items()}).seed == 7
+
+
+def test_the_paired_interval_is_that_of_the_paired_t_test():
+    first, second = np.random.default_rng(0).random((2, 3, 200)) < [[[0.5]], [[0.4]]]
+    ours, theirs = ([{"robust": "".join(map(str, seed.astype(int)))} for seed in side] for side in (first, second))
+    expected = stats.ttest_rel(first.mean(0), second.mean(0)).confidence_interval()
+    assert frontier.paired_interval(ours, theirs) == pytest.approx([first.mean() - second.mean(), *expected])
+
+
+@pytest.mark.slow
+def test_the_frontier_counts_a_warm_start_s_time_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
+    frontier.main(arguments := ["--scale", "smoke", "--out", str(tmp_path)])
+    table, reports = (tmp_path / "digits.md").read_text(), tmp_path.glob("runs/*/report.json")
+    assert "2 of 2 runs" in table and (tmp_path / "digits.png").exists()
+    seconds = [r["training_seconds"] for r in (json.loads(p.read_text()) for p in reports) if not r["config"]["width"]]
+    (cost,) = tmp_path.glob("records/*simultaneous*cost.json")
+    assert len(seconds) == 2 and json.loads(cost.read_text())["seconds"] == pytest.approx(sum(seconds))
+    shutil.rmtree(tmp_path / "runs")
+    monkeypatch.delattr(training, "train")
+    frontier.main(arguments)
+    assert (tmp_path / "digits.md").read_text() == table
 
 
 def test_data_that_a_script_cannot_place_is_refused():

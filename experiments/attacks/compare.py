@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{path} was measured with other settings; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     if not (out / "network.npz").exists():
-        np.savez(out / "partial.npz", allow_pickle=False, **ours.train(dataset, scale.training_steps))
+        trained = ours.train(arguments.data, dataset, scale.training_steps, out / "run")
+        np.savez(out / "partial.npz", allow_pickle=False, **trained)
         (out / "partial.npz").replace(out / "network.npz")
     weights = dict(np.load(out / "network.npz"))
 

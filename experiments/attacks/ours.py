@@ -3,20 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
+from flax import linen
 
 import robustlr
 from experiments.attacks.subjects import Subject, Weights, subject_for
 from robustlr import data, training
-from robustlr.data._dataset import as_inputs
-from robustlr.training._augment import augment
 
-KEY = jax.random.key(0)
 PGD_STEPS = 40
 _BATCH = 128
 
@@ -35,28 +32,49 @@ def network(weights: Any, x: Any) -> jax.Array:
     return x @ weights["head"] + weights["head_bias"]
 
 
-def train(dataset: data.Dataset, steps: int) -> Weights:
-    """PGD training, at a radius that grows over the first third of the run."""
-    subject, rng = subject_for(dataset.train.x), np.random.default_rng(0)
-    (norm, eps), model = subject.threats[0], robustlr.factored(network)
-    optimizer = optax.adamw(optax.cosine_onecycle_schedule(steps, 2e-3), weight_decay=0.05)
-    attack = functools.partial(robustlr.attacks.pgd, norm=norm, steps=subject.pgd_steps, keep="last")
+class _Module(linen.Module):
+    """`network`, for the trainer."""
 
-    @jax.jit
-    def step(weights: Weights, state: Any, index: int, x: jax.Array, y: jax.Array) -> tuple[Any, Any]:
-        shift_key, attack_key = jax.random.split(jax.random.fold_in(KEY, index))
-        x = as_inputs(augment(shift_key, x, "shift-flip" if x.shape[-1] == 3 else "none"))
-        x = attack(attack_key, network, weights, x, y, eps=eps * jnp.minimum(3 * index / steps, 1)).adversarial
-        grads = jax.grad(lambda w: optax.softmax_cross_entropy_with_integer_labels(model(w, x), y).mean())(weights)
-        updates, state = optimizer.update(grads, state, weights)
-        return optax.apply_updates(weights, updates), state
+    classes: int
 
-    weights = _first_weights(rng, subject, dataset.input_shape, len(dataset.classes))
-    state = optimizer.init(weights)
-    for index in range(steps):
-        batch = dataset.train.take(rng.integers(len(dataset.train), size=_BATCH))
-        weights, state = step(weights, state, index, batch.x, batch.y)
-    return jax.device_get(weights)
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shapes, kernel = _shapes(subject_for(x), x.shape[1:], self.classes), linen.initializers.lecun_normal()
+        weights = {n: self.param(n, linen.initializers.zeros if len(s) == 1 else kernel, s) for n, s in shapes.items()}
+        return network(weights, x)
+
+
+def module(key: jax.Array, input_shape: tuple[int, ...], classes: int) -> linen.Module:
+    return _Module(classes)
+
+
+def recipe(source: str, dataset: data.Dataset, steps: int) -> training.Config:
+    """PGD training for about that many steps, at a radius that grows over the first third of them."""
+    subject = subject_for(dataset.train.x)
+    (norm, eps), batch_size = subject.threats[0], min(_BATCH, len(dataset.train))
+    return training.Config(
+        data=source,
+        model=f"{__name__}:module",
+        method="dense",
+        adversarial="pgd",
+        adversarial_steps=subject.pgd_steps,
+        norm=norm,
+        eps=(eps,),
+        eps_warmup=1 / 3,
+        epochs=math.ceil(steps / (len(dataset.train) // batch_size)),
+        batch_size=batch_size,
+        learning_rate=2e-3,
+        warmup=0.3,
+        weight_decay=0.05,
+        validation=0,
+        monitor_examples=0,
+        attack_examples=0,
+    )
+
+
+def train(source: str, dataset: data.Dataset, steps: int, folder: Path) -> Weights:
+    training.train(recipe(source, dataset, steps), folder)
+    return jax.device_get(training.load(folder).params)
 
 
 def prepare(
@@ -73,14 +91,10 @@ def prepare(
     return lambda: training.evaluate(key, network, weights, x, y, **options).adversarial
 
 
-def _first_weights(rng: np.random.Generator, subject: Subject, shape: tuple[int, ...], classes: int) -> Weights:
+def _shapes(subject: Subject, shape: tuple[int, ...], classes: int) -> dict[str, tuple[int, ...]]:
     (height, width, channels), shapes = shape, dict[str, tuple[int, ...]]()
     for n, (n_out, window, stride) in enumerate(subject.convolutions):
         shapes |= {f"kernel{n}": (window, window, channels, n_out), f"bias{n}": (n_out,)}
         height, width, channels = (height + 2 - window) // stride + 1, (width + 2 - window) // stride + 1, n_out
     shapes |= {"hidden": (height * width * channels, subject.hidden), "hidden_bias": (subject.hidden,)}
-    shapes |= {"head": (subject.hidden, classes), "head_bias": (classes,)}
-    return {
-        name: (len(s) > 1) * rng.standard_normal(s, np.float32) / math.sqrt(math.prod(s[:-1]))
-        for name, s in shapes.items()
-    }
+    return shapes | {"head": (subject.hidden, classes), "head_bias": (classes,)}

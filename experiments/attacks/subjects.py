@@ -42,7 +42,7 @@ class Scale(NamedTuple):
     single_examples: int
 
 
-SCALES = {"smoke": Scale(150, 4, 4), "cpu": Scale(3000, 500, 200), "paper": Scale(40_000, 10_000, 1000)}
+SCALES = {"smoke": Scale(8, 4, 4), "cpu": Scale(3000, 500, 200), "paper": Scale(40_000, 10_000, 1000)}
 
 
 def subject_for(x: np.ndarray) -> Subject:

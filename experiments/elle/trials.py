@@ -11,7 +11,7 @@ import jax
 from experiments.records import Record, claimed, digest, read_record
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
-from robustlr.training._config import with_defaults
+from robustlr.training._defaults import with_defaults
 from robustlr.training._folder import write_whole
 
 FORMAT_VERSION = 1

@@ -15,6 +15,7 @@ from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.records import Record
 from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Row, Study
 from experiments.robustdlrt.trials import Runner
+from experiments.runs import Runs
 from experiments.tables import percentages, write_table
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import radius
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sources = data_sources(arguments.data, {study.setting.dataset for study in studies.values()})
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
-                runner = Runner(study, sources[study.setting.dataset], arguments.out, work)
+                runner = Runner(study, Runs(dataset := study.setting.dataset, sources[dataset], arguments.out, work))
                 results = [(row, records) for row in study.rows if (records := runner.seeds(row))]
             if is_first():
                 _publish(arguments.out / name, study, results)
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _publish(stem: Path, study: Study, results: Results) -> None:
     setting = study.setting
     header = ["Method", "Removed %", "Clean %", *(f"{name} {eps:g}" for name, eps in study.attacks)]
-    header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Seconds an epoch", "Beta or decay"]
+    header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
+    header += ["Seconds an epoch"] * (setting.dataset == "imagenet")
     rows = []
     for row, records in results:
         rows.append(_ours(row.label, records, "top1"))
@@ -61,8 +63,8 @@ def _ours(label: str, records: list[Record], top: str) -> list[str]:
         percentages([record["compression"] for record in records]),
         *(percentages([figures[top] for figures in column]) for column in columns),
         percentages([record["strong"]["accuracy"] for record in records]) + f" ({warned})" * bool(warned),
-        f"{statistics.mean(record['epoch_seconds'] for record in records):.0f}",
         str(options.get("beta") or options.get("weight_decay") or ""),
+        f"{statistics.mean(record['epoch_seconds'] for record in records):.0f}",
     ]
 
 

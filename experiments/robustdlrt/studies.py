@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from experiments.robustdlrt import published
+from experiments.runs import Options
 from robustlr.training._methods import unused_options
-
-Options = dict[str, Any]
 
 
 class Attack(NamedTuple):

@@ -13,9 +13,9 @@ from robustlr.data._dataset import Dataset
 from robustlr.objectives._method import Method
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES, is_adaptive
+from robustlr.training._presets import ELLE_PAPER
 
 IMAGENET_PENALTY = "elle-a-imagenet"
-PAPER_PRESET = "elle-paper"
 STEPS = {"pgd": 10, "trades": 10, "free": 8}
 WEIGHTS = {"trades": 6.0, "fast-trades": 6.0, "gat": 10.0, "nuat": 4.5}
 
@@ -38,7 +38,7 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
     can_choose = len(dataset.validation) > 0 and config.monitor_examples != 0
     if config.keep == "best" and not can_choose:
         raise ValueError("--keep best chooses by validation PGD, so --validation and --monitor-examples cannot be 0.")
-    paper, half_batch = config.preset == PAPER_PRESET, config.adversarial == "half-batch"
+    paper, half_batch = config.preset == ELLE_PAPER, config.adversarial == "half-batch"
     for_robustness = config.adversarial not in ("clean", "half-batch")
     chosen: dict[str, Any] = {
         "adversarial_steps": STEPS.get(config.adversarial),
@@ -96,6 +96,6 @@ def _penalty(config: Any, steps: int, bounds: Bounds) -> dict[str, Any]:
 def _paper_weight(config: Any) -> float:
     penalty, (eps,) = config.penalty, config.eps
     if penalty not in _PAPER_WEIGHTS:
-        raise ValueError(f"--preset {PAPER_PRESET} has no weight for --penalty {penalty}. Give --penalty-weight.")
+        raise ValueError(f"--preset {ELLE_PAPER} has no weight for --penalty {penalty}. Give --penalty-weight.")
     levels, weights = zip(*_PAPER_WEIGHTS[penalty].items(), strict=True)
     return float(weights[max(int(np.searchsorted(levels, round(255 * eps), "right")) - 1, 0)])

@@ -24,7 +24,7 @@ def refit_capacities(plan: Plan, state: TrainState, index: int) -> TrainState:
     headroom = 2 if index < plan.adaptive_steps else 1
     now, fitted = capacities_of(state), capacities(state.optimizer_state, headroom=headroom)
     cost_now, cost_fitted = (sum(layer.multiply_adds for layer in plan.layers(c)) for c in (now, fitted))
-    examples_left = (plan.steps - index) * plan.config.batch_size
+    examples_left = ((plan.adaptive_steps if headroom > 1 else plan.steps) - index) * plan.config.batch_size
     seconds_saved = (cost_now - cost_fitted) * examples_left / _FORWARD_MULTIPLY_ADDS_PER_SECOND
     repays = _COMPILE_SECONDS_PER_KERNEL * len(now) <= max(seconds_saved, _NEGLIGIBLE_SECONDS)
     shrinks = repays and cost_fitted <= (1 - _LEAST_SAVING) * cost_now

@@ -1,10 +1,9 @@
-"""The options of a training run: their meaning, their limits, and the defaults that follow from the data."""
+"""The options of a training run: their meaning and their limits."""
 
 import dataclasses
 from typing import Any
 
 from robustlr.attacks._threat import NORMS
-from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.data._numbers import MARKS
 from robustlr.objectives._objective import METHODS
 from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
@@ -13,34 +12,15 @@ from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._options import (
     EARLIER_RUNS,
-    PRIVATE_DEFAULTS,
     PRIVATE_ONLY,
     PrivacyOptions,
     check_fields,
-    filled,
     flag,
     option,
     refuse,
 )
+from robustlr.training._presets import ELLE_PAPER, PRESETS
 
-# The settings of the authors' code, where they differ from ours. Explicit options override them.
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {
-        "start": "svd",
-        "rank": 150,
-        "beta": 0.075,
-        "moments": "transport-roots",
-        "idle_pass": True,
-        "regularize_ends": True,
-        "learning_rate": 1e-3,
-        "weight_decay": 0.0,
-        "warmup": 0.0,
-        "augment": "none",
-    },
-    _adversarial.PAPER_PRESET: {},  # Its weights follow from the penalty and the radius.
-}
-PHOTO_MODEL = "timm/resnet18.a1_in1k"
-_SHORT_RUN_STEPS = 1000
 _PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup", "penalty_stride"
 _ADVERSARIAL_ONLY = (
     "adversarial_steps",
@@ -83,7 +63,9 @@ class Config(PrivacyOptions):
     method: str = option(
         str, "how to train; those after dense are baselines", "robust-dlrt", choices=tuple(_methods.OPTIONS)
     )
-    preset: str | None = option(str, "the defaults of RobustDLRT's code, or ELLE's weights", choices=tuple(PRESETS))
+    preset: str | None = option(
+        str, "defaults for a small model, a robust one, RobustDLRT's code or ELLE's weights", choices=tuple(PRESETS)
+    )
     seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
     warm_start: str | None = option(str, "a finished run, whose model this one starts from")
     freeze: tuple[str, ...] | None = option(
@@ -213,106 +195,38 @@ class Config(PrivacyOptions):
             refuse(self, (*PRIVATE_ONLY, "microbatch"), "needs a privacy budget, such as --epsilon 6.")
         elif not self.clip:
             raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
+        elif self._chosen("adversarial") and not self.adversarial:
+            raise ValueError(f"--preset {self.preset} trains adversarially, so it cannot go with --epsilon.")
         else:
             refuse(self, ["adversarial"], "cannot go with --epsilon: its objectives and weights couple a batch's rows.")
             refuse(self, EARLIER_RUNS, "cannot go with --epsilon: the guarantee would not cover the earlier run.")
 
+    def _chosen(self, name: str) -> Any:
+        return getattr(self, name) or PRESETS.get(self.preset or "", {}).get(name)
+
     def _check_adversarial(self) -> None:
         for needed, names in (("adversarial", _ADVERSARIAL_ONLY), ("penalty", _PENALTY_ONLY)):
             given = [name for name in names if getattr(self, name) is not None]
-            if given and getattr(self, needed) is None:
+            if given and self._chosen(needed) is None:
                 example = "n-fgsm" if needed == "adversarial" else "elle-a"
                 raise ValueError(f"{flag(given[0])} needs {flag(needed)}, such as {flag(needed)} {example}.")
         if self.solver and not is_fixed(self.solver) and not (self.penalty or "elle").startswith("elle"):
             raise ValueError(f"--penalty {self.penalty} takes second derivatives, which need a solver such as rk4.")
-        if self.adversarial is None:
-            if self.preset == _adversarial.PAPER_PRESET:
+        if self._chosen("adversarial") is None:
+            if self.preset == ELLE_PAPER:
                 raise ValueError(f"--preset {self.preset} needs --adversarial, such as --adversarial fgsm.")
             return
-        if len(self.eps or ()) != 1:
+        by_preset = "adversarial" in PRESETS.get(self.preset or "", {})
+        if (count := len(self.eps) if self.eps is not None else int(by_preset)) != 1:
             raise ValueError(
-                f"--adversarial needs one radius to train at, such as --eps 8/255; got {len(self.eps or ())}. "
-                "`robustlr evaluate` measures a finished run at others."
+                f"{f'--preset {self.preset}' if by_preset else '--adversarial'} needs one radius to train at, such as "
+                f"--eps 8/255; got {count}. `robustlr evaluate` measures a finished run at others."
             )
+        objective = self._chosen("adversarial")
         for name, methods in (("adversarial_steps", _adversarial.STEPS), ("adversarial_weight", _adversarial.WEIGHTS)):
-            if getattr(self, name) is not None and self.adversarial not in methods:
-                raise ValueError(f"{flag(name)} is for {', '.join(methods)}; got --adversarial {self.adversarial}.")
+            if getattr(self, name) is not None and objective not in methods:
+                raise ValueError(f"{flag(name)} is for {', '.join(methods)}; got --adversarial {objective}.")
         if self.penalty_share is not None and self.penalty_weight is not None:
             raise ValueError("Give --penalty-share or --penalty-weight, not both: each decides the penalty's weight.")
         if self.adversarial == "half-batch" and self.norm != "linf":
             raise ValueError(f"--adversarial half-batch needs --norm linf, got {self.norm}.")
-
-
-def default_model(dataset: Dataset) -> str:
-    if (dataset.preprocessing or {}).get("source") == "folder" and _side(dataset) >= 64:
-        return PHOTO_MODEL
-    return "cnn" if _side(dataset) >= 16 else "mlp"
-
-
-def with_defaults(
-    config: Config, dataset: Dataset, *, pretrained: bool, inherited: dict[str, Any] | None = None
-) -> Config:
-    """`config` with every choice made, but for a rank that `compression` or a warm start decides."""
-    sgd = config.optimizer == "sgd"
-    batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
-    if config.epsilon:  # Noise is added once a step, so large batches pay.
-        batch_size = config.batch_size or min(2 ** (len(dataset.train) // 8).bit_length(), 512, len(dataset.train))
-    fine_tuning = config.start != "scratch" if config.start else pretrained
-    long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
-    # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
-    defaults: dict[str, Any] = {
-        "batch_size": batch_size,
-        "learning_rate": 0.05 if sgd else 1e-3 if fine_tuning and long else 3e-3,
-        "warmup": 0.05,
-        "weight_decay": 5e-4 if sgd else 0.01,
-        "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
-        "eps": default_radii(public_view(dataset) if config.epsilon else dataset, config.norm),
-        "rank": 32,
-        "tolerance": 0.1,
-        "beta": 0.075 if fine_tuning else 0.003,
-        "start": "calibration",
-        "coefficient_steps": 9,
-        "settle": 0.1,
-        "moments": "transport",
-        "idle_pass": False,
-        "regularize_ends": False,
-        "band": 0.5,
-        "sparsity": 0.01,
-        **(PRIVATE_DEFAULTS if config.epsilon else {}),
-        **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
-        **(inherited or {}),
-        **PRESETS.get(config.preset or "", {}),
-        **_second_order.DEFAULTS.get(config.optimizer, {}),
-    }
-    if not pretrained:
-        defaults["start"] = "scratch"
-    if config.method in ("dlrt", "simultaneous"):
-        defaults |= {"beta": 0.0, "regularize_ends": False}
-    unused = _methods.unused_options(config.method) + ["rank", "tolerance"] * (config.compression is not None)
-    config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
-    if config.augment != "none" and len(dataset.input_shape) != 3:
-        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
-    if config.batch_size and config.batch_size > len(dataset.train):
-        raise ValueError(
-            f"--batch-size must be at most the {len(dataset.train)} training examples, got {config.batch_size}."
-        )
-    return filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
-
-
-def _side(dataset: Dataset) -> int:
-    return min(dataset.input_shape[:2]) if len(dataset.input_shape) == 3 else 0
-
-
-def _is_colour(dataset: Dataset) -> bool:
-    return dataset.bounds is not None and dataset.input_shape[-1] == 3
-
-
-def default_radii(dataset: Dataset, norm: str) -> tuple[float, ...]:
-    """Four radii, each twice the last, over which a model without adversarial training usually breaks."""
-    if dataset.bounds is None:
-        least = float(f"{0.025 * channel_statistics(dataset.train)[1].min():.1g}") * (1 if norm == "linf" else 4)
-    elif norm == "linf":
-        least = 0.5 / 255 if _is_colour(dataset) else 0.025
-    else:
-        least = 0.0625 if _is_colour(dataset) else 0.25
-    return tuple(least * 2**doubling for doubling in range(4))

@@ -16,7 +16,7 @@ from robustlr.attacks._threat import NORMS, oversized_radius
 from robustlr.data._dataset import public_view
 from robustlr.data._load import exists
 from robustlr.training import _pictures
-from robustlr.training._config import default_radii
+from robustlr.training._defaults import default_radii
 from robustlr.training._evaluate import evaluate
 from robustlr.training._folder import RunFolder, write_whole
 from robustlr.training._private import data_digest, load_data

@@ -21,7 +21,8 @@ from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
 from robustlr.training import _frozen, _methods, _network
 from robustlr.training._adversarial import make_objective
-from robustlr.training._config import Config, default_model, with_defaults
+from robustlr.training._config import Config
+from robustlr.training._defaults import default_model, with_defaults
 from robustlr.training._devices import Devices
 from robustlr.training._distillation import Distillation
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start

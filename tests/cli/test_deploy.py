@@ -12,7 +12,7 @@ import safetensors
 from robustlr import data, training
 from robustlr.cli import main
 from robustlr.training import _export
-from robustlr.training._config import PHOTO_MODEL, default_model
+from robustlr.training._defaults import PHOTO_MODEL, default_model
 from tests.helpers import ROOT, assert_close
 from tests.pictures import CLASSES, drawn, write_folder
 

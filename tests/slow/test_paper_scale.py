@@ -1,15 +1,32 @@
 """The paper's scale needs accelerators to run, but its steps can be traced anywhere, on stand-ins for the data."""
 
+import dataclasses
+
 import chex
 import jax
 import numpy as np
 import pytest
 
+from experiments.accelerators.steps import LARGE
+from experiments.attacks import ours as attacks
+from experiments.attacks import subjects
+from experiments.deploy import onnx_speed, streaming
+from experiments.elle import ours as elle_steps
+from experiments.elle import step_times as elle_times
 from experiments.elle import studies as elle
+from experiments.fedsvd import hessian
+from experiments.fedsvd import ours as fedsvd_steps
+from experiments.fedsvd import step_times as fedsvd_times
 from experiments.fedsvd import studies as fedsvd
+from experiments.frontier import studies as frontier
+from experiments.gtsono import ours as gtsono_steps
+from experiments.gtsono import step_times as gtsono_times
 from experiments.gtsono import studies as gtsono
+from experiments.multiindex import arms, risks
 from experiments.robustdlrt import studies as robustdlrt
-from robustlr import training
+from experiments.speed import ours as speed_steps
+from experiments.speed import workloads
+from robustlr import multiindex, training
 from robustlr.training import _plan
 from robustlr.training._federation import _clients
 from robustlr.training._federation._plan import make_plan
@@ -20,11 +37,11 @@ from tests.text import checkpoint, reviews, write_rows
 pytestmark = pytest.mark.slow
 
 
-def assert_traces(monkeypatch, options, **flags):
-    dataset = blank_dataset(classes=10)
+def assert_traces(monkeypatch, options, side=32, **flags):
+    dataset = blank_dataset(classes=10, side=side)
     monkeypatch.setattr(_plan, "load_data", lambda *_: dataset)
     monkeypatch.setattr(_plan, "channel_statistics", lambda _: (0.5, 0.25))
-    plan = _plan.make_plan(training.Config(attack_examples=0, **options))
+    plan = _plan.make_plan(training.Config(**options))
     state, step, batch = plan.state_template(), plan.step(), dataset.train.take(slice(plan.config.batch_size))
     after = jax.eval_shape(lambda state: step(state, KEY, 0, batch.x, batch.y, plan.cycles, **flags), state)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
@@ -61,3 +78,57 @@ def test_fedsvd(tmp_path):
     terms = np.float32([plan.rates[0], plan.ledger.accounts[0].noise_multiplier, plan.config.learning_rate])
     after = jax.eval_shape(one_round, plan.params, plan.arrays["train"], lengths, plan.first, plan.clients[0], terms)
     chex.assert_trees_all_equal_shapes_and_dtypes(after.arrays, plan.first.arrays)
+
+
+def test_frontier(monkeypatch):
+    assert_traces(monkeypatch, frontier.SCALES["paper"]()["cifar10"].arms[0].options)
+
+
+def test_multiindex():
+    study = risks.SCALES["paper"]["arms"]
+    teacher, start = multiindex.teacher(KEY, "he2", d=study.d), multiindex.two_layer(KEY, d=study.d)
+    after = jax.eval_shape(lambda: arms._adversarial(KEY, start, teacher, 1.0, study.steps, 300, "all", study.attack))
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, start)
+
+
+def test_the_hessian():
+    """Its steps are NumPy's, so they are taken, on a few rows."""
+    x, interval = np.random.default_rng(0).standard_normal((40, 16)), hessian.SCALES["paper"][2]
+    start, refactorize = hessian.methods(x)["FedSVD"]
+    assert all(1 <= number <= bound for number, bound in hessian.train(x, x[:, 0] > 0, start(0), refactorize, interval))
+
+
+def test_the_networks_that_are_attacked_and_deployed(monkeypatch):
+    recipe = attacks.recipe("cifar10", blank_dataset(classes=10), subjects.SCALES["paper"].training_steps)
+    assert_traces(monkeypatch, dataclasses.asdict(recipe))
+    scale = streaming.SCALES["paper"]
+    assert scale.side == onnx_speed.SCALES["paper"]["image_size"]
+    assert_traces(monkeypatch, onnx_speed.SCALES["paper"] | {"model": scale.model, "method": "dense"}, scale.side)
+
+
+@pytest.mark.parametrize(
+    ("side", "case", "workload"),
+    [
+        (speed_steps, "robust-dlrt", workloads.SCALES["paper"][0]),
+        (elle_steps, "elle", elle_times.SCALES["paper"]),
+        (gtsono_steps, "refresh", gtsono_times.SCALES["paper"]),
+    ],
+    ids=["speed", "elle", "gtsono"],
+)
+def test_the_timed_steps(monkeypatch, side, case, workload):
+    monkeypatch.setattr(side, "cycle_of", lambda step, s, x, y, low_rank, **_: (s, step(s, KEY, 0, x, y, low_rank)))
+    before, after = jax.eval_shape(lambda x, y: side.prepare(case, workload, x, y), *workload.batch_of(None))
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
+
+
+def test_the_timed_private_step(tmp_path):
+    (workload, _), *_ = fedsvd_times.SCALES["paper"]
+    small = dataclasses.replace(workload, model=str(checkpoint(tmp_path / "model", "roberta")))
+    source = write_rows(tmp_path / "rows", train=reviews(600), dev=reviews(4))
+    updates = jax.eval_shape(fedsvd_steps.prepare("ours", small, *small.batch_of(str(source))))
+    assert len(updates) == workload.steps
+
+
+def test_the_largest_step_for_a_tpu():
+    function, arguments = LARGE["Dense ViT-L/32, batch 256"](jax.devices())
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(function, *arguments), arguments[0])

@@ -15,7 +15,7 @@ from robustlr.data._dataset import Dataset, Split
 from robustlr.models._architectures import read_architecture
 from robustlr.models._zoo import ZOO, is_pretrained
 from robustlr.training import _network
-from robustlr.training._config import default_model
+from robustlr.training._defaults import default_model
 from robustlr.training._federation import _rows
 from robustlr.training._federation._array_task import ArrayTask
 from robustlr.training._federation._config import FederateConfig, with_defaults

@@ -1,0 +1,1 @@
+"""Robust accuracy against size: the presets beside their controls."""

@@ -1,0 +1,138 @@
+"""What each scale trains, and how it is attacked."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from experiments.runs import Options
+from robustlr.training._defaults import PHOTO_MODEL
+from robustlr.training._options import EARLIER_RUNS
+
+TUNING = "PGD-10 on the margin"
+
+
+class Arm(NamedTuple):
+    """One row. It is compared with the first of its `size`."""
+
+    size: str
+    label: str
+    options: Options
+
+    def run(self, seed: int) -> Options:
+        return _seeded(self.options, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """One table and its plot. With `TUNING` for its `ensemble`, a study is measured on validation."""
+
+    description: str
+    dataset: str
+    eps: float
+    arms: list[Arm]
+    ensemble: str = "quick"
+    examples: int = 1000
+    seeds: int = 1
+
+    @property
+    def part(self) -> str:
+        return "validation" if self.ensemble == TUNING else "test"
+
+
+def _seeded(options: Options, seed: int) -> Options:
+    return options | {name: _seeded(options[name], seed) for name in EARLIER_RUNS if name in options} | {"seed": seed}
+
+
+def _photos(seeds: int, ensemble: str, **options: int) -> Study:
+    ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
+    arms = {"--preset compress": ours, "Dense, standard training": {"method": "dense", "epochs": 6}}
+    return Study(
+        "A pretrained ResNet-18 on UC Merced.",
+        "ucmerced",
+        1 / 255,
+        [Arm("A tenth", label, own | {"model": PHOTO_MODEL} | options) for label, own in arms.items()],
+        ensemble,
+        seeds=seeds,
+    )
+
+
+_RECIPE: Options = {"model": "cnn", "adversarial": "n-fgsm", "eps": 8 / 255, "batch_size": 128, "augment": "flip"}
+_RECIPE |= {"learning_rate": 0.005, "monitor_examples": 0, "epochs": 4}
+
+
+def _recipes() -> Study:
+    """Its options are written out, so that it does not move with the preset that it chose."""
+    base = _RECIPE | {"method": "robust-dlrt", "compression": 0.915, "beta": 0.003, "settle": 0.75}
+    narrow = _RECIPE | {"method": "dense", "width": 0.29}
+    standard = {"model": "cnn", "method": "dense", "batch_size": 128, "augment": "flip", "epochs": 1}
+    arms = {
+        "RobustDLRT, N-FGSM": base,
+        "Narrow dense": narrow,
+        "All factors at once": _RECIPE | {"method": "simultaneous", "compression": 0.915},
+        "Twice the rate": base | {"learning_rate": 0.01},
+        "Calibrated from a standard epoch": base | {"warm_start": standard},
+        "Taught by the narrow one": base | {"teacher": narrow},
+        "With ELLE-A": base | {"penalty": "elle-a", "penalty_stride": 8},
+        "No regulariser": base | {"beta": 0.0},
+        "Narrow dense, twice the rate": narrow | {"learning_rate": 0.01},
+    }
+    return Study(
+        "One change at a time, in 4 epochs on CIFAR-10.",
+        "cifar10",
+        8 / 255,
+        [Arm("100,000", label, options) for label, options in arms.items()],
+        TUNING,
+        examples=5000,
+    )
+
+
+class Size(NamedTuple):
+    """`width` makes a dense model as small as `compression` makes the low-rank ones. `epochs` follow the arms."""
+
+    name: str
+    compression: float
+    width: float
+    epochs: tuple[int, int, int, int]
+
+
+def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
+    """All but the paper's recipe share the preset's objective, optimizer and augmentation."""
+    robust, small = shared | {"preset": "robust"}, {"compression": size.compression}
+    dense = robust | {"method": "dense"}
+    halfway = dense | {"epochs": max(dense_epochs // 2, 1)}
+    arms = {
+        "--preset robust": robust | small | {"method": "robust-dlrt"},
+        "Narrow dense": dense | {"width": size.width},
+        "SVD, then fine-tuning": robust | small | {"method": "simultaneous", "warm_start": halfway, "start": "svd"},
+        "The paper's recipe": shared
+        | small
+        | {"preset": "paper", "method": "robust-dlrt", "adversarial": "half-batch"},
+    }
+    sized = [
+        Arm(size.name, label, own | {"epochs": n}) for (label, own), n in zip(arms.items(), size.epochs, strict=True)
+    ]
+    return [*sized, Arm(size.name, "Dense", dense | {"epochs": dense_epochs})]
+
+
+def _smoke() -> dict[str, Study]:
+    shared = {"model": "convnet", "eps": 0.1, "batch_size": 256, "monitor_examples": 0}
+    arms = _controls(shared, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
+    return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
+
+
+def _cpu() -> dict[str, Study]:
+    return {"ucmerced": _photos(1, "quick"), "recipes": _recipes()}
+
+
+def _paper() -> dict[str, Study]:
+    """No paper has these studies. They are those of `cpu` at the sizes that accelerators allow."""
+    shared = {"model": "preact-resnet18", "eps": 8 / 255, "batch_size": 128}
+    sizes = Size("1,100,000", 0.9, 0.31, (60, 60, 30, 60)), Size("300,000", 0.974, 0.16, (60, 60, 30, 60))
+    arms = [arm for size in sizes for arm in _controls(shared, 60, size)]
+    return {
+        "ucmerced": _photos(5, "standard", image_size=256),
+        "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", 8 / 255, arms, "standard", 10_000, seeds=3),
+    }
+
+
+SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}

@@ -1,0 +1,90 @@
+"""Runs of `training.train` on one data set, named by their options, and the records of what was measured on them."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from experiments.records import Record, digest, recorded
+from robustlr import attacks, data, training
+from robustlr.data._dataset import fingerprint
+from robustlr.training._options import EARLIER_RUNS
+
+Options = dict[str, Any]  # For `training.Config`, but a warm start or a teacher is given by its own options.
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """`dataset` is the data's name and `source` its place. Without `work`, only finished records are read."""
+
+    dataset: str
+    source: str
+    out: Path
+    work: bool
+
+    def recorded(self, run: Options, what: str, measure: Callable[[], Record]) -> Record | None:
+        name = f"{self.name(run)}-{what}"
+        return recorded(self.out, name, lambda: {"format_version": FORMAT_VERSION} | measure(), work=self.work)
+
+    def report(self, run: Options) -> Record:
+        """Trains the run, and those that it starts or learns from, as far as they are unfinished."""
+        if (path := self.folder(run) / "report.json").exists():
+            return json.loads(path.read_text(encoding="utf-8"))
+        for earlier in earlier_runs(run):
+            self.report(earlier)
+        folders = {option: self.folder(run[option]) for option in EARLIER_RUNS if option in run}
+        return training.train(training.Config(data=self.source, attack_examples=0, **run | folders), self.folder(run))
+
+    def epochs(self, run: Options) -> list[Record]:
+        self.report(run)
+        return list(map(json.loads, (self.folder(run) / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))
+
+    def model(self, run: Options) -> training.Trained:
+        self.report(run)
+        return _load(self.folder(run))
+
+    def attack(self, run: Options, examples: data.Split, *, eps: float, ensemble: Any) -> attacks.EnsembleResult:
+        model = self.model(run)
+        problem = jax.random.key(0), model.apply_fn, model.params, examples.inputs(), examples.y
+        return training.evaluate(*problem, norm="linf", eps=eps, ensemble=ensemble, progress=False)
+
+    def splits(self, run: Options) -> data.Dataset:
+        return _dataset(self.source, run["seed"], run.get("validation", 0.1), run.get("image_size"))
+
+    def sample(self, run: Options, part: str, count: int) -> data.Split:
+        """The same examples for all runs that have the same split."""
+        split = getattr(self.splits(run), part)
+        return split.take(np.random.default_rng(0).permutation(len(split))[:count])
+
+    def folder(self, run: Options) -> Path:
+        return self.out / "runs" / self.name(run)
+
+    def name(self, run: Options) -> str:
+        named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
+        settings = [_fingerprint(self.source, run.get("image_size")), sorted(named.items())]
+        return f"{self.dataset}-{run['method']}-{digest(settings)}"
+
+
+def earlier_runs(run: Options) -> list[Options]:
+    given = [run[option] for option in EARLIER_RUNS if option in run]
+    return [earlier for index, earlier in enumerate(given) if earlier not in given[:index]]
+
+
+_load = functools.lru_cache(maxsize=2)(training.load)
+
+
+@functools.lru_cache(maxsize=2)
+def _dataset(source: str, seed: int, validation: float, image_size: int | None) -> data.Dataset:
+    return data.load(source, seed=seed, validation=validation, image_size=image_size)
+
+
+@functools.cache
+def _fingerprint(source: str, image_size: int | None) -> str:
+    return fingerprint(_dataset(source, 0, 0.1, image_size))

@@ -1,0 +1,102 @@
+"""The defaults of a training run that follow from its data and its other options."""
+
+from typing import Any
+
+from robustlr.data._dataset import Dataset, channel_statistics, public_view
+from robustlr.training import _adversarial, _methods, _second_order
+from robustlr.training._config import Config
+from robustlr.training._options import PRIVATE_DEFAULTS, filled
+from robustlr.training._presets import PRESETS
+
+PHOTO_MODEL = "timm/resnet18.a1_in1k"
+_SHORT_RUN_STEPS = 1000
+_BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
+
+
+def default_model(dataset: Dataset) -> str:
+    if (dataset.preprocessing or {}).get("source") == "folder" and _side(dataset) >= 64:
+        return PHOTO_MODEL
+    return "cnn" if _side(dataset) >= 16 else "mlp"
+
+
+def with_defaults(
+    config: Config, dataset: Dataset, *, pretrained: bool, inherited: dict[str, Any] | None = None
+) -> Config:
+    """`config` with every choice made, but for a rank that `compression` or a warm start decides."""
+    sgd = config.optimizer == "sgd"
+    batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
+    if config.epsilon:  # Noise is added once a step, so large batches pay.
+        batch_size = config.batch_size or min(2 ** (len(dataset.train) // 8).bit_length(), 512, len(dataset.train))
+    fine_tuning = config.start != "scratch" if config.start else pretrained
+    long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
+    # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
+    defaults: dict[str, Any] = {
+        "batch_size": batch_size,
+        "learning_rate": 0.05 if sgd else 1e-3 if fine_tuning and long else 3e-3,
+        "warmup": 0.05,
+        "weight_decay": 5e-4 if sgd else 0.01,
+        "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
+        "eps": default_radii(public_view(dataset) if config.epsilon else dataset, config.norm),
+        "rank": 32,
+        "tolerance": 0.1,
+        "beta": 0.075 if fine_tuning else 0.003,
+        "start": "calibration",
+        "coefficient_steps": 9,
+        "settle": 0.1,
+        "moments": "transport",
+        "idle_pass": False,
+        "regularize_ends": False,
+        "band": 0.5,
+        "sparsity": 0.01,
+        **(PRIVATE_DEFAULTS if config.epsilon else {}),
+        **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
+        **(inherited or {}),
+        **_preset(config, dataset),
+        **_second_order.DEFAULTS.get(config.optimizer, {}),
+    }
+    if not pretrained:
+        defaults["start"] = "scratch"
+    if config.method in ("dlrt", "simultaneous"):
+        defaults |= {"beta": 0.0, "regularize_ends": False}
+    sized = config.compression is not None or "compression" in defaults
+    unused = _methods.unused_options(config.method) + ["rank", "tolerance"] * sized
+    config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
+    if config.augment != "none" and len(dataset.input_shape) != 3:
+        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
+    if config.batch_size and config.batch_size > len(dataset.train):
+        raise ValueError(
+            f"--batch-size must be at most the {len(dataset.train)} training examples, got {config.batch_size}."
+        )
+    return filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
+
+
+def _preset(config: Config, dataset: Dataset) -> dict[str, Any]:
+    options = dict(PRESETS.get(config.preset or "", {}))
+    if config.rank is not None or config.tolerance is not None:
+        options.pop("compression", None)
+    if config.preset == "compress":
+        options["eps"] = default_radii(dataset, config.norm)[1]
+    elif config.preset == "robust":
+        options["eps"] = (
+            _BENCHMARK_RADII[config.norm] if _is_colour(dataset) else default_radii(dataset, config.norm)[2]
+        )
+    return options
+
+
+def _side(dataset: Dataset) -> int:
+    return min(dataset.input_shape[:2]) if len(dataset.input_shape) == 3 else 0
+
+
+def _is_colour(dataset: Dataset) -> bool:
+    return dataset.bounds is not None and dataset.input_shape[-1] == 3
+
+
+def default_radii(dataset: Dataset, norm: str) -> tuple[float, ...]:
+    """Four radii, each twice the last, over which a model without adversarial training usually breaks."""
+    if dataset.bounds is None:
+        least = float(f"{0.025 * channel_statistics(dataset.train)[1].min():.1g}") * (1 if norm == "linf" else 4)
+    elif norm == "linf":
+        least = 0.5 / 255 if _is_colour(dataset) else 0.025
+    else:
+        least = 0.0625 if _is_colour(dataset) else 0.25
+    return tuple(least * 2**doubling for doubling in range(4))

@@ -1,0 +1,36 @@
+"""Named sets of defaults. Explicit options override them, and a method takes those that it has."""
+
+from typing import Any
+
+ELLE_PAPER = "elle-paper"
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # These two were chosen on validation splits; see docs/choosing.md. Their radii follow from the data.
+    "compress": {
+        "compression": 0.9,
+        "beta": 0.003,
+        "settle": 0.8,
+        "adversarial": "fgsm",
+        "monitor_examples": 0,
+    },
+    "robust": {
+        "compression": 0.75,
+        "beta": 0.003,
+        "settle": 0.8,
+        "adversarial": "n-fgsm",
+    },
+    # The settings of RobustDLRT's code, where they differ from ours.
+    "paper": {
+        "start": "svd",
+        "rank": 150,
+        "beta": 0.075,
+        "moments": "transport-roots",
+        "idle_pass": True,
+        "regularize_ends": True,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.0,
+        "warmup": 0.0,
+        "augment": "none",
+    },
+    ELLE_PAPER: {},  # Its weights follow from the penalty and the radius.
+}

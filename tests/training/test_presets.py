@@ -1,0 +1,60 @@
+import pytest
+
+from robustlr import data, training
+from robustlr.cli import main
+from robustlr.training._defaults import with_defaults
+from tests.pictures import blank_dataset
+
+MODEL = "tests.training.user_models:stack"
+
+
+def chosen(dataset=None, **options):
+    return with_defaults(training.Config(**options), dataset or blank_dataset(classes=2), pretrained=True)
+
+
+def test_the_radius_follows_the_data_and_the_norm():
+    assert chosen(preset="compress").eps == (1 / 255,) and chosen(preset="robust").eps == (8 / 255,)
+    assert chosen(preset="robust", norm="l2").eps == (0.5,) and chosen(data.load("digits"), preset="robust").eps == (
+        0.1,
+    )
+
+
+def test_explicit_options_win():
+    config = chosen(preset="robust", adversarial="pgd", adversarial_steps=3, compression=0.5, eps_warmup=0.0)
+    assert (config.adversarial, config.compression, config.eps_warmup, config.eps) == ("pgd", 0.5, 0, (8 / 255,))
+    assert chosen(preset="compress", penalty="elle", eps=0.1).eps == (0.1,)
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        ({}, (0.9, None, None)),
+        ({"rank": 8}, (None, 8, 0.1)),
+        ({"tolerance": 0.2}, (None, 32, 0.2)),
+        ({"method": "dense"}, (None, None, None)),
+    ],
+)
+def test_any_other_way_to_set_the_size_replaces_the_preset_s(given, size):
+    config = chosen(preset="compress", **given)
+    assert (config.compression, config.rank, config.tolerance) == size and config.adversarial
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--epsilon 6", "--preset robust trains adversarially"),
+        ("--eps 0.1 0.2", "--preset robust needs one radius"),
+        ("--adversarial-steps 3", "got --adversarial n-fgsm"),
+    ],
+)
+def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, message):
+    monkeypatch.setattr("robustlr.cli._main.retain_freed_memory", lambda: None)
+    assert main(["train", "--preset", "robust", *options.split(), "--out", str(tmp_path / "run")]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_a_preset_s_run_reaches_its_size_and_resumes(tmp_path):
+    config = training.Config(model=MODEL, preset="compress", compression=0.25, epochs=2, attack_examples=0)
+    report = training.train(config, tmp_path, progress=False)
+    assert report["compression"]["rate"] >= 0.25 and report["config"]["eps"] == [0.05]
+    assert training.train(config, tmp_path, progress=False) == report
