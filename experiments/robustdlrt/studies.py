@@ -154,7 +154,7 @@ def _cpu() -> dict[str, Study]:
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
     noted = {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
     small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
-    objects = Setting("cifar10", small, 0.025, 3, "standard", 500)
+    objects = Setting("cifar10", small, 0.075, 3, "standard", 500)
     return noted | {
         "autoattack": Study(
             "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",

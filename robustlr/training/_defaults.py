@@ -10,6 +10,7 @@ from robustlr.training._presets import PRESETS
 
 PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
+_LARGE_SET = 10_000
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
 
@@ -24,7 +25,7 @@ def with_defaults(
 ) -> Config:
     """`config` with every choice made, but for a rank that `compression` or a warm start decides."""
     sgd = config.optimizer == "sgd"
-    batch_size = config.batch_size or min(64 if len(dataset.train) >= 10_000 else 32, len(dataset.train))
+    batch_size = config.batch_size or min(64 if len(dataset.train) >= _LARGE_SET else 32, len(dataset.train))
     if config.epsilon:  # Noise is added once a step, so large batches pay.
         batch_size = config.batch_size or min(2 ** (len(dataset.train) // 8).bit_length(), 512, len(dataset.train))
     fine_tuning = config.start != "scratch" if config.start else pretrained
@@ -77,9 +78,11 @@ def _preset(config: Config, dataset: Dataset) -> dict[str, Any]:
     if config.preset == "compress":
         options["eps"] = default_radii(dataset, config.norm)[1]
     elif config.preset == "robust":
-        options["eps"] = (
-            _BENCHMARK_RADII[config.norm] if _is_colour(dataset) else default_radii(dataset, config.norm)[2]
-        )
+        colour = _is_colour(dataset)
+        options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(dataset, config.norm)[2]
+        if colour and config.model == "cnn" and len(dataset.train) >= _LARGE_SET:  # Where it was tuned.
+            options |= {"batch_size": 128, "augment": "flip"}
+            options |= {"learning_rate": 0.01} if config.optimizer == "adamw" else {}
     return options
 
 

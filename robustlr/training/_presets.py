@@ -5,7 +5,7 @@ from typing import Any
 ELLE_PAPER = "elle-paper"
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # These two were chosen on validation splits; see docs/choosing.md. Their radii follow from the data.
+    # These two were chosen on validation splits; see docs/choosing.md. What follows from the data is in _defaults.
     "compress": {
         "compression": 0.9,
         "beta": 0.003,
@@ -16,7 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "robust": {
         "compression": 0.75,
         "beta": 0.003,
-        "settle": 0.8,
+        "settle": 0.9,
         "adversarial": "n-fgsm",
     },
     # The settings of RobustDLRT's code, where they differ from ours.

@@ -1,3 +1,6 @@
+import dataclasses
+
+import numpy as np
 import pytest
 
 from robustlr import data, training
@@ -17,6 +20,13 @@ def test_the_radius_follows_the_data_and_the_norm():
     assert chosen(preset="robust", norm="l2").eps == (0.5,) and chosen(data.load("digits"), preset="robust").eps == (
         0.1,
     )
+
+
+def test_the_tuned_rate_is_only_for_the_model_and_optimizer_that_it_was_tuned_with():
+    large = blank_dataset(classes=2)
+    large = dataclasses.replace(large, train=large.train.take(np.zeros(10_000, int)))
+    cases = {"model": "cnn"}, {"model": "vgg11"}, {"model": "cnn", "optimizer": "sgd"}
+    assert [chosen(large, preset="robust", **case).learning_rate for case in cases] == [0.01, 0.001, 0.05]
 
 
 def test_explicit_options_win():
