@@ -14,6 +14,7 @@ from experiments.records import Record, digest, recorded
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._options import EARLIER_RUNS
+from robustlr.training._presets import PRESETS
 
 Options = dict[str, Any]  # For `training.Config`, but a warm start or a teacher is given by its own options.
 
@@ -68,7 +69,8 @@ class Runs:
 
     def name(self, run: Options) -> str:
         named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
-        settings = [_fingerprint(self.source, run.get("image_size")), sorted(named.items())]
+        spelt_out = PRESETS.get(run.get("preset", ""), {}) | named
+        settings = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
         return f"{self.dataset}-{run['method']}-{digest(settings)}"
 
 

@@ -254,7 +254,10 @@ def test_every_run_of_the_frontier_has_valid_options_and_one_seed_throughout(sca
 
 def test_the_paired_interval_is_that_of_the_paired_t_test():
     first, second = np.random.default_rng(0).random((2, 3, 200)) < [[[0.5]], [[0.4]]]
-    ours, theirs = ([{"robust": "".join(map(str, seed.astype(int)))} for seed in side] for side in (first, second))
+    ours, theirs = (
+        [{"robust": "".join(map(str, held * 1)), "options": {"seed": seed}} for seed, held in enumerate(side)]
+        for side in ([*first, second[0]], second)  # A seed that only one side has finished does not count.
+    )
     expected = stats.ttest_rel(first.mean(0), second.mean(0)).confidence_interval()
     assert frontier.paired_interval(ours, theirs) == pytest.approx([first.mean() - second.mean(), *expected])
 

@@ -43,8 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def paired_interval(ours: list[Record], theirs: list[Record]) -> tuple[float, float, float]:
     """The difference in robust accuracy, and Student's 95% interval over the images. Seeds are averaged first."""
-    first, second = (np.mean([list(map(int, r["robust"])) for r in records], 0) for records in (ours, theirs))
-    difference = first - second
+    first, second = ({r["options"]["seed"]: list(map(int, r["robust"])) for r in side} for side in (ours, theirs))
+    if not (shared := first.keys() & second.keys()):
+        return np.nan, np.nan, np.nan
+    difference = np.mean([np.subtract(first[seed], second[seed]) for seed in shared], 0)
     reach = stats.sem(difference) * stats.t.ppf(0.975, len(difference) - 1)
     return difference.mean(), difference.mean() - reach, difference.mean() + reach
 
@@ -94,7 +96,8 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     count = f"{sum(len(records) for _, records in results)} of {study.seeds * len(study.arms)} runs are finished."
     text = (
         f"{study.description} Clean accuracy is on the whole {study.part} split, and the attack is {attack} on up to "
-        f"{study.examples:,} of its images. Minutes include compilation and any teacher. {count}\n\n{table}"
+        f"{study.examples:,} of its images. Intervals are for the images, and leave out the spread over seeds. Minutes "
+        f"include compilation and any warm start or teacher; epochs do not. {count}\n\n{table}"
     )
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)

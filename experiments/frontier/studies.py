@@ -61,7 +61,7 @@ _RECIPE |= {"learning_rate": 0.005, "monitor_examples": 0, "epochs": 4}
 
 
 def _recipes() -> Study:
-    """Its options are written out, so that it does not move with the preset that it chose."""
+    """Its options are written out, so that it does not move with the preset."""
     base = _RECIPE | {"method": "robust-dlrt", "compression": 0.915, "beta": 0.003, "settle": 0.75}
     narrow = _RECIPE | {"method": "dense", "width": 0.29}
     standard = {"model": "cnn", "method": "dense", "batch_size": 128, "augment": "flip", "epochs": 1}
@@ -95,9 +95,9 @@ class Size(NamedTuple):
     epochs: tuple[int, int, int, int]
 
 
-def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
+def _controls(shared: Options, rate: float, dense_epochs: int, size: Size) -> list[Arm]:
     """All but the paper's recipe share the preset's objective, optimizer and augmentation."""
-    robust, small = shared | {"preset": "robust"}, {"compression": size.compression}
+    robust, small = shared | {"preset": "robust", "learning_rate": rate}, {"compression": size.compression}
     dense = robust | {"method": "dense"}
     halfway = dense | {"epochs": max(dense_epochs // 2, 1)}
     arms = {
@@ -116,19 +116,29 @@ def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
 
 def _smoke() -> dict[str, Study]:
     shared = {"model": "convnet", "eps": 0.1, "batch_size": 256, "monitor_examples": 0}
-    arms = _controls(shared, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
+    arms = _controls(shared, 0.003, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
     return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
 
 
 def _cpu() -> dict[str, Study]:
-    return {"ucmerced": _photos(1, "quick"), "recipes": _recipes()}
+    shared = {"model": "cnn", "eps": 8 / 255, "monitor_examples": 0}
+    # The epochs are estimates of what fills 15 minutes on 2 cores, and of what stays within an hour.
+    sizes = Size("300,000", 0.745, 0.5, (8, 15, 5, 4)), Size("100,000", 0.915, 0.29, (12, 18, 8, 6))
+    arms = [arm for size in sizes for arm in _controls(shared, 0.01, 5, size)]
+    hour = arms[0]._replace(options=arms[0].options | {"epochs": 30})
+    return {
+        "ucmerced": _photos(1, "quick"),
+        "recipes": _recipes(),
+        "cifar10": Study("`cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
+        "hour": Study("`cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, [hour], "standard"),
+    }
 
 
 def _paper() -> dict[str, Study]:
     """No paper has these studies. They are those of `cpu` at the sizes that accelerators allow."""
     shared = {"model": "preact-resnet18", "eps": 8 / 255, "batch_size": 128}
     sizes = Size("1,100,000", 0.9, 0.31, (60, 60, 30, 60)), Size("300,000", 0.974, 0.16, (60, 60, 30, 60))
-    arms = [arm for size in sizes for arm in _controls(shared, 60, size)]
+    arms = [arm for size in sizes for arm in _controls(shared, 0.003, 60, size)]
     return {
         "ucmerced": _photos(5, "standard", image_size=256),
         "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", 8 / 255, arms, "standard", 10_000, seeds=3),

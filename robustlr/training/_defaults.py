@@ -52,7 +52,7 @@ def with_defaults(
         **(PRIVATE_DEFAULTS if config.epsilon else {}),
         **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
         **(inherited or {}),
-        **_preset(config, dataset),
+        **_preset(config, dataset, has_ranks=bool(inherited)),
         **_second_order.DEFAULTS.get(config.optimizer, {}),
     }
     if not pretrained:
@@ -71,10 +71,12 @@ def with_defaults(
     return filled(config, _adversarial.defaults(config, dataset)) if config.adversarial else config
 
 
-def _preset(config: Config, dataset: Dataset) -> dict[str, Any]:
+def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, Any]:
     options = dict(PRESETS.get(config.preset or "", {}))
-    if config.rank is not None or config.tolerance is not None:
+    if config.rank is not None or config.tolerance is not None or has_ranks:
         options.pop("compression", None)
+    if config.keep == "best":
+        options.pop("monitor_examples", None)
     if config.preset == "compress":
         options["eps"] = default_radii(dataset, config.norm)[1]
     elif config.preset == "robust":

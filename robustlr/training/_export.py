@@ -132,11 +132,13 @@ def _check_is_free(folder: Path, card: dict[str, Any]) -> None:
         return
     try:
         stored = json.loads((folder / "model.json").read_bytes())
-        ours = all(stored[name] == card[name] for name in ("weights_sha256", "config"))
+        ours, alike = (stored[name] == card[name] for name in ("weights_sha256", "config"))
     except (OSError, ValueError, KeyError, TypeError):
-        ours = False
+        ours = alike = False
     if not ours:
         raise ValueError(f"{str(taken[0])!r} exists, and is no export of this model. Choose another --out.")
+    if not alike:
+        raise ValueError(f"{str(folder)!r} holds this model with another solver. Choose another --out.")
 
 
 def _for_any_batch(infer: Callable[..., Any], params: Any, state: Any, shape: tuple[int, ...]) -> core.ClosedJaxpr:

@@ -46,5 +46,5 @@ def test_an_adaptive_ode_is_exported_on_a_fixed_grid(tmp_path):
     paths, x = training.export(tmp_path, rk4_steps=4), data.load("digits").test.inputs()[:5]
     (logits,) = onnxruntime.InferenceSession(paths["onnx"]).run(None, {"x": x})
     assert_close([logits, training.load(paths["safetensors"])(x)], 2 * [training.load(tmp_path, rk4_steps=4)(x)])
-    with pytest.raises(ValueError, match="no export of this model"):
+    with pytest.raises(ValueError, match="with another solver"):
         training.export(tmp_path, formats="safetensors")

@@ -6,6 +6,7 @@ import pytest
 from robustlr import data, training
 from robustlr.cli import main
 from robustlr.training._defaults import with_defaults
+from robustlr.training._plan import make_plan
 from tests.pictures import blank_dataset
 
 MODEL = "tests.training.user_models:stack"
@@ -32,6 +33,7 @@ def test_the_tuned_rate_is_only_for_the_model_and_optimizer_that_it_was_tuned_wi
 def test_explicit_options_win():
     config = chosen(preset="robust", adversarial="pgd", adversarial_steps=3, compression=0.5, eps_warmup=0.0)
     assert (config.adversarial, config.compression, config.eps_warmup, config.eps) == ("pgd", 0.5, 0, (8 / 255,))
+    assert chosen(preset="compress", keep="best").monitor_examples == 512
     assert chosen(preset="compress", penalty="elle", eps=0.1).eps == (0.1,)
 
 
@@ -63,8 +65,10 @@ def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, mess
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_a_preset_s_run_reaches_its_size_and_resumes(tmp_path):
+def test_a_preset_s_run_reaches_its_size_and_resumes_and_a_warm_start_keeps_that_size(tmp_path):
     config = training.Config(model=MODEL, preset="compress", compression=0.25, epochs=2, attack_examples=0)
     report = training.train(config, tmp_path, progress=False)
     assert report["compression"]["rate"] >= 0.25 and report["config"]["eps"] == [0.05]
     assert training.train(config, tmp_path, progress=False) == report
+    warm = make_plan(training.Config(preset="robust", warm_start=tmp_path))
+    assert warm.parameters(warm.layers()) == report["compression"]["parameters"] and warm.config.compression is None
