@@ -40,7 +40,7 @@ class Runs:
             return json.loads(path.read_text(encoding="utf-8"))
         for earlier in earlier_runs(run):
             self.report(earlier)
-        folders = {option: self.folder(run[option]) for option in EARLIER_RUNS if option in run}
+        folders: Options = {option: self.folder(run[option]) for option in EARLIER_RUNS if option in run}
         return training.train(training.Config(data=self.source, attack_examples=0, **run | folders), self.folder(run))
 
     def epochs(self, run: Options) -> list[Record]:

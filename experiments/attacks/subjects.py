@@ -1,7 +1,7 @@
 """What is attacked: a network for grey images and one for colour, with their radii, and each scale's sizes."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,5 +45,5 @@ class Scale(NamedTuple):
 SCALES = {"smoke": Scale(8, 4, 4), "cpu": Scale(3000, 500, 200), "paper": Scale(40_000, 10_000, 1000)}
 
 
-def subject_for(x: np.ndarray) -> Subject:
+def subject_for(x: Any) -> Subject:
     return COLOUR if x.shape[-1] == 3 else GREY

@@ -24,7 +24,7 @@ def against_size(results: Sequence[tuple[Arm, list[Record]]], attack: str) -> Fi
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(), minor_formatter=NullFormatter()
     )
-    axes.yaxis.label.set_size("small")
+    axes.yaxis.label.set_fontsize("small")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right upper", frameon=False)
