@@ -57,7 +57,7 @@ class Runs:
         return training.evaluate(*problem, norm="linf", eps=eps, ensemble=ensemble, progress=False)
 
     def splits(self, run: Options) -> data.Dataset:
-        return _dataset(self.source, run["seed"], run.get("validation", 0.1), run.get("image_size"))
+        return load_splits(self.source, run["seed"], run.get("validation", 0.1), run.get("image_size"))
 
     def sample(self, run: Options, part: str, count: int) -> data.Split:
         """The same examples for all runs that have the same split."""
@@ -70,7 +70,7 @@ class Runs:
     def name(self, run: Options) -> str:
         named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
         spelt_out = PRESETS.get(run.get("preset", ""), {}) | named
-        settings = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
+        settings = [data_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
         return f"{self.dataset}-{run['method']}-{digest(settings)}"
 
 
@@ -83,10 +83,10 @@ _load = functools.lru_cache(maxsize=2)(training.load)
 
 
 @functools.lru_cache(maxsize=2)
-def _dataset(source: str, seed: int, validation: float, image_size: int | None) -> data.Dataset:
+def load_splits(source: str, seed: int, validation: float = 0.1, image_size: int | None = None) -> data.Dataset:
     return data.load(source, seed=seed, validation=validation, image_size=image_size)
 
 
 @functools.cache
-def _fingerprint(source: str, image_size: int | None) -> str:
-    return fingerprint(_dataset(source, 0, 0.1, image_size))
+def data_fingerprint(source: str, image_size: int | None = None) -> str:
+    return fingerprint(load_splits(source, 0, 0.1, image_size))

@@ -20,7 +20,7 @@ def against_size(results: Sequence[tuple[Arm, list[Record]]], attack: str) -> Fi
         sizes, accuracies, lows, highs = zip(*points, strict=True)
         axes.plot(sizes, accuracies, marker="osD^v<>P"[index % 8], color=f"C{index}", label=label)
         axes.vlines(sizes, lows, highs, color=f"C{index}", alpha=0.4)
-    axes.set(xscale="log", xlabel="Parameters", ylabel=attack[0].upper() + attack[1:])
+    axes.set(xscale="log", xlabel="Parameters", ylabel=attack)
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(), minor_formatter=NullFormatter()
     )

@@ -14,8 +14,9 @@ import optax
 from experiments.gtsono.studies import Options, Radius, Study
 from experiments.gtsono.timing import epoch_seconds
 from experiments.records import Record, digest, recorded
+from experiments.runs import data_fingerprint, load_splits
 from robustlr import attacks, data, optim, training
-from robustlr.data._dataset import channel_statistics, fingerprint
+from robustlr.data._dataset import channel_statistics
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.optim._adversary import game_states
 from robustlr.training._plan import make_plan
@@ -94,7 +95,7 @@ class Runner:
         eps = self.radii(self.study.radii[0])[0]
 
         def measure() -> Record:
-            examples = _dataset(self.source, 0).validation.take(slice(1024))
+            examples = load_splits(self.source, 0).validation.take(slice(1024))
             result = training.evaluate(_KEY, *self._model(candidate, 0), *_batch(examples), **_threat(eps, [_PGD]))
             return {"format_version": FORMAT_VERSION, "accuracy": result.accuracy}
 
@@ -126,7 +127,7 @@ class Runner:
         eps, count = self.radii(radius)[0], self.study.examples
 
         def measure() -> Record:
-            test = _dataset(self.source, seed).test
+            test = load_splits(self.source, seed).test
             x, y = _batch(test.take(np.random.default_rng(0).permutation(len(test))[:count]))
             results = {
                 name: training.evaluate(_KEY, *self._model(candidate, seed, steps), x, y, **_threat(eps, ensemble))
@@ -163,15 +164,11 @@ class Runner:
 
     def _name(self, candidate: Options, seed: int) -> str:
         settings = sorted(self._options(candidate, seed).items())
-        return f"{self.study.dataset}-{candidate['optimizer']}-{digest([self._fingerprint, settings])}"
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint(_dataset(self.source, 0))
+        return f"{self.study.dataset}-{candidate['optimizer']}-{digest([data_fingerprint(self.source), settings])}"
 
     @functools.cached_property
     def _deviation(self) -> float:
-        return float(channel_statistics(_dataset(self.source, 0).train)[1].mean())
+        return float(channel_statistics(load_splits(self.source, 0).train)[1].mean())
 
 
 def epochs_to(loss: float, record: Record) -> int | None:
@@ -193,8 +190,3 @@ def _threat(eps: float, ensemble: Any) -> Options:
 
 def _batch(examples: data.Split) -> tuple[np.ndarray, np.ndarray]:
     return examples.inputs(), examples.y
-
-
-@functools.lru_cache(maxsize=2)
-def _dataset(source: str, seed: int) -> data.Dataset:
-    return data.load(source, seed=seed)

@@ -212,7 +212,7 @@ class Config(PrivacyOptions):
                 raise ValueError(f"{flag(given[0])} needs {flag(needed)}, such as {flag(needed)} {example}.")
         if self.solver and not is_fixed(self.solver) and not (self.penalty or "elle").startswith("elle"):
             raise ValueError(f"--penalty {self.penalty} takes second derivatives, which need a solver such as rk4.")
-        if self._chosen("adversarial") is None:
+        if (objective := self._chosen("adversarial")) is None:
             if self.preset == ELLE_PAPER:
                 raise ValueError(f"--preset {self.preset} needs --adversarial, such as --adversarial fgsm.")
             return
@@ -222,7 +222,6 @@ class Config(PrivacyOptions):
                 f"{f'--preset {self.preset}' if by_preset else '--adversarial'} needs one radius to train at, such as "
                 f"--eps 8/255; got {count}. `robustlr evaluate` measures a finished run at others."
             )
-        objective = self._chosen("adversarial")
         for name, methods in (("adversarial_steps", _adversarial.STEPS), ("adversarial_weight", _adversarial.WEIGHTS)):
             if getattr(self, name) is not None and objective not in methods:
                 raise ValueError(f"{flag(name)} is for {', '.join(methods)}; got --adversarial {objective}.")
