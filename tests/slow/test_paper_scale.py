@@ -10,7 +10,7 @@ import pytest
 from experiments.accelerators.steps import LARGE
 from experiments.attacks import ours as attacks
 from experiments.attacks import subjects
-from experiments.deploy import onnx_speed, streaming
+from experiments.deploy import streaming
 from experiments.elle import ours as elle_steps
 from experiments.elle import step_times as elle_times
 from experiments.elle import studies as elle
@@ -99,6 +99,8 @@ def test_the_hessian():
 
 
 def test_the_networks_that_are_attacked_and_deployed(monkeypatch):
+    from experiments.deploy import onnx_speed  # The quick tests collect this file, and have no onnxruntime.
+
     recipe = attacks.recipe("cifar10", blank_dataset(classes=10), subjects.SCALES["paper"].training_steps)
     assert_traces(monkeypatch, dataclasses.asdict(recipe))
     scale = streaming.SCALES["paper"]
