@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,25 +14,34 @@ import numpy as np
 from experiments.records import Record, digest, recorded
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
+from robustlr.training._hosts import on_first
 from robustlr.training._options import EARLIER_RUNS
 from robustlr.training._presets import PRESETS
 
-Options = dict[str, Any]  # For `training.Config`, but a warm start or a teacher is given by its own options.
+Options = dict[str, Any]  # For a config, but a warm start or a teacher is given by its own options.
 
 FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """`dataset` is the data's name and `source` its place. Without `work`, only finished records are read."""
+    """The trainings in `out`.
+
+    Attributes:
+        dataset: The data's name.
+        source: Its place.
+        work: Without it, only finished records are read.
+        named_after: The option that shows in a run's name.
+    """
 
     dataset: str
     source: str
     out: Path
     work: bool
+    named_after: str = "method"
 
-    def recorded(self, run: Options, what: str, measure: Callable[[], Record]) -> Record | None:
-        name = f"{self.name(run)}-{what}"
+    def recorded(self, run: Options, what: str | None, measure: Callable[[], Record]) -> Record | None:
+        name = "-".join(filter(None, (self.name(run), what)))
         return recorded(self.out, name, lambda: {"format_version": FORMAT_VERSION} | measure(), work=self.work)
 
     def report(self, run: Options) -> Record:
@@ -40,8 +50,11 @@ class Runs:
             return json.loads(path.read_text(encoding="utf-8"))
         for earlier in earlier_runs(run):
             self.report(earlier)
+        return training.train(self.config(run), self.folder(run))
+
+    def config(self, run: Options) -> training.Config:
         folders: Options = {option: self.folder(run[option]) for option in EARLIER_RUNS if option in run}
-        return training.train(training.Config(data=self.source, attack_examples=0, **run | folders), self.folder(run))
+        return training.Config(data=self.source, attack_examples=0, **run | folders)
 
     def epochs(self, run: Options) -> list[Record]:
         self.report(run)
@@ -52,12 +65,18 @@ class Runs:
         return _load(self.folder(run))
 
     def attack(self, run: Options, examples: data.Split, *, eps: float, ensemble: Any) -> attacks.EnsembleResult:
-        model = self.model(run)
+        """The named ensembles take long, so they save their progress until they end."""
+        model, folder = self.model(run), None
+        if isinstance(ensemble, str):
+            folder = self.out / "runs" / f"{self.name(run)}-{ensemble}-{eps:.4g}-{len(examples)}"
         problem = jax.random.key(0), model.apply_fn, model.params, examples.inputs(), examples.y
-        return training.evaluate(*problem, norm="linf", eps=eps, ensemble=ensemble, progress=False)
+        result = training.evaluate(*problem, norm="linf", eps=eps, ensemble=ensemble, folder=folder, progress=False)
+        if folder:
+            on_first(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+        return result
 
     def splits(self, run: Options) -> data.Dataset:
-        return load_splits(self.source, run["seed"], run.get("validation", 0.1), run.get("image_size"))
+        return _splits(self.source, run["seed"], run.get("validation", 0.1), run.get("image_size"))
 
     def sample(self, run: Options, part: str, count: int) -> data.Split:
         """The same examples for all runs that have the same split."""
@@ -70,8 +89,8 @@ class Runs:
     def name(self, run: Options) -> str:
         named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
         spelt_out = PRESETS.get(run.get("preset", ""), {}) | named
-        settings = [data_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
-        return f"{self.dataset}-{run['method']}-{digest(settings)}"
+        settings = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
+        return f"{self.dataset}-{run[self.named_after]}-{digest(settings)}"
 
 
 def earlier_runs(run: Options) -> list[Options]:
@@ -83,10 +102,10 @@ _load = functools.lru_cache(maxsize=2)(training.load)
 
 
 @functools.lru_cache(maxsize=2)
-def load_splits(source: str, seed: int, validation: float = 0.1, image_size: int | None = None) -> data.Dataset:
+def _splits(source: str, seed: int, validation: float, image_size: int | None) -> data.Dataset:
     return data.load(source, seed=seed, validation=validation, image_size=image_size)
 
 
 @functools.cache
-def data_fingerprint(source: str, image_size: int | None = None) -> str:
-    return fingerprint(load_splits(source, 0, 0.1, image_size))
+def _fingerprint(source: str, image_size: int | None) -> str:
+    return fingerprint(_splits(source, 0, 0.1, image_size))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from robustlr.training._wording import csv_cell
 
+Table = tuple[list[str], list[list[str]]]  # The header and the rows.
+
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",

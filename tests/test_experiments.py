@@ -23,7 +23,7 @@ from experiments.gtsono import trials as gtsono_trials
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
-from experiments.runs import earlier_runs
+from experiments.runs import Runs, earlier_runs
 from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
@@ -73,7 +73,7 @@ def test_every_run_of_the_elle_studies_has_valid_options(scale):
     dataset = blank_dataset(classes=2)
     for study in studies.SCALES[scale]().values():
         trials = [trial for trial in study.trials if trial.options["seed"] == 0]
-        configs = {with_defaults(trial.config(trial.dataset), dataset, pretrained=False) for trial in trials}
+        configs = {with_defaults(training.Config(**trial.options), dataset, pretrained=False) for trial in trials}
         assert len(configs) == len(trials) > 0 and len({trial.attack for trial in trials}) == 1
 
 
@@ -146,11 +146,11 @@ def test_every_run_of_the_gtsono_studies_has_valid_options_and_every_arm_the_sam
 def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypatch):
     names = "diverged", "losses", "validation_accuracy", "validation_loss"
     figures = [(True,), (False, [1, 0.01, 0.01], 0.9, 0.1), (False, [1, 1, 0.001], 0.95, 0.2), (False, [1], 0.95, 0.3)]
-    candidates = [dict(zip(names, row, strict=False)) for row in figures]
-    monkeypatch.setattr(gtsono.Runner, "_trained", lambda self, candidate, seed: candidate)
+    candidates = [{"record": dict(zip(names, row, strict=False))} for row in figures]
+    monkeypatch.setattr(gtsono.Runner, "_trained", lambda self, run: run.get("record"))
     for name, best in (("speed", 1), ("digits", 2)):
-        runner = gtsono.Runner(gtsono_studies.SCALES["cpu"]()[name], "digits", tmp_path, work=False)
-        assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, None]) is None
+        runner = gtsono.Runner(gtsono_studies.SCALES["cpu"]()[name], Runs("digits", "digits", tmp_path, work=False))
+        assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, {}]) is None
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from pathlib import Path
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.elle import plots
 from experiments.elle.studies import SCALES, Study
-from experiments.elle.trials import Record, Trial, attack_name, carry_out
+from experiments.elle.trials import Trial, Trials, attack_name
+from experiments.records import Record
 from experiments.tables import percentages, write_table
 from robustlr.attacks._ensemble import LABELS
 from robustlr.training._hosts import is_first
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sources = data_sources(arguments.data, {trial.dataset for study in studies.values() for trial in study.trials})
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
-                records = [carry_out(trial, sources[trial.dataset], arguments.out, work=work) for trial in study.trials]
+                trials = {dataset: Trials(dataset, source, arguments.out, work) for dataset, source in sources.items()}
+                records = [trials[trial.dataset].carry_out(trial) for trial in study.trials]
             if is_first():
                 _publish(arguments.out / name, study, records)
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from experiments.elle.trials import Record
+from experiments.records import Record
 from robustlr.training._wording import radius
 
 Key = tuple[str, str, float, str]  # The data, the model, the radius and the label.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from experiments.elle.trials import Trial
+from experiments.runs import Options
 from robustlr.objectives._objective import METHODS
 
-Options = dict[str, Any]
 Attack = tuple[str, int] | None
 
 _SEEDS = 0, 1, 2

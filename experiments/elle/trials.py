@@ -3,18 +3,13 @@
 import dataclasses
 import functools
 import json
-from pathlib import Path
-from typing import Any
-
-import jax
 
 from experiments.records import Record, claimed, digest, read_record
+from experiments.runs import FORMAT_VERSION, Options, Runs
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._defaults import with_defaults
 from robustlr.training._folder import write_whole
-
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,86 +28,70 @@ class Trial:
 
     dataset: str
     label: str
-    options: dict[str, Any]
+    options: Options
     attack: tuple[str, int] | None
     attack_eps: float | None = None
     whole_test: bool = False
 
-    def config(self, source: str) -> training.Config:
-        return training.Config(data=source, attack_examples=0, **self.options)
 
+class Trials(Runs):
+    """A run is named with its defaults filled in, and has one record, which grows by the attacks that studies ask."""
 
-def carry_out(trial: Trial, source: str, out: Path, *, work: bool = True) -> Record | None:
-    """The trial's record. None if it is unfinished, and either `work` is off or another process has it in hand."""
-    config = _filled(trial.config(source))
-    settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
-    settings["data"] = trial.dataset
-    name = "-".join(filter(None, (trial.dataset, config.adversarial, config.penalty, digest(settings))))
-    path, run = out / "records" / f"{name}.json", out / "runs" / name
-    if (stored := read_record(path)) and stored["data_sha256"] != _fingerprint(source):
-        raise ValueError(f"{path} was measured on other data than {source}; choose another --out")
-    if (record := _finished(trial, path)) or not work:
-        return record
-    with claimed(out, name) as ours:
-        return _finished(trial, path) or (_work(trial, config, settings, run, path) if ours else None)
+    def carry_out(self, trial: Trial) -> Record | None:
+        """None if the trial is unfinished, and either `work` is off or another process has it in hand."""
+        path = self.out / "records" / f"{(name := self.name(trial.options))}.json"
+        if (record := read_record(path)) and record["data_sha256"] != _fingerprint(self.source):
+            raise ValueError(f"{path} was measured on other data than {self.source}; choose another --out")
+        if self.work and not _is_finished(trial, record):
+            with claimed(self.out, name) as ours:
+                if not _is_finished(trial, record := read_record(path)) and ours:
+                    record = record or self._trained(trial.options)
+                    record["test"] |= self._tested(trial)
+                    write_whole(path, (json.dumps(record) + "\n").encode())
+        return record if _is_finished(trial, record) else None
+
+    def name(self, run: Options) -> str:
+        parts = self.dataset, run["adversarial"], run.get("penalty"), digest(self._settings(run))
+        return "-".join(filter(None, parts))
+
+    def _settings(self, run: Options) -> Options:
+        config = with_defaults(self.config(run), self.splits(run | {"seed": 0}), pretrained=False)
+        given = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+        return given | {"data": self.dataset}
+
+    def _trained(self, run: Options) -> Record:
+        report, checkups = self.report(run), [epoch["checkup"] for epoch in self.epochs(run)]
+        return {
+            "format_version": FORMAT_VERSION,
+            "config": self._settings(run),
+            "data_sha256": _fingerprint(self.source),
+            **{name: report[name] for name in ("compression", "monitor", "training_seconds", "environment")},
+            "curves": {name: [checkup[name] for checkup in checkups] for name in checkups[0] if name != "examples"},
+            "test": {},
+        }
+
+    def _tested(self, trial: Trial) -> Record:
+        run, figures = trial.options, {}
+        if trial.attack:
+            figures["clean"], (ensemble, limit) = self.report(run)["clean_accuracy"], trial.attack
+            ((row,),) = training.evaluate_runs(self.folder(run), eps=trial.attack_eps, ensemble=ensemble, limit=limit)
+            warnings = [finding["name"] for finding in row["warnings"]]
+            figures[attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}
+        if trial.whole_test:
+            monitors = [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
+            figures["pgd"] = self.attack(run, self.splits(run).test, eps=run["eps"], ensemble=monitors).accuracy
+        return figures
 
 
 def attack_name(attack: tuple[str, int]) -> str:
     return f"{attack[0]}-{attack[1]}"
 
 
-def _work(trial: Trial, config: training.Config, settings: Record, run: Path, path: Path) -> Record:
-    print(f"{trial.label} on {trial.dataset}, seed {config.seed}: {run}", flush=True)
-    report = training.train(config, run)
-    epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    record = read_record(path) or {
-        "format_version": FORMAT_VERSION,
-        "config": settings,
-        "data_sha256": _fingerprint(config.data),
-        "compression": report["compression"],
-        "monitor": report["monitor"],
-        "curves": {
-            name: [row["checkup"][name] for row in epochs] for name in epochs[0]["checkup"] if name != "examples"
-        },
-        "training_seconds": report["training_seconds"],
-        "environment": report["environment"],
-        "test": {},
-    }
-    if trial.attack:
-        ((row,),) = training.evaluate_runs(run, eps=trial.attack_eps, ensemble=trial.attack[0], limit=trial.attack[1])
-        warnings = [finding["name"] for finding in row["warnings"]]
-        record["test"]["clean"] = report["clean_accuracy"]
-        record["test"][attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}
-    if trial.whole_test:
-        record["test"]["pgd"] = _pgd_on_test(config, run)
-    write_whole(path, (json.dumps(record) + "\n").encode())
-    return record
-
-
-def _pgd_on_test(config: training.Config, run: Path) -> float:
-    model, test = training.load(run), _dataset(config.data, config.validation).test
-    (eps,) = config.eps or ()
-    ensemble: list[Any] = [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
-    problem = jax.random.key(0), model.apply_fn, model.params, test.inputs(), test.y
-    return training.evaluate(*problem, norm=config.norm, eps=eps, ensemble=ensemble, progress=False).accuracy
-
-
-def _finished(trial: Trial, path: Path) -> Record | None:
-    record = read_record(path)
-    wanted = [attack_name(trial.attack)] if trial.attack else []
-    return record if record and all(name in record["test"] for name in wanted + ["pgd"] * trial.whole_test) else None
-
-
-def _filled(config: training.Config) -> training.Config:
-    return with_defaults(config, _dataset(config.data, config.validation), pretrained=False)
+def _is_finished(trial: Trial, record: Record | None) -> bool:
+    wanted = ([attack_name(trial.attack)] if trial.attack else []) + ["pgd"] * trial.whole_test
+    return record is not None and all(name in record["test"] for name in wanted)
 
 
 @functools.cache
 def _fingerprint(source: str) -> str:
     return fingerprint(data.load(source, validation=0))
-
-
-@functools.lru_cache(maxsize=1)
-def _dataset(source: str, validation: float) -> data.Dataset:
-    """For its sizes and shape, which the seed does not change."""
-    return data.load(source, validation=validation)

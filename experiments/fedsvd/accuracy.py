@@ -18,8 +18,9 @@ from matplotlib.ticker import PercentFormatter
 
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.fedsvd import tuning_split
-from experiments.fedsvd.studies import SCALES, Arm, Options, Study
+from experiments.fedsvd.studies import SCALES, Arm, Study
 from experiments.records import Record, digest, recorded
+from experiments.runs import Options
 from experiments.tables import percentages, write_table
 from robustlr import training
 from robustlr.training._federation._config import with_defaults

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-Options = dict[str, Any]
+from experiments.runs import Options
 
 
 @dataclasses.dataclass(frozen=True)

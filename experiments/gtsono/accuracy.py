@@ -14,15 +14,14 @@ import numpy as np
 
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.gtsono import plots
-from experiments.gtsono.studies import SCALES, Options, Study
+from experiments.gtsono.studies import SCALES, Study
 from experiments.gtsono.trials import Runner, epochs_to
 from experiments.records import Record
-from experiments.tables import median_and_range, percentages, write_table
+from experiments.runs import Options, Runs
+from experiments.tables import Table, median_and_range, percentages, write_table
 from robustlr import data
 from robustlr.training._folder import write_whole
 from robustlr.training._hosts import is_first
-
-Table = tuple[list[str], list[list[str]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             sources["digits"] = _digits_split_once(arguments.out)
         for name, study in studies.items():
             for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
-                runner = Runner(study, sources[study.dataset], arguments.out, work)
+                runner = Runner(study, Runs(study.dataset, sources[study.dataset], arguments.out, work, "optimizer"))
                 chosen = {arm: best for arm, candidates in study.arms.items() if (best := runner.chosen(candidates))}
                 results = {arm: runner.seeds(candidate) for arm, candidate in chosen.items()}
                 timed = study.choose == "speed" and len(chosen) == len(study.arms)

@@ -4,11 +4,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from experiments.runs import Options
 from robustlr import optim
-
-Options = dict[str, Any]
 
 
 class Radius(NamedTuple):

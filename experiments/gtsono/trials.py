@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import json
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from experiments.gtsono.studies import Options, Radius, Study
+from experiments.gtsono.studies import Radius, Study
 from experiments.gtsono.timing import epoch_seconds
 from experiments.records import Record, digest, recorded
-from experiments.runs import data_fingerprint, load_splits
+from experiments.runs import FORMAT_VERSION, Options, Runs
 from robustlr import attacks, data, optim, training
 from robustlr.data._dataset import channel_statistics
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.optim._adversary import game_states
 from robustlr.training._plan import make_plan
 
-FORMAT_VERSION = 1
 FINE_STEPS = 16
 
 _PGD = functools.partial(attacks.pgd, steps=20)
@@ -41,43 +38,39 @@ class Runner:
     """Each method gives None, or leaves out, what is unfinished."""
 
     study: Study
-    source: str
-    out: Path
-    work: bool
+    runs: Runs
     _functions: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def chosen(self, candidates: list[Options]) -> Options | None:
-        records = [self._trained(candidate, 0) for candidate in candidates]
-        if len(finished := list(filter(None, records))) < len(records):
+        runs = [self._run(candidate, 0) for candidate in candidates]
+        if len(finished := list(filter(None, map(self._trained, runs)))) < len(runs):
             return None
-        scores = [self._score(*pair) for pair in zip(candidates, finished, strict=True)]
+        scores = [self._score(*pair) for pair in zip(runs, finished, strict=True)]
         return None if None in scores else max(zip(candidates, scores, strict=True), key=lambda pair: pair[1] or ())[0]
 
     def seeds(self, candidate: Options) -> list[Record]:
         """Each seed's record of training, with the `attacks` at each radius. One that diverged has none."""
         records = []
         for seed in range(self.study.seeds):
-            if record := self._trained(candidate, seed):
+            if record := self._trained(run := self._run(candidate, seed)):
                 radii = () if self.study.choose == "speed" or record["diverged"] else self.study.radii
-                found = [self._attacked(candidate, seed, radius) for radius in radii]
+                found = [self._attacked(run, radius) for radius in radii]
                 records += [record | {"attacks": found}] if all(found) else []
         return records
 
     def attack_names(self) -> list[str]:
         return [name for name in ATTACKS if not (self.study.gradients_only and name in ("Square", "AutoAttack"))]
 
-    def config(self, candidate: Options, seed: int) -> training.Config:
-        return training.Config(data=self.source, attack_examples=0, **self._options(candidate, seed))
-
     def epoch_seconds(self, candidates: dict[str, Options]) -> dict[str, float] | None:
         """Each arm's time for an epoch's steps alone, taken in turns."""
+        runs = {arm: self._run(candidate, 0) for arm, candidate in candidates.items()}
 
         def measure() -> Record:
-            configs = {arm: self.config(candidate, 0) for arm, candidate in candidates.items()}
+            configs = {arm: self.runs.config(run) for arm, run in runs.items()}
             return {"format_version": FORMAT_VERSION, "seconds": epoch_seconds(configs)}
 
-        name = f"{self.study.dataset}-times-{digest([self._name(candidate, 0) for candidate in candidates.values()])}"
-        timed = recorded(self.out, name, measure, work=self.work)
+        name = f"{self.study.dataset}-times-{digest(list(map(self.runs.name, runs.values())))}"
+        timed = recorded(self.runs.out, name, measure, work=self.runs.work)
         return timed["seconds"] if timed else None
 
     def radii(self, radius: Radius) -> tuple[float, float]:
@@ -85,7 +78,7 @@ class Runner:
         pixels = radius.value * self._deviation if radius.standardised else radius.value
         return pixels, pixels / self._deviation
 
-    def _score(self, candidate: Options, record: Record) -> tuple[float, ...] | None:
+    def _score(self, run: Options, record: Record) -> tuple[float, ...] | None:
         if record["diverged"]:
             return (-np.inf,)
         if self.study.choose == "speed":
@@ -95,80 +88,67 @@ class Runner:
         eps = self.radii(self.study.radii[0])[0]
 
         def measure() -> Record:
-            examples = load_splits(self.source, 0).validation.take(slice(1024))
-            result = training.evaluate(_KEY, *self._model(candidate, 0), *_batch(examples), **_threat(eps, [_PGD]))
-            return {"format_version": FORMAT_VERSION, "accuracy": result.accuracy}
+            examples = self.runs.splits(run).validation.take(slice(1024))
+            result = training.evaluate(_KEY, *self._model(run), *_batch(examples), **_threat(eps, [_PGD]))
+            return {"accuracy": result.accuracy}
 
-        attacked = recorded(self.out, f"{self._name(candidate, 0)}-validation-{eps:.4g}", measure, work=self.work)
+        attacked = self.runs.recorded(run, f"validation-{eps:.4g}", measure)
         return (attacked["accuracy"], record["validation_accuracy"]) if attacked else None
 
-    def _trained(self, candidate: Options, seed: int) -> Record | None:
+    def _trained(self, run: Options) -> Record | None:
         def measure() -> Record:
-            record = {"format_version": FORMAT_VERSION, "options": self._options(candidate, seed), "diverged": False}
+            record = {"options": run, "diverged": False}
             try:
-                run, report = self._run(candidate, seed)
+                report, epochs = self.runs.report(run), self.runs.epochs(run)
             except (FloatingPointError, RuntimeError, ValueError) as error:
                 if not isinstance(error, FloatingPointError) and not out_of_steps(error):
                     raise
                 return record | {"diverged": True}
-            epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
             record |= {name: report[name] for name in ("clean_accuracy", "validation_accuracy", "environment")}
             return record | {
                 "validation_loss": epochs[-1]["validation_loss"],
                 "parameters": report["compression"]["parameters"],
-                "adversary_parameters": _adversary_size(self.config(candidate, seed)),
+                "adversary_parameters": _adversary_size(self.runs.config(run)),
                 "losses": [round(epoch["loss"], 4) for epoch in epochs],
                 "seconds": [epoch["seconds"] for epoch in epochs],
             }
 
-        return recorded(self.out, self._name(candidate, seed), measure, work=self.work)
+        return self.runs.recorded(run, None, measure)
 
-    def _attacked(self, candidate: Options, seed: int, radius: Radius) -> Record | None:
+    def _attacked(self, run: Options, radius: Radius) -> Record | None:
         eps, count = self.radii(radius)[0], self.study.examples
 
         def measure() -> Record:
-            test = load_splits(self.source, seed).test
-            x, y = _batch(test.take(np.random.default_rng(0).permutation(len(test))[:count]))
+            x, y = _batch(self.runs.sample(run, "test", count))
             results = {
-                name: training.evaluate(_KEY, *self._model(candidate, seed, steps), x, y, **_threat(eps, ensemble))
+                name: training.evaluate(_KEY, *self._model(run, steps), x, y, **_threat(eps, ensemble))
                 for name, (ensemble, steps) in ATTACKS.items()
                 if name in self.attack_names()
             }
             clean, attacked = (jnp.asarray(images[:256]) for images in (x, results["PGD-20"].adversarial))
-            similarity = attacks.feature_similarity(*self._model(candidate, seed), clean, attacked)
+            similarity = attacks.feature_similarity(*self._model(run), clean, attacked)
             return {
-                "format_version": FORMAT_VERSION,
                 "accuracy": {name: result.accuracy for name, result in results.items()},
                 "worst_case": float(np.all([result.robust for result in results.values()], axis=0).mean()),
                 "warnings": sorted({finding.name for result in results.values() for finding in result.warnings}),
                 "similarity": [float(similarity.attacked), float(similarity.unrelated)],
             }
 
-        record = f"{self._name(candidate, seed)}-test-{eps:.4g}-{count}" + "-gradients" * self.study.gradients_only
-        return recorded(self.out, record, measure, work=self.work)
+        return self.runs.recorded(run, f"test-{eps:.4g}-{count}" + "-gradients" * self.study.gradients_only, measure)
 
-    def _model(self, candidate: Options, seed: int, rk4_steps: int | None = None) -> tuple[Any, Any]:
+    def _model(self, run: Options, rk4_steps: int | None = None) -> tuple[Any, Any]:
         """The arms of one seed differ only in their parameters, so they share a function and its compiled attacks."""
-        model = training.load(self._run(candidate, seed)[0], rk4_steps=rk4_steps)
-        return self._functions.setdefault((seed, rk4_steps), model.apply_fn), model.params
+        self.runs.report(run)
+        model = training.load(self.runs.folder(run), rk4_steps=rk4_steps)
+        return self._functions.setdefault((run["seed"], rk4_steps), model.apply_fn), model.params
 
-    def _run(self, candidate: Options, seed: int) -> tuple[Path, Record]:
-        run = self.out / "runs" / self._name(candidate, seed)
-        if not run.exists():
-            print(f"{candidate}, seed {seed}: {run}", flush=True)
-        return run, training.train(self.config(candidate, seed), run, progress=False)
-
-    def _options(self, candidate: Options, seed: int) -> Options:
+    def _run(self, candidate: Options, seed: int) -> Options:
         radius = {"eps": self.radii(self.study.radii[0])[0]} if "adversarial" in self.study.options else {}
         return self.study.options | radius | candidate | {"seed": seed}
 
-    def _name(self, candidate: Options, seed: int) -> str:
-        settings = sorted(self._options(candidate, seed).items())
-        return f"{self.study.dataset}-{candidate['optimizer']}-{digest([data_fingerprint(self.source), settings])}"
-
     @functools.cached_property
     def _deviation(self) -> float:
-        return float(channel_statistics(load_splits(self.source, 0).train)[1].mean())
+        return float(channel_statistics(self.runs.splits({"seed": 0}).train)[1].mean())
 
 
 def epochs_to(loss: float, record: Record) -> int | None:

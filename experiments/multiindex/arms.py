@@ -14,8 +14,9 @@ import optax
 from matplotlib.figure import Figure
 
 from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Table, Workspace, held_out, mean_and_spread, over_seeds
+from experiments.multiindex.study import Records, Study, Workspace, held_out, mean_and_spread, over_seeds
 from experiments.records import Record
+from experiments.tables import Table
 from robustlr import multiindex
 
 ARMS = "full", "known-frozen", "known-tuned", "unknown-frozen", "unknown-tuned"

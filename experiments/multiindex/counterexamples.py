@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from scipy import optimize
 
 from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Table, Workspace
+from experiments.multiindex.study import Records, Study, Workspace
 from experiments.records import Record
+from experiments.tables import Table
 from robustlr import multiindex
 
 

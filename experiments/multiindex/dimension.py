@@ -13,9 +13,9 @@ import optax
 from matplotlib.figure import Figure
 
 from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Table, Workspace, held_out, over_seeds
+from experiments.multiindex.study import Records, Study, Workspace, held_out, over_seeds
 from experiments.records import Record
-from experiments.tables import median_and_range
+from experiments.tables import Table, median_and_range
 from robustlr import multiindex
 
 METHODS = "phase-2", "full"

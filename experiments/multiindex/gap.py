@@ -11,9 +11,9 @@ import optax
 from matplotlib.figure import Figure
 
 from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Table, Workspace, held_out, mean_and_spread, over_seeds
+from experiments.multiindex.study import Records, Study, Workspace, held_out, mean_and_spread, over_seeds
 from experiments.records import Record
-from experiments.tables import percentages
+from experiments.tables import Table, percentages
 from robustlr import multiindex
 
 LEARNERS: dict[str, Callable[..., jax.Array]] = {

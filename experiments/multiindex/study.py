@@ -12,11 +12,11 @@ import jax
 from matplotlib.figure import Figure
 
 from experiments.records import Record
+from experiments.tables import Table
 from robustlr import data, multiindex
 from robustlr.data._dataset import fingerprint
 
 Records = dict[tuple[Any, ...], Record]
-Table = tuple[list[str], list[list[str]]]
 
 
 @dataclasses.dataclass(frozen=True)

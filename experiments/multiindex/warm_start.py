@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Table, Workspace
+from experiments.multiindex.study import Records, Study, Workspace
 from experiments.records import Record, digest
-from experiments.tables import percentages
+from experiments.tables import Table, percentages
 from robustlr import training
 
 # The options of each arm but the cold one, beside its warm start.
