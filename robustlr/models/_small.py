@@ -29,6 +29,8 @@ class MLP(nnx.Module):
 class CNN(nnx.Module):
     """Seven 3 x 3 convolutions with BatchNorm, three poolings and a global average: 1.2 million parameters."""
 
+    activation = staticmethod(nnx.relu)
+
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, width: float, rngs: nnx.Rngs) -> None:
         widths = (input_shape[-1], *scaled((32, 64, 64, 128, 128, 256, 256), width))
         self.normalize = Normalize(input_shape[-1])
@@ -40,8 +42,14 @@ class CNN(nnx.Module):
         x = self.normalize(x)
         for index, (layer, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             x = layer(x)
-            x = nnx.relu(norm(max_pool(x) if index in (0, 2, 4) else x))
+            x = self.activation(norm(max_pool(x) if index in (0, 2, 4) else x))
         return self.head(x.mean(axis=(1, 2)))
+
+
+class SmoothCNN(CNN):
+    """With SiLU, as smooth activations suit adversarial training (Xie et al., 2020)."""
+
+    activation = staticmethod(nnx.silu)
 
 
 class ConvNet(nnx.Module):

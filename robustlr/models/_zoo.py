@@ -16,7 +16,7 @@ from robustlr.models._ode import ODECNN, ODEMLP
 from robustlr.models._preactivation import preact_resnet18, wide_resnet
 from robustlr.models._pretrained import find_checkpoint, load_weights
 from robustlr.models._resnet import ResNet
-from robustlr.models._small import CNN, MLP, ConvNet
+from robustlr.models._small import CNN, MLP, ConvNet, SmoothCNN
 from robustlr.models._vgg import VGG
 from robustlr.models._vit import ViT, sizes_of
 
@@ -30,6 +30,7 @@ class _Entry(NamedTuple):
 ZOO = {
     "mlp": _Entry(MLP, None),
     "cnn": _Entry(CNN, 8, takes_width=True),
+    "smooth-cnn": _Entry(SmoothCNN, 8, takes_width=True),
     "vgg11": _Entry(functools.partial(VGG, depth=11, large_head=False), 32),
     "vgg16": _Entry(functools.partial(VGG, depth=16, large_head=False), 32),
     "vgg11-large": _Entry(functools.partial(VGG, depth=11, large_head=True), 32),
@@ -57,15 +58,15 @@ def create(
 
     Args:
         key: A random key.
-        name: `mlp`, `cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`, `resnet50`,
-            `preact-resnet18`, `ode-mlp`, `ode-cnn`, a WideResNet by its depth and widening factor, such as
+        name: `mlp`, `cnn`, `smooth-cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`,
+            `resnet50`, `preact-resnet18`, `ode-mlp`, `ode-cnn`, a WideResNet by its depth and widening factor, such as
             `wrn-28-10`, or a ViT by its size and patch, such as `vit-b16`. For pretrained weights, the Hugging Face id
             or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers; its
             classifier is new unless `num_classes` is the checkpoint's own.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
-        width: A multiplier on every layer's channels, for `cnn`, `convnet`, `preact-resnet18`, ODEs and WideResNets.
+        width: A multiplier on every layer's channels, for the CNNs, `preact-resnet18`, ODEs and WideResNets.
     """
     check_integer("num_classes", num_classes, low=2)
     check_width(name, width)

@@ -29,6 +29,7 @@ _ORDERS: dict[type, dict[str, int]] = {
     optax.ScaleByRmsState: {"nu": 2},
     optax.ScaleByRssState: {"sum_of_squares": 2},
     optax.TraceState: {"trace": 1},
+    optax.contrib.MuonState: {"mu": 1},
     GDAState: {"adversary": 1},
     KroneckerState: {"layers": 0},
 }

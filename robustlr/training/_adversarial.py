@@ -4,10 +4,13 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from robustlr import objectives, regularizers
+from robustlr.attacks._losses import LOSSES
 from robustlr.attacks._threat import Bounds, oversized_radius
 from robustlr.data._dataset import Dataset
 from robustlr.objectives._method import Method
@@ -66,9 +69,14 @@ def make_objective(config: Any, steps: int, bounds: Bounds, loss: Any = None) ->
         eps=optax.linear_schedule(eps / rising, eps, rising - 1) if rising > 1 else eps,
         norm=config.norm,
         bounds=bounds,
-        loss=loss,
+        loss=functools.partial(bounded_loss, exponent=config.loss_exponent) if config.loss_exponent else loss,
         **(_penalty(config, steps, bounds) if config.penalty else {}),
     )
+
+
+def bounded_loss(logits: jax.Array, y: jax.Array, *, exponent: float) -> jax.Array:
+    """The generalised cross-entropy (Zhang and Sabuncu, 2018). Its gradient is the plain one's, times p^exponent."""
+    return -jnp.expm1(-exponent * LOSSES["cross-entropy"](logits, y)) / exponent
 
 
 def _method(config: Any, steps: int) -> Method:

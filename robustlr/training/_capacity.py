@@ -1,4 +1,4 @@
-"""Decides, between epochs, whether new capacities are worth compiling the step again."""
+"""Decides, between epochs and when the ranks settle, whether new capacities are worth compiling the step again."""
 
 import dataclasses
 

@@ -10,6 +10,7 @@ from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
 from robustlr.ode._solve import SOLVERS, is_fixed
 from robustlr.optim._moments import RULES
 from robustlr.training import _adversarial, _methods, _second_order
+from robustlr.training._optimizers import FIRST_ORDER
 from robustlr.training._options import (
     EARLIER_RUNS,
     PRIVATE_ONLY,
@@ -27,6 +28,7 @@ _ADVERSARIAL_ONLY = (
     "adversarial_weight",
     "adversarial_mode",
     "eps_warmup",
+    "loss_exponent",
     "penalty",
     "monitor_examples",
     "keep",
@@ -106,6 +108,9 @@ class Config(PrivacyOptions):
         choices=("training", "inference"),
     )
     eps_warmup: float | None = option(float, "the first share of steps, with a rising radius (default: 0.25)", below=1)
+    loss_exponent: float | None = option(
+        float, "q, for the loss (1 - p^q) / q, which gives up on lost examples (default: 0, the cross-entropy)"
+    )
     penalty: str | None = option(
         str,
         "a penalty against catastrophic overfitting; with -a, its weight adapts",
@@ -128,15 +133,15 @@ class Config(PrivacyOptions):
     batch_size: int | None = option(
         int, "examples per step, over all devices (default: 32; 64 from 10,000 examples; more with --epsilon)"
     )
-    optimizer: str = option(
+    optimizer: str | None = option(
         str,
-        "sgd has momentum 0.9; the rest are second-order or min-max",
-        "adamw",
-        choices=("adamw", "sgd", *_second_order.DEFAULTS),
+        "muon and sgd have momentum 0.9; the rest are second-order or min-max (default: adamw)",
+        choices=(*FIRST_ORDER, *_second_order.DEFAULTS),
     )
     learning_rate: float | None = option(
         float,
-        "the peak rate (default: 0.003, or 0.001 for long fine-tuning; sgd: 0.05; gda: 0.1; the others: 0.03)",
+        "the peak rate (default: 0.003, or 0.001 for long fine-tuning; muon: ten times that; sgd: 0.05; gda: 0.1; "
+        "the others: 0.03)",
         positive=True,
     )
     schedule: str = option(
@@ -174,6 +179,7 @@ class Config(PrivacyOptions):
 
     def __post_init__(self) -> None:
         check_fields(self)
+        object.__setattr__(self, "optimizer", self._chosen("optimizer") or "adamw")
         if self.tolerance is not None and self.compression is not None:
             raise ValueError("Give --tolerance or --compression, not both: each decides the ranks.")
         _methods.check_options(self)
@@ -225,6 +231,8 @@ class Config(PrivacyOptions):
         for name, methods in (("adversarial_steps", _adversarial.STEPS), ("adversarial_weight", _adversarial.WEIGHTS)):
             if getattr(self, name) is not None and objective not in methods:
                 raise ValueError(f"{flag(name)} is for {', '.join(methods)}; got --adversarial {objective}.")
+        if self.loss_exponent and (self.teacher or objective == "advmixup"):
+            raise ValueError("--loss-exponent is for plain labels, and --teacher and advmixup make soft ones.")
         if self.penalty_share is not None and self.penalty_weight is not None:
             raise ValueError("Give --penalty-share or --penalty-weight, not both: each decides the penalty's weight.")
         if self.adversarial == "half-batch" and self.norm != "linf":

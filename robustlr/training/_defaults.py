@@ -12,12 +12,13 @@ PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
+_TUNED_RATES = {"adamw": {"learning_rate": 0.01}, "muon": {"learning_rate": 0.06, "weight_decay": 0.03}}
 
 
-def default_model(dataset: Dataset) -> str:
+def default_model(dataset: Dataset, preset: str | None = None) -> str:
     if (dataset.preprocessing or {}).get("source") == "folder" and _side(dataset) >= 64:
         return PHOTO_MODEL
-    return "cnn" if _side(dataset) >= 16 else "mlp"
+    return "mlp" if _side(dataset) < 16 else "smooth-cnn" if preset == "robust" else "cnn"
 
 
 def with_defaults(
@@ -31,9 +32,10 @@ def with_defaults(
     fine_tuning = config.start != "scratch" if config.start else pretrained
     long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
     # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
+    rates = (1e-3, 3e-3) if config.optimizer != "muon" else (1e-2, 3e-2)
     defaults: dict[str, Any] = {
         "batch_size": batch_size,
-        "learning_rate": 0.05 if sgd else 1e-3 if fine_tuning and long else 3e-3,
+        "learning_rate": 0.05 if sgd else rates[0] if fine_tuning and long else rates[1],
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
         "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
@@ -82,9 +84,9 @@ def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, A
     elif config.preset == "robust":
         colour = _is_colour(dataset)
         options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(dataset, config.norm)[2]
-        if colour and config.model == "cnn" and len(dataset.train) >= _LARGE_SET:  # Where it was tuned.
-            options |= {"batch_size": 128, "augment": "flip"}
-            options |= {"learning_rate": 0.01} if config.optimizer == "adamw" else {}
+        if colour and config.model in ("cnn", "smooth-cnn") and len(dataset.train) >= _LARGE_SET:  # As it was tuned.
+            options |= {"batch_size": 128, "augment": "flip"} | _TUNED_RATES.get(str(config.optimizer), {})
+            options |= {} if config.teacher or config.adversarial == "advmixup" else {"loss_exponent": 0.6}
     return options
 
 

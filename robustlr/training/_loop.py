@@ -52,8 +52,8 @@ def fit(
 
     with progress.bar(first, plan.steps) as bar, _hosts.noticing_termination() as asked:
         for index, examples in batches(plan, first):
-            epoch, batch = divmod(index, per_epoch)
-            if refits := batch == 0 and epoch and plan.cycles:
+            batch = index % per_epoch
+            if refits := plan.cycles and index and (batch == 0 or index == plan.adaptive_steps):
                 state = devices.replicate(refit_capacities(plan, state, index))
 
             due = config.refresh_every and (refits or index % config.refresh_every == 0)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import optax
 from robustlr import optim, regularizers
 from robustlr._linalg import orthonormalize, precise, project
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.training._optimizers import inner_optimizer
+from robustlr.training._optimizers import FIRST_ORDER, inner_optimizer
 from robustlr.training._options import refuse
 from robustlr.weights._lowrank import Factors, factors_in
 from robustlr.weights._structured import is_structured
@@ -51,8 +51,8 @@ def check_options(config: Any) -> None:
     refuse(config, unused_options(config.method), f"has no meaning with --method {config.method}. Leave one out.")
     if config.method in ("condlr", *_RETRACTIONS) and config.optimizer != "sgd":
         raise ValueError(f"--method {config.method} is a form of momentum SGD. Give --optimizer sgd.")
-    if config.method not in (*ADAPTIVE, "dense") and config.optimizer not in ("adamw", "sgd"):
-        raise ValueError(f"--method {config.method} takes --optimizer adamw or sgd, got {config.optimizer}.")
+    if config.method not in (*ADAPTIVE, "dense") and config.optimizer not in FIRST_ORDER:
+        raise ValueError(f"--method {config.method} takes --optimizer adamw, muon or sgd, got {config.optimizer}.")
 
 
 def check_kernels(method: str, kernels: Iterable[Usage]) -> None:
@@ -61,19 +61,19 @@ def check_kernels(method: str, kernels: Iterable[Usage]) -> None:
 
 
 def baseline_optimizer(
-    config: Any, steps: int, kernels: Collection[str], inner_kernels: Collection[str]
+    config: Any, steps: int, kernels: Sequence[str], hidden: Collection[str]
 ) -> optax.GradientTransformation:
-    """That of any method but the adaptive ones. `inner_kernels` are the paths of `kernels` but the first and last."""
+    """That of any method but the adaptive ones. `hidden` is as in `inner_optimizer`."""
     if config.method == "condlr":
         return inner_optimizer(config, steps, functools.partial(optim.condlr, band=config.band))
     if config.method in _RETRACTIONS:
 
         def mask(params: PyTree) -> PyTree:
-            return replace_leaves(params, {path: path in inner_kernels for path in named_leaves(params)})
+            return replace_leaves(params, {path: path in kernels[1:-1] for path in named_leaves(params)})
 
         rule = functools.partial(optim.stiefel, retraction=_RETRACTIONS[config.method], mask=mask)
         return inner_optimizer(config, steps, rule)
-    inner = inner_optimizer(config, steps)
+    inner = inner_optimizer(config, steps, hidden=hidden)
     if config.method == "svd-prune":
         return _penalized(inner, functools.partial(regularizers.svd_prune, sparsity=config.sparsity), factors_in)
     if config.method == "simultaneous" and config.beta:

@@ -1,26 +1,36 @@
 """The optimizer that the options name, before any low-rank wrapping."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import optax
 
-from robustlr._tree import PyTree
+from robustlr._tree import PyTree, path_name
 from robustlr.training import _second_order
 
+FIRST_ORDER = "adamw", "muon", "sgd"
+
 _MOMENTUM, _MOMENTUM_AT_PEAK = 0.9, 0.8
+_ADAM_BESIDE_MUON = 1 / 3  # Its share of the rate.
 
 
 def inner_optimizer(
-    config: Any, steps: int, sgd: Callable[[optax.Schedule], optax.GradientTransformation] | None = None
+    config: Any,
+    steps: int,
+    sgd: Callable[[optax.Schedule], optax.GradientTransformation] | None = None,
+    *,
+    hidden: Collection[str] = (),
 ) -> optax.GradientTransformation:
-    """`sgd` makes a transform to take the place of Optax's."""
+    """`sgd` makes a transform to take the place of Optax's. `hidden` are the paths of the kernels for Muon."""
     rate = learning_rate(config, steps)
     if config.optimizer in _second_order.DEFAULTS:
         rule = _second_order.make_optimizer(config, rate)
     elif config.optimizer == "adamw":
         rule = optax.adamw(rate, weight_decay=config.weight_decay, mask=_is_kernel)
+    elif config.optimizer == "muon":
+        rule = _muon(config, rate, hidden)
     else:
         descent = sgd(rate) if sgd else _sgd(config, rate)
         rule = optax.chain(optax.add_decayed_weights(config.weight_decay, _is_kernel), descent)
@@ -36,6 +46,24 @@ def learning_rate(config: Any, steps: int) -> optax.Schedule:
     else:
         rest = optax.cosine_decay_schedule(peak, steps - warmup, alpha=float(config.schedule == "constant"))
     return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), rest], [warmup])
+
+
+def _muon(config: Any, rate: optax.Schedule, hidden: Collection[str]) -> optax.GradientTransformation:
+    """A kernel, or each of its factors, is a matrix from its last axis to the rest. All else gets AdamW."""
+
+    def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
+        name = path_name(path)
+        if leaf.ndim < 2 or not (name in hidden or name.rpartition("/")[0] in hidden):
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), -1)
+
+    return optax.contrib.muon(
+        rate,
+        beta=_MOMENTUM,
+        weight_decay=config.weight_decay,
+        adam_learning_rate=lambda count: _ADAM_BESIDE_MUON * rate(count),
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, axes),
+    )
 
 
 def _sgd(config: Any, rate: optax.Schedule) -> optax.GradientTransformation:

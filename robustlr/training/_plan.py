@@ -34,6 +34,7 @@ from robustlr.training._step import Forward, Tally, TrainState, make_step
 from robustlr.weights._factored import factored
 from robustlr.weights._factorize import factorize, initialize
 from robustlr.weights._layers import Layer, describe, plan
+from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, default_min_rank, factors_in
 from robustlr.weights._structured import unstack
 from robustlr.weights._survey import Usage, kernels, survey
@@ -168,12 +169,12 @@ class Plan:
 
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
-        config, layers = self.config, self.layers()
+        config, layers, hidden = self.config, self.layers(), self._hidden_kernels()
         if _methods.has_factors(config.method) and not self.low_rank:
-            return inner_optimizer(config, self.steps)
+            return inner_optimizer(config, self.steps, hidden=hidden)
         if not self.cycles:
             plain = [path for path, usage in kernels(self.usages).items() if not usage.obstacle]
-            return _methods.baseline_optimizer(config, self.steps, plain, plain[1:-1])
+            return _methods.baseline_optimizer(config, self.steps, plain, hidden)
         compression = None
         if config.compression is not None:
             first = min(1 - self.parameters(layers) / self.dense_parameters, config.compression)
@@ -183,7 +184,7 @@ class Plan:
         whole = {usage.path for usage in self.usages} - self.frozen
         ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path in whole]
         return optim.dlrt(
-            inner_optimizer(config, self.steps),
+            inner_optimizer(config, self.steps, hidden=hidden),
             beta=config.beta,
             tolerance=config.tolerance,
             compression=compression,
@@ -216,6 +217,12 @@ class Plan:
 
     def empty_tally(self) -> Tally:
         return Tally.empty(penalty=self.config.penalty is not None)
+
+    def _hidden_kernels(self) -> set[str]:
+        """The factorised ones, and all but the last of those that are plain arrays with their outputs last."""
+        usages = list(kernels(self.usages).values())[:-1]
+        plain = (u for u in usages if not (u.obstacle or u.stack) and u.layout == Layout.standard(u.shape))
+        return {usage.path for usage in plain} | self.adaptive.keys()
 
     def _state_of(self, params: PyTree, model_state: PyTree) -> TrainState:
         objective, batch = self.objective(), jnp.zeros((self.config.batch_size, *self.dataset.input_shape), "float32")
@@ -259,7 +266,7 @@ def make_plan(config: Config) -> Plan:
     dataset = load_data(config.data, dataclasses.asdict(config))
     if not (name := config.model):
         try:
-            checkpoint = _checkpoint(name := default_model(dataset))
+            checkpoint = _checkpoint(name := default_model(dataset, config.preset))
         except ValueError as error:
             raise ValueError(f"{error} It is the default for photos; --model cnn needs no download.") from None
     if checkpoint and dataset.bounds is None:

@@ -18,6 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "beta": 0.003,
         "settle": 0.9,
         "adversarial": "n-fgsm",
+        "optimizer": "muon",
     },
     # The settings of RobustDLRT's code, where they differ from ours.
     "paper": {

@@ -66,7 +66,13 @@ def test_the_paper_s_vgg16_at_rank_150_has_the_derived_size():
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("mlp", (7,)), ("cnn", (9, 13, 1)), ("vgg11", (32, 45, 3)), ("vgg16", (32, 32, 3)), ("resnet50", (9, 9, 4))],
+    [
+        ("mlp", (7,)),
+        ("smooth-cnn", (9, 13, 1)),
+        ("vgg11", (32, 45, 3)),
+        ("vgg16", (32, 32, 3)),
+        ("resnet50", (9, 9, 4)),
+    ],
 )
 def test_every_model_runs_on_factors_at_odd_sizes(name, shape):
     apply_fn, params, rest, x = outline(name, shape, 5)

@@ -218,6 +218,7 @@ def test_a_compression_is_met_to_within_one_rank(rate, scheduled):
         optax.inject_hyperparams(optax.sgd)(0.1, momentum=0.9),
         optax.partition({0: optax.lion(0.003), 1: optax.rmsprop(0.003)}, lambda p: {k: int(k == "late") for k in p}),
         optax.adagrad(0.1),
+        optax.contrib.muon(0.03),
     ],
 )
 def test_listed_optimizers_train(inner):

@@ -12,6 +12,7 @@ from robustlr import data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.objectives._objective import METHODS
 from robustlr.training import Config, _feed, _loop, _monitor
+from robustlr.training._adversarial import bounded_loss
 from robustlr.training._folder import RunFolder
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._plan import make_plan
@@ -137,6 +138,14 @@ def test_a_constant_model_is_never_the_best_and_nor_is_one_that_is_too_large():
 def test_the_preset_has_the_paper_s_weights(penalty, levels, weight):
     config = plan(preset="elle-paper", penalty=penalty, eps=levels / 255, method="dense").config
     assert (config.penalty_weight, config.penalty_share, config.eps_warmup) == (weight, None, 0)
+
+
+@pytest.mark.parametrize("exponent", [1e-6, 0.6, 1.0])
+def test_the_bounded_loss_weights_the_cross_entropy_s_gradient_by_a_power_of_the_probability(exponent):
+    logits, y = 3 * np.random.default_rng(0).standard_normal((16, 5), np.float32), np.arange(16) % 5
+    p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    gradient = jax.grad(lambda logits: bounded_loss(logits, y, exponent=exponent).sum())(logits)
+    assert_close(gradient, p[range(16), y, None] ** exponent * (p - np.eye(5)[y]))
 
 
 def test_the_paper_s_schedules():

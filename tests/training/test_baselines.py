@@ -34,7 +34,7 @@ def test_a_baseline_learns_within_its_constraints(tmp_path, options, spread):
     ("options", "message"),
     [
         ({"method": "condlr"}, "Give --optimizer sgd"),
-        ({"method": "simultaneous", "optimizer": "snopt"}, "takes --optimizer adamw or sgd"),
+        ({"method": "simultaneous", "optimizer": "snopt"}, "takes --optimizer adamw, muon or sgd"),
         ({"method": "simultaneous", "tolerance": 0.1}, "--tolerance has no meaning"),
         ({"band": 0.1}, "--band has no meaning with --method robust-dlrt"),
     ],

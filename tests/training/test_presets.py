@@ -1,11 +1,12 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 
 from robustlr import data, training
 from robustlr.cli import main
-from robustlr.training._defaults import with_defaults
+from robustlr.training._defaults import default_model, with_defaults
 from robustlr.training._plan import make_plan
 from tests.pictures import blank_dataset
 
@@ -26,8 +27,12 @@ def test_the_radius_follows_the_data_and_the_norm():
 def test_the_tuned_rate_is_only_for_the_model_and_optimizer_that_it_was_tuned_with():
     large = blank_dataset(classes=2)
     large = dataclasses.replace(large, train=large.train.take(np.zeros(10_000, int)))
-    cases = {"model": "cnn"}, {"model": "vgg11"}, {"model": "cnn", "optimizer": "sgd"}
-    assert [chosen(large, preset="robust", **case).learning_rate for case in cases] == [0.01, 0.001, 0.05]
+    tuned = {"model": default_model(large, "robust")}
+    cases = tuned, {"model": "vgg11"}, *(tuned | {"optimizer": name} for name in ("adamw", "sgd"))
+    configs = [chosen(large, preset="robust", **case) for case in (*cases, tuned | {"teacher": "run"})]
+    assert [config.learning_rate for config in configs] == [0.06, 0.01, 0.01, 0.05, 0.06]
+    assert [config.loss_exponent for config in configs] == [0.6, None, 0.6, 0.6, None]
+    assert (configs[0].optimizer, training.Config().optimizer) == ("muon", "adamw")
 
 
 def test_explicit_options_win():
@@ -56,6 +61,7 @@ def test_any_other_way_to_set_the_size_replaces_the_preset_s(given, size):
     [
         ("--epsilon 6", "--preset robust trains adversarially"),
         ("--eps 0.1 0.2", "--preset robust needs one radius"),
+        ("--loss-exponent 0.5 --adversarial advmixup", "--loss-exponent is for plain labels"),
         ("--adversarial-steps 3", "got --adversarial n-fgsm"),
     ],
 )
@@ -63,6 +69,14 @@ def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, mess
     monkeypatch.setattr("robustlr.cli._main.retain_freed_memory", lambda: None)
     assert main(["train", "--preset", "robust", *options.split(), "--out", str(tmp_path / "run")]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_the_robust_preset_learns_and_shrinks_its_capacities_as_soon_as_the_ranks_settle(tmp_path):
+    config = training.Config(model=MODEL, preset="robust", compression=0.25, loss_exponent=0.6, epochs=2)
+    config = dataclasses.replace(config, attack_examples=0, monitor_examples=0)
+    assert training.train(config, tmp_path, progress=False)["clean_accuracy"] > 0.7
+    first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert first["capacities"] == first["ranks"]
 
 
 def test_a_preset_s_run_reaches_its_size_and_resumes_and_a_warm_start_keeps_that_size(tmp_path):
