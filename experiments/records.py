@@ -1,6 +1,7 @@
 """Small files of figures, by which a script resumes and its processes divide the work."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -9,14 +10,24 @@ from typing import Any
 
 import filelock
 
+from robustlr import data
+from robustlr.data._dataset import fingerprint
 from robustlr.training import _hosts
 from robustlr.training._folder import write_whole
 
 Record = dict[str, Any]
 
+FORMAT_VERSION = 1
+
 
 def digest(settings: Any) -> str:
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
+
+
+@functools.cache
+def whole_fingerprint(source: str) -> str:
+    """That of a data set before any validation split."""
+    return fingerprint(data.load(source, validation=0))
 
 
 def recorded(out: Path, name: str, measure: Callable[[], Record], *, work: bool) -> Record | None:

@@ -11,16 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.records import Record, digest, recorded
+from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from robustlr import attacks, data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.training._hosts import on_first
 from robustlr.training._options import EARLIER_RUNS
-from robustlr.training._presets import PRESETS
+from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 
 Options = dict[str, Any]  # For a config, but a warm start or a teacher is given by its own options.
-
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +87,8 @@ class Runs:
     def name(self, run: Options) -> str:
         named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
         spelt_out = PRESETS.get(run.get("preset", ""), {}) | named
-        settings = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
+        settings: list[Any] = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
+        settings += [TUNED, TUNED_RATES] if run.get("preset") == "robust" else []
         return f"{self.dataset}-{run[self.named_after]}-{digest(settings)}"
 
 

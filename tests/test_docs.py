@@ -62,3 +62,6 @@ def test_links_resolve():
     for name, text in PAGES.items():
         folder = ROOT if name == "README.md" else ROOT / "docs"
         assert [t for t in re.findall(r"\]\((?!https?:|#)([^)#]+)", text) if not (folder / t).exists()] == []
+        for page, anchor in re.findall(r"\]\((?:docs/)?([\w-]+\.md)?#([^)]+)\)", text):
+            headings = re.findall(r"^#+ (.*)", PAGES[page or name], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (name, page)

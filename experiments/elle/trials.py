@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import json
 
-from experiments.records import Record, claimed, digest, read_record
-from experiments.runs import FORMAT_VERSION, Options, Runs
-from robustlr import attacks, data, training
-from robustlr.data._dataset import fingerprint
+from experiments.records import FORMAT_VERSION, Record, claimed, digest, read_record, whole_fingerprint
+from experiments.runs import Options, Runs
+from robustlr import attacks, training
 from robustlr.training._defaults import with_defaults
 from robustlr.training._folder import write_whole
 
@@ -40,7 +39,7 @@ class Trials(Runs):
     def carry_out(self, trial: Trial) -> Record | None:
         """None if the trial is unfinished, and either `work` is off or another process has it in hand."""
         path = self.out / "records" / f"{(name := self.name(trial.options))}.json"
-        if (record := read_record(path)) and record["data_sha256"] != _fingerprint(self.source):
+        if (record := read_record(path)) and record["data_sha256"] != whole_fingerprint(self.source):
             raise ValueError(f"{path} was measured on other data than {self.source}; choose another --out")
         if self.work and not _is_finished(trial, record):
             with claimed(self.out, name) as ours:
@@ -60,11 +59,12 @@ class Trials(Runs):
         return given | {"data": self.dataset}
 
     def _trained(self, run: Options) -> Record:
-        report, checkups = self.report(run), [epoch["checkup"] for epoch in self.epochs(run)]
+        report = training.train(self.config(run), self.folder(run))  # It refuses a folder that had other data.
+        checkups = [epoch["checkup"] for epoch in self.epochs(run)]
         return {
             "format_version": FORMAT_VERSION,
             "config": self._settings(run),
-            "data_sha256": _fingerprint(self.source),
+            "data_sha256": whole_fingerprint(self.source),
             **{name: report[name] for name in ("compression", "monitor", "training_seconds", "environment")},
             "curves": {name: [checkup[name] for checkup in checkups] for name in checkups[0] if name != "examples"},
             "test": {},
@@ -90,8 +90,3 @@ def attack_name(attack: tuple[str, int]) -> str:
 def _is_finished(trial: Trial, record: Record | None) -> bool:
     wanted = ([attack_name(trial.attack)] if trial.attack else []) + ["pgd"] * trial.whole_test
     return record is not None and all(name in record["test"] for name in wanted)
-
-
-@functools.cache
-def _fingerprint(source: str) -> str:
-    return fingerprint(data.load(source, validation=0))

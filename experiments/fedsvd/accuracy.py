@@ -19,7 +19,7 @@ from matplotlib.ticker import PercentFormatter
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.fedsvd import tuning_split
 from experiments.fedsvd.studies import SCALES, Arm, Study
-from experiments.records import Record, digest, recorded
+from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from experiments.runs import Options
 from experiments.tables import percentages, write_table
 from robustlr import training
@@ -27,7 +27,6 @@ from robustlr.training._federation._config import with_defaults
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import budget
 
-FORMAT_VERSION = 1
 HEADER = ["Data", "Method", "Epsilon", "Rate", "Seeds", "Validation %", "Test %", "Published %", "Drift", "Minutes"]
 _SECRET = "these rows are public"
 

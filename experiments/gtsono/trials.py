@@ -11,8 +11,8 @@ import optax
 
 from experiments.gtsono.studies import Radius, Study
 from experiments.gtsono.timing import epoch_seconds
-from experiments.records import Record, digest, recorded
-from experiments.runs import FORMAT_VERSION, Options, Runs
+from experiments.records import FORMAT_VERSION, Record, digest, recorded
+from experiments.runs import Options, Runs
 from robustlr import attacks, data, optim, training
 from robustlr.data._dataset import channel_statistics
 from robustlr.ode._adaptive import out_of_steps

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import jax
 from matplotlib.figure import Figure
 
-from experiments.records import Record
+from experiments.records import Record, whole_fingerprint
 from experiments.tables import Table
-from robustlr import data, multiindex
-from robustlr.data._dataset import fingerprint
+from robustlr import multiindex
 
 Records = dict[tuple[Any, ...], Record]
 
@@ -26,9 +25,9 @@ class Workspace:
     out: Path
     source: str | None
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str | None:
-        return self.source and fingerprint(data.load(self.source, validation=0))
+        return self.source and whole_fingerprint(self.source)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

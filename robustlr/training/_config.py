@@ -15,6 +15,7 @@ from robustlr.training._options import (
     EARLIER_RUNS,
     PRIVATE_ONLY,
     PrivacyOptions,
+    Unchosen,
     check_fields,
     flag,
     option,
@@ -49,13 +50,14 @@ class Config(PrivacyOptions):
     decimal: str | None = option(str, "a table's decimal mark, where its numbers leave it open", choices=tuple(MARKS))
     model: str | None = option(
         str,
-        "mlp, cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, ode-mlp, "
-        "ode-cnn, a WideResNet such as wrn-28-10, vit-b16, a Hugging Face id, a folder, or package.module:function "
-        "(default: a pretrained ResNet-18 for a folder of photos, cnn for other images of 16 pixels and up, else mlp)",
+        "mlp, cnn, smooth-cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, "
+        "ode-mlp, ode-cnn, a WideResNet such as wrn-28-10, vit-b16, a Hugging Face id, a folder, or "
+        "package.module:function (default: a pretrained ResNet-18 for a folder of photos; for other images of 16 "
+        "pixels and up cnn, or smooth-cnn under --preset robust; else mlp)",
     )
     width: float | None = option(
         float,
-        "a multiplier on the channels of cnn, convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
+        "a multiplier on the channels of cnn, smooth-cnn, convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
         positive=True,
     )
     solver: str | None = option(str, "a neural ODE's solver (default: rk4)", choices=SOLVERS)
@@ -133,9 +135,10 @@ class Config(PrivacyOptions):
     batch_size: int | None = option(
         int, "examples per step, over all devices (default: 32; 64 from 10,000 examples; more with --epsilon)"
     )
-    optimizer: str | None = option(
+    optimizer: str = option(
         str,
-        "muon and sgd have momentum 0.9; the rest are second-order or min-max (default: adamw)",
+        "muon and sgd have momentum 0.9; the rest are second-order or min-max; --preset robust may choose muon",
+        Unchosen("adamw"),
         choices=(*FIRST_ORDER, *_second_order.DEFAULTS),
     )
     learning_rate: float | None = option(
@@ -179,7 +182,6 @@ class Config(PrivacyOptions):
 
     def __post_init__(self) -> None:
         check_fields(self)
-        object.__setattr__(self, "optimizer", self._chosen("optimizer") or "adamw")
         if self.tolerance is not None and self.compression is not None:
             raise ValueError("Give --tolerance or --compression, not both: each decides the ranks.")
         _methods.check_options(self)
@@ -193,8 +195,9 @@ class Config(PrivacyOptions):
             refuse(self, ("teacher_share", "temperature"), "needs --teacher, a finished run to learn from.")
         elif self.adversarial == "advmixup":
             raise ValueError("--adversarial advmixup makes its own soft labels, so it cannot go with --teacher.")
-        if (self.teacher_share or 0) > 1:
-            raise ValueError(f"--teacher-share must be at most 1, got {self.teacher_share}.")
+        for name in ("teacher_share", "loss_exponent"):
+            if (getattr(self, name) or 0) > 1:
+                raise ValueError(f"{flag(name)} must be at most 1, got {getattr(self, name)}.")
         self._check_adversarial()
         _second_order.check_options(self)
         if self.epsilon is None:

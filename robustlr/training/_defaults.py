@@ -1,18 +1,18 @@
 """The defaults of a training run that follow from its data and its other options."""
 
+import dataclasses
 from typing import Any
 
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._config import Config
-from robustlr.training._options import PRIVATE_DEFAULTS, filled
-from robustlr.training._presets import PRESETS
+from robustlr.training._options import PRIVATE_DEFAULTS, Unchosen, filled
+from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 
 PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
-_TUNED_RATES = {"adamw": {"learning_rate": 0.01}, "muon": {"learning_rate": 0.06, "weight_decay": 0.03}}
 
 
 def default_model(dataset: Dataset, preset: str | None = None) -> str:
@@ -25,11 +25,13 @@ def with_defaults(
     config: Config, dataset: Dataset, *, pretrained: bool, inherited: dict[str, Any] | None = None
 ) -> Config:
     """`config` with every choice made, but for a rank that `compression` or a warm start decides."""
+    fine_tuning = config.start != "scratch" if config.start else pretrained
+    if isinstance(config.optimizer, Unchosen) and config.preset == "robust" and not fine_tuning:
+        config = dataclasses.replace(config, optimizer="muon")
     sgd = config.optimizer == "sgd"
     batch_size = config.batch_size or min(64 if len(dataset.train) >= _LARGE_SET else 32, len(dataset.train))
     if config.epsilon:  # Noise is added once a step, so large batches pay.
         batch_size = config.batch_size or min(2 ** (len(dataset.train) // 8).bit_length(), 512, len(dataset.train))
-    fine_tuning = config.start != "scratch" if config.start else pretrained
     long = config.epochs * (len(dataset.train) // batch_size) > _SHORT_RUN_STEPS
     # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
     rates = (1e-3, 3e-3) if config.optimizer != "muon" else (1e-2, 3e-2)
@@ -85,8 +87,11 @@ def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, A
         colour = _is_colour(dataset)
         options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(dataset, config.norm)[2]
         if colour and config.model in ("cnn", "smooth-cnn") and len(dataset.train) >= _LARGE_SET:  # As it was tuned.
-            options |= {"batch_size": 128, "augment": "flip"} | _TUNED_RATES.get(str(config.optimizer), {})
-            options |= {} if config.teacher or config.adversarial == "advmixup" else {"loss_exponent": 0.6}
+            options |= TUNED | TUNED_RATES.get(config.optimizer, {})
+            # The bounded loss would upset another term's weight, and is slow to start among many classes.
+            alone = config.adversarial in (None, "fgsm", "rs-fgsm", "n-fgsm", "pgd", "free")
+            if not alone or config.teacher or config.penalty or len(dataset.classes) > 10:
+                del options["loss_exponent"]
     return options
 
 

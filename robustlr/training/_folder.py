@@ -15,7 +15,7 @@ from robustlr.data._bucket import in_bucket
 from robustlr.data._paths import as_path, clear_unfinished, entries, remove_folder, rename_folder
 from robustlr.training import _hosts, _storage
 from robustlr.training._lock import locked
-from robustlr.training._options import EARLIER_RUNS, flag
+from robustlr.training._options import EARLIER_RUNS, Unchosen, flag
 from robustlr.training._tensorboard import TensorBoard
 
 FORMAT_VERSION = 1
@@ -90,7 +90,8 @@ class RunFolder:
             raise self._foreign(f"it is a run of `robustlr {command}`")
         for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
             before = stored["config"].get(name)
-            if name not in MAY_CHANGE + EARLIER_RUNS and value != before and (fingerprint or value is not None):
+            decided = fingerprint or not isinstance(getattr(config, name), Unchosen | None)
+            if name not in MAY_CHANGE + EARLIER_RUNS and value != before and decided:
                 raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
         if fingerprint and fingerprint != stored["data"]["sha256"]:
             raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")

@@ -54,7 +54,8 @@ def fit(
         for index, examples in batches(plan, first):
             batch = index % per_epoch
             if refits := plan.cycles and index and (batch == 0 or index == plan.adaptive_steps):
-                state = devices.replicate(refit_capacities(plan, state, index))
+                fitted = refit_capacities(plan, state, index)
+                refits, state = batch == 0 or fitted is not state, devices.replicate(fitted)
 
             due = config.refresh_every and (refits or index % config.refresh_every == 0)
             refresh = {"refresh": True} if due else {}

@@ -15,6 +15,10 @@ PRIVATE_ONLY = "delta", "accountant", "public_split", "unsafe_diagnostics"
 PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
 
 
+class Unchosen(str):
+    """A default that a preset may replace, unlike the same word from the user."""
+
+
 def option(kind: type, text: str, default: Any = None, **limits: Any) -> Any:
     """`tuple` is the kind of a set of radii. With `many=True`, the field is a tuple of its kind."""
     return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
@@ -42,7 +46,7 @@ def check_fields(config: Any) -> None:
     """Checks each field of a frozen dataclass, and converts it to its kind."""
     for field in dataclasses.fields(config):
         value, limits = getattr(config, field.name), dict(field.metadata)
-        if value is None and field.default is None:
+        if value is field.default:
             continue
         if limits.pop("many", False):
             values = value if isinstance(value, tuple | list) and value else [value]

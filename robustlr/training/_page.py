@@ -43,8 +43,11 @@ def _headline(report: dict[str, Any]) -> str:
 
 
 def _training(report: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    examples = report["examples"]
-    images = [_html.plot(f"Learning curve: {m}", _plots.learning_curve, history, m) for m in ("loss", "accuracy")]
+    examples, objective = report["examples"], report["config"].get("adversarial")
+    if exponent := report["config"].get("loss_exponent"):
+        objective += f", loss exponent {exponent:g}"
+    measures = "loss", "accuracy"
+    images = [_html.plot(f"Learning curve: {m}", _plots.learning_curve, history, m, objective) for m in measures]
     if factorised := [layer for layer in report["layers"] if layer["path"] in history[-1].get("ranks", ())]:
         images += [
             _html.plot("Ranks over time", _plots.ranks, history, factorised),

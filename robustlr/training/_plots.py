@@ -36,8 +36,9 @@ def svg(draw: Callable[..., None], *args: Any) -> bytes:
     return buffer.getvalue()
 
 
-def learning_curve(axes: Axes, history: Rows, measure: str) -> None:
-    for label, key in (("training", measure), ("validation", f"validation_{measure}")):
+def learning_curve(axes: Axes, history: Rows, measure: str, objective: str | None) -> None:
+    training = f"training, {objective}" if objective else "training"
+    for label, key in ((training, measure), ("validation", f"validation_{measure}")):
         if rows := [row for row in history if row[key] is not None]:
             axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], marker=".", label=label)
     if measure == "accuracy":

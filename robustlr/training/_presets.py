@@ -18,7 +18,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "beta": 0.003,
         "settle": 0.9,
         "adversarial": "n-fgsm",
-        "optimizer": "muon",
     },
     # The settings of RobustDLRT's code, where they differ from ours.
     "paper": {
@@ -35,3 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     ELLE_PAPER: {},  # Its weights follow from the penalty and the radius.
 }
+
+# What `robust` adds for the zoo's two CNNs on large sets of colour images, as it was tuned on CIFAR-10.
+TUNED: dict[str, Any] = {"batch_size": 128, "augment": "flip", "loss_exponent": 0.6}
+TUNED_RATES = {"adamw": {"learning_rate": 0.01}, "muon": {"learning_rate": 0.06, "weight_decay": 0.03}}

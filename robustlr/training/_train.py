@@ -102,7 +102,9 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
     guarantee, key = None, plan.key("steps")
     if (ledger := plan.ledger()) and secret:
         guarantee = Guarantee(folder, ledger)
-        key = secret.key(dataclasses.asdict(config) | {"data": None}, guarantee.released)
+        labels = dataclasses.asdict(config) | {"data": None}
+        del labels["loss_exponent"]  # No private run has it, and a secret must go on giving the same noise.
+        key = secret.key(labels, guarantee.released)
         progress.say(
             f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
         )

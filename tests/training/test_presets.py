@@ -13,8 +13,8 @@ from tests.pictures import blank_dataset
 MODEL = "tests.training.user_models:stack"
 
 
-def chosen(dataset=None, **options):
-    return with_defaults(training.Config(**options), dataset or blank_dataset(classes=2), pretrained=True)
+def chosen(dataset=None, pretrained=True, **options):
+    return with_defaults(training.Config(**options), dataset or blank_dataset(classes=2), pretrained=pretrained)
 
 
 def test_the_radius_follows_the_data_and_the_norm():
@@ -29,10 +29,17 @@ def test_the_tuned_rate_is_only_for_the_model_and_optimizer_that_it_was_tuned_wi
     large = dataclasses.replace(large, train=large.train.take(np.zeros(10_000, int)))
     tuned = {"model": default_model(large, "robust")}
     cases = tuned, {"model": "vgg11"}, *(tuned | {"optimizer": name} for name in ("adamw", "sgd"))
-    configs = [chosen(large, preset="robust", **case) for case in (*cases, tuned | {"teacher": "run"})]
-    assert [config.learning_rate for config in configs] == [0.06, 0.01, 0.01, 0.05, 0.06]
-    assert [config.loss_exponent for config in configs] == [0.6, None, 0.6, 0.6, None]
-    assert (configs[0].optimizer, training.Config().optimizer) == ("muon", "adamw")
+    configs = [chosen(large, False, preset="robust", **case) for case in cases]
+    assert [config.learning_rate for config in configs] == [0.06, 0.03, 0.01, 0.05]
+    assert [config.loss_exponent for config in configs] == [0.6, None, 0.6, 0.6]
+    for other in ({"teacher": "run"}, {"adversarial": "trades"}, {"penalty": "elle"}):
+        assert chosen(large, False, preset="robust", **tuned | other).loss_exponent is None
+
+
+def test_the_robust_preset_has_muon_from_scratch_unless_an_optimizer_is_given():
+    later, dataset = dataclasses.replace(training.Config(), preset="robust"), blank_dataset(classes=2)
+    assert [with_defaults(later, dataset, pretrained=p).optimizer for p in (False, True)] == ["muon", "adamw"]
+    assert chosen(pretrained=False, preset="robust", optimizer="adamw").optimizer == later.optimizer == "adamw"
 
 
 def test_explicit_options_win():
@@ -62,6 +69,7 @@ def test_any_other_way_to_set_the_size_replaces_the_preset_s(given, size):
         ("--epsilon 6", "--preset robust trains adversarially"),
         ("--eps 0.1 0.2", "--preset robust needs one radius"),
         ("--loss-exponent 0.5 --adversarial advmixup", "--loss-exponent is for plain labels"),
+        ("--loss-exponent 6", "must be at most 1"),
         ("--adversarial-steps 3", "got --adversarial n-fgsm"),
     ],
 )
@@ -74,7 +82,10 @@ def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, mess
 def test_the_robust_preset_learns_and_shrinks_its_capacities_as_soon_as_the_ranks_settle(tmp_path):
     config = training.Config(model=MODEL, preset="robust", compression=0.25, loss_exponent=0.6, epochs=2)
     config = dataclasses.replace(config, attack_examples=0, monitor_examples=0)
-    assert training.train(config, tmp_path, progress=False)["clean_accuracy"] > 0.7
+    report = training.train(config, tmp_path, progress=False)
+    assert report["clean_accuracy"] > 0.7 and training.train(config, tmp_path, progress=False) == report
+    with pytest.raises(ValueError, match="--optimizer was muon"):
+        training.train(dataclasses.replace(config, optimizer="adamw"), tmp_path)
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
     assert first["capacities"] == first["ranks"]
 
