@@ -161,7 +161,8 @@ def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
 
 def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:
     """How each factorised kernel's axes are arranged, as JSON reads it back."""
-    return json.loads(json.dumps({name: dataclasses.asdict(layout_of(w)) for name, w in factors_in(tree).items()}))
+    whole = {name: w for name, w in factors_in(tree).items() if len(jax.tree.leaves(w)) == 3}  # A mask empties some.
+    return json.loads(json.dumps({name: dataclasses.asdict(layout_of(w)) for name, w in whole.items()}))
 
 
 def is_key(x: Any) -> bool:

@@ -19,6 +19,13 @@ def test_parameters_and_optimizer_state_restore_into_a_template_of_other_shapes(
     assert_close(training.restore(tmp_path / "saved", state_at(2)), state_at(5), 0)
 
 
+def test_an_optimizer_s_state_may_mask_factors(tmp_path):
+    params = {"w": robustlr.LowRank(jnp.eye(4, 2), jnp.eye(2), jnp.eye(3, 2))}
+    state = optax.masked(optax.trace(0.9), {"w": robustlr.LowRank(False, True, False)}).init(params)
+    training.save(tmp_path / "state", optax.tree.ones_like(state))
+    assert training.restore(tmp_path / "state", state).inner_state.trace["w"].S.sum() == 4
+
+
 def test_keys_narrow_types_and_odd_names_survive(tmp_path):
     tree = {"a.b": KEY, "c d": jnp.ones(2, jnp.bfloat16), "e": [np.int8(3)]}
     training.save(tmp_path / "saved", tree)
