@@ -65,6 +65,9 @@ def _recipes() -> Study:
     base = _RECIPE | {"method": "robust-dlrt", "compression": 0.915, "beta": 0.003, "settle": 0.75}
     narrow = _RECIPE | {"method": "dense", "width": 0.29}
     standard = {"model": "cnn", "method": "dense", "batch_size": 128, "augment": "flip", "epochs": 1}
+    muon = {"optimizer": "muon", "learning_rate": 0.06, "weight_decay": 0.03}
+    bounded = muon | {"loss_exponent": 0.6}
+    smooth = bounded | {"model": "smooth-cnn"}
     arms = {
         "RobustDLRT, N-FGSM": base,
         "Narrow dense": narrow,
@@ -75,9 +78,13 @@ def _recipes() -> Study:
         "With ELLE-A": base | {"penalty": "elle-a", "penalty_stride": 8},
         "No regulariser": base | {"beta": 0.0},
         "Narrow dense, twice the rate": narrow | {"learning_rate": 0.01},
+        "Narrow dense, Muon": narrow | muon,
+        "Narrow dense, Muon, bounded loss": narrow | bounded,
+        "Narrow dense, Muon, bounded loss, SiLU": narrow | smooth,
+        "Muon, bounded loss, SiLU": base | smooth,
     }
     return Study(
-        "One change at a time, in 4 epochs on CIFAR-10.",
+        "Changes to the first row, in 4 epochs on CIFAR-10.",
         "cifar10",
         8 / 255,
         [Arm("100,000", label, options) for label, options in arms.items()],
@@ -95,15 +102,16 @@ class Size(NamedTuple):
     epochs: tuple[int, int, int, int]
 
 
-def _controls(shared: Options, rate: float, dense_epochs: int, size: Size) -> list[Arm]:
+def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
     """All but the paper's recipe share the preset's objective, optimizer and augmentation."""
-    robust, small = shared | {"preset": "robust", "learning_rate": rate}, {"compression": size.compression}
+    robust, small = shared | {"preset": "robust"}, {"compression": size.compression}
     dense = robust | {"method": "dense"}
     halfway = dense | {"epochs": max(dense_epochs // 2, 1)}
+    svd = {"start": "svd", "optimizer": "muon"}
     arms = {
         "--preset robust": robust | small | {"method": "robust-dlrt"},
         "Narrow dense": dense | {"width": size.width},
-        "SVD, then fine-tuning": robust | small | {"method": "simultaneous", "warm_start": halfway, "start": "svd"},
+        "SVD, then fine-tuning": robust | small | {"method": "simultaneous", "warm_start": halfway} | svd,
         "The paper's recipe": shared
         | small
         | {"preset": "paper", "method": "robust-dlrt", "adversarial": "half-batch"},
@@ -116,21 +124,21 @@ def _controls(shared: Options, rate: float, dense_epochs: int, size: Size) -> li
 
 def _smoke() -> dict[str, Study]:
     shared = {"model": "convnet", "eps": 0.1, "batch_size": 256, "monitor_examples": 0}
-    arms = _controls(shared, 0.003, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
+    arms = _controls(shared, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
     return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
 
 
 def _cpu() -> dict[str, Study]:
-    shared = {"model": "cnn", "eps": 8 / 255, "monitor_examples": 0}
-    # The epochs are estimates of what fills 15 minutes on 2 cores, and of what stays within an hour.
-    sizes = Size("300,000", 0.745, 0.5, (8, 15, 5, 4)), Size("100,000", 0.915, 0.29, (12, 18, 8, 6))
-    arms = [arm for size in sizes for arm in _controls(shared, 0.01, 5, size)]
-    hour = arms[0]._replace(options=arms[0].options | {"epochs": 30})
+    shared = {"model": "smooth-cnn", "eps": 8 / 255, "monitor_examples": 0}
+    # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
+    sizes = Size("300,000", 0.745, 0.5, (5, 10, 4, 3)), Size("100,000", 0.915, 0.29, (9, 12, 7, 3))
+    arms = [arm for size in sizes for arm in _controls(shared, 3, size)]
+    hour = arms[0]._replace(options=arms[0].options | {"epochs": 20})
     return {
         "ucmerced": _photos(1, "quick"),
         "recipes": _recipes(),
-        "cifar10": Study("`cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
-        "hour": Study("`cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, [hour], "standard"),
+        "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
+        "hour": Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, [hour], "standard"),
     }
 
 
@@ -138,7 +146,7 @@ def _paper() -> dict[str, Study]:
     """No paper has these studies. They are those of `cpu` at the sizes that accelerators allow."""
     shared = {"model": "preact-resnet18", "eps": 8 / 255, "batch_size": 128}
     sizes = Size("1,100,000", 0.9, 0.31, (60, 60, 30, 60)), Size("300,000", 0.974, 0.16, (60, 60, 30, 60))
-    arms = [arm for size in sizes for arm in _controls(shared, 0.003, 60, size)]
+    arms = [arm for size in sizes for arm in _controls(shared, 60, size)]
     return {
         "ucmerced": _photos(5, "standard", image_size=256),
         "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", 8 / 255, arms, "standard", 10_000, seeds=3),
