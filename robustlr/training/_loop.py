@@ -53,11 +53,13 @@ def fit(
     with progress.bar(first, plan.steps) as bar, _hosts.noticing_termination() as asked:
         for index, examples in batches(plan, first):
             batch = index % per_epoch
-            if refits := plan.cycles and index and (batch == 0 or index == plan.adaptive_steps):
+            stale = False  # Whether the curvature is to be collected again.
+            if plan.cycles and index and (batch == 0 or index == plan.adaptive_steps):
                 fitted = refit_capacities(plan, state, index)
-                refits, state = batch == 0 or fitted is not state, devices.replicate(fitted)
+                stale = batch == 0 or fitted is not state
+                state = devices.replicate(fitted)
 
-            due = config.refresh_every and (refits or index % config.refresh_every == 0)
+            due = config.refresh_every and (stale or index % config.refresh_every == 0)
             refresh = {"refresh": True} if due else {}
             state = step(state, key, index, *examples, _augments(plan, index), **refresh)
             done, ends_epoch = index + 1, batch + 1 == per_epoch

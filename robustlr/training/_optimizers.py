@@ -49,7 +49,7 @@ def learning_rate(config: Any, steps: int) -> optax.Schedule:
 
 
 def _muon(config: Any, rate: optax.Schedule, hidden: Collection[str]) -> optax.GradientTransformation:
-    """A kernel, or each of its factors, is a matrix from its last axis to the rest. All else gets AdamW."""
+    """A kernel, or each of its factors, is a matrix from its last axis to the rest. All else gets Adam."""
 
     def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
         name = path_name(path)

@@ -68,6 +68,7 @@ def test_the_paper_s_vgg16_at_rank_150_has_the_derived_size():
     ("name", "shape"),
     [
         ("mlp", (7,)),
+        ("cnn", (9, 13, 1)),
         ("smooth-cnn", (9, 13, 1)),
         ("vgg11", (32, 45, 3)),
         ("vgg16", (32, 32, 3)),

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 MODELS = "tests.training.user_models"
 
 
-@pytest.mark.parametrize("model", ["smooth-cnn", "vit-16-1-2-32-8", f"{MODELS}:pooled", f"{MODELS}:dropping"])
+@pytest.mark.parametrize("model", ["cnn", "smooth-cnn", "vit-16-1-2-32-8", f"{MODELS}:pooled", f"{MODELS}:dropping"])
 def test_the_manual_s_onnx_program_agrees_with_predict_on_a_raw_photo(tmp_path, monkeypatch, capfd, model):
     monkeypatch.chdir(tmp_path)
     options = {"model": model, "image_size": 16, "rank": 3, "epochs": 1, "batch_size": 8, "attack_examples": 0}
