@@ -62,13 +62,20 @@ class Runs:
         self.report(run)
         return _load(self.folder(run))
 
-    def attack(self, run: Options, examples: data.Split, *, eps: float, ensemble: Any) -> attacks.EnsembleResult:
-        """The named ensembles take long, so they save their progress until they end."""
-        model, folder = self.model(run), None
+    def attack(
+        self, run: Options, examples: data.Split, *, eps: float, ensemble: Any, model: tuple[Any, Any] | None = None
+    ) -> attacks.EnsembleResult:
+        """The named ensembles take long, so they save their progress until they end.
+
+        `model` is a function and its parameters, to attack in place of those that `load` gives.
+        """
+        (apply_fn, params), folder = model or (self.model(run).apply_fn, self.model(run).params), None
         if isinstance(ensemble, str):
             folder = self.out / "runs" / f"{self.name(run)}-{ensemble}-{eps:.4g}-{len(examples)}"
-        problem = jax.random.key(0), model.apply_fn, model.params, examples.inputs(), examples.y
-        result = training.evaluate(*problem, norm="linf", eps=eps, ensemble=ensemble, folder=folder, progress=False)
+        problem = jax.random.key(0), apply_fn, params, examples.inputs(), examples.y
+        result = training.evaluate(
+            *problem, norm="linf", eps=eps, ensemble=ensemble, channels_first=False, folder=folder, progress=False
+        )
         if folder:
             on_first(functools.partial(shutil.rmtree, folder, ignore_errors=True))
         return result

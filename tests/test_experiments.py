@@ -153,6 +153,21 @@ def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypa
         assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, {}]) is None
 
 
+def test_an_interrupted_ensemble_resumes_from_a_folder_that_goes_once_it_ends(tmp_path, monkeypatch):
+    def evaluate(key, apply_fn, params, x, y, *, folder, **_):
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            raise KeyboardInterrupt
+        return apply_fn, params
+
+    monkeypatch.setattr(training, "evaluate", evaluate)
+    runs, run, model = Runs("digits", "digits", tmp_path, work=True), {"method": "dense", "seed": 0}, (print, {})
+    problem = {"examples": runs.sample(run, "test", 4), "eps": 0.1, "ensemble": "standard", "model": model}
+    with pytest.raises(KeyboardInterrupt):
+        runs.attack(run, **problem)
+    assert runs.attack(run, **problem) == model and not any((tmp_path / "runs").iterdir())
+
+
 @pytest.mark.slow
 def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path, monkeypatch):
     study = dataclasses.replace(gtsono_studies.SCALES["smoke"]()["digits"], choose="speed", target_loss=10)

@@ -13,7 +13,7 @@ from experiments.gtsono.studies import Radius, Study
 from experiments.gtsono.timing import epoch_seconds
 from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from experiments.runs import Options, Runs
-from robustlr import attacks, data, optim, training
+from robustlr import attacks, optim, training
 from robustlr.data._dataset import channel_statistics
 from robustlr.ode._adaptive import out_of_steps
 from robustlr.optim._adversary import game_states
@@ -22,7 +22,6 @@ from robustlr.training._plan import make_plan
 FINE_STEPS = 16
 
 _PGD = functools.partial(attacks.pgd, steps=20)
-_KEY = jax.random.key(0)
 # Each attack's ensemble, and the steps of the fine solver if it goes through that.
 ATTACKS: dict[str, tuple[Any, int | None]] = {
     "PGD-20": ([_PGD], None),
@@ -89,7 +88,7 @@ class Runner:
 
         def measure() -> Record:
             examples = self.runs.splits(run).validation.take(slice(1024))
-            result = training.evaluate(_KEY, *self._model(run), *_batch(examples), **_threat(eps, [_PGD]))
+            result = self.runs.attack(run, examples, eps=eps, ensemble=[_PGD], model=self._model(run))
             return {"accuracy": result.accuracy}
 
         attacked = self.runs.recorded(run, f"validation-{eps:.4g}", measure)
@@ -119,13 +118,13 @@ class Runner:
         eps, count = self.radii(radius)[0], self.study.examples
 
         def measure() -> Record:
-            x, y = _batch(self.runs.sample(run, "test", count))
+            examples = self.runs.sample(run, "test", count)
             results = {
-                name: training.evaluate(_KEY, *self._model(run, steps), x, y, **_threat(eps, ensemble))
+                name: self.runs.attack(run, examples, eps=eps, ensemble=ensemble, model=self._model(run, steps))
                 for name, (ensemble, steps) in ATTACKS.items()
                 if name in self.attack_names()
             }
-            clean, attacked = (jnp.asarray(images[:256]) for images in (x, results["PGD-20"].adversarial))
+            clean, attacked = (jnp.asarray(x[:256]) for x in (examples.inputs(), results["PGD-20"].adversarial))
             similarity = attacks.feature_similarity(*self._model(run), clean, attacked)
             return {
                 "accuracy": {name: result.accuracy for name, result in results.items()},
@@ -162,11 +161,3 @@ def _adversary_size(config: training.Config) -> int:
         return 0
     params, optimizer_state = optax.tree.ones_like((state.params, state.optimizer_state))
     return sum(int(np.count_nonzero(v)) for v in jax.tree.leaves(optim.adversary(optimizer_state, params)))
-
-
-def _threat(eps: float, ensemble: Any) -> Options:
-    return {"norm": "linf", "eps": eps, "ensemble": ensemble, "channels_first": False, "progress": False}
-
-
-def _batch(examples: data.Split) -> tuple[np.ndarray, np.ndarray]:
-    return examples.inputs(), examples.y
