@@ -76,6 +76,7 @@ def _plot(results: Results) -> Figure:
         sizes.plot(*zip(*points, strict=True), "o", label=row.label)
         spectra.semilogy(values := records[0]["spectrum"]["singular_values"], marker="." * (len(values) < 9))
     sizes.set(xlabel="Parameters removed, %", ylabel="Accuracy under the strong attack, %")
+    sizes.locator_params(axis="x", nbins=5)
     spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
     for axes in (sizes, spectra):
         axes.spines[["top", "right"]].set_visible(False)
