@@ -128,17 +128,28 @@ def _smoke() -> dict[str, Study]:
     return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
 
 
+def _hour(shared: Options, preset: Arm) -> Study:
+    """The first arm's last epochs drop the shifts and the regulariser, and train the bases again."""
+    shifted = preset.options | {"epochs": 36, "settle": 0.95, "augment": "shift-flip"}
+    finish = {"preset": "robust", "method": "simultaneous", "optimizer": "muon", "learning_rate": 0.015}
+    arms = {
+        "Two stages": shared | finish | {"warm_start": shifted, "eps_warmup": 0.0, "epochs": 5},
+        preset.label: preset.options | {"epochs": 20},
+    }
+    longer = [Arm(preset.size, label, options) for label, options in arms.items()]
+    return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, longer, "standard")
+
+
 def _cpu() -> dict[str, Study]:
     shared = {"model": "smooth-cnn", "eps": 8 / 255, "monitor_examples": 0}
     # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
     sizes = Size("300,000", 0.745, 0.5, (5, 10, 4, 3)), Size("100,000", 0.915, 0.29, (9, 12, 7, 3))
     arms = [arm for size in sizes for arm in _controls(shared, 3, size)]
-    hour = arms[0]._replace(options=arms[0].options | {"epochs": 20})
     return {
         "ucmerced": _photos(1, "quick"),
         "recipes": _recipes(),
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
-        "hour": Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, [hour], "standard"),
+        "hour": _hour(shared, arms[0]),
     }
 
 
