@@ -69,7 +69,11 @@ class Runs:
 
         `model` is a function and its parameters, to attack in place of those that `load` gives.
         """
-        (apply_fn, params), folder = model or (self.model(run).apply_fn, self.model(run).params), None
+        if model is None:
+            trained = self.model(run)
+            model = trained.apply_fn, trained.params
+        apply_fn, params = model
+        folder = None
         if isinstance(ensemble, str):
             folder = self.out / "runs" / f"{self.name(run)}-{ensemble}-{eps:.4g}-{len(examples)}"
         problem = jax.random.key(0), apply_fn, params, examples.inputs(), examples.y
