@@ -10,7 +10,7 @@ from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import LOSSES, Loss
 from robustlr.attacks._problem import ApplyFn, AttackResult, pose
-from robustlr.attacks._threat import Bounds
+from robustlr.attacks._threat import Bounds, Threat
 
 
 def pgd(
@@ -25,7 +25,7 @@ def pgd(
     steps: int = 20,
     step_size: float | jax.Array | None = None,
     restarts: int = 1,
-    random_start: bool = True,
+    random_start: bool | str = True,
     loss: str | Loss = "cross-entropy",
     bounds: Bounds = (0.0, 1.0),
     keep: str = "misclassified",
@@ -43,7 +43,8 @@ def pgd(
         steps: Steps in each run.
         step_size: By default 2.5 eps / steps.
         restarts: Independent runs.
-        random_start: Whether a run starts at a uniform point of the ball, or at `x`.
+        random_start: Whether a run starts at a uniform point of the ball, or at `x`. In many dimensions nearly all
+            such points lie near the surface; `"uniform-radius"` draws the distance from `x` uniformly instead.
         loss: `"cross-entropy"`, `"margin"` or `"dlr"` (which the scale of the logits cannot blunt), or a function
             of `(logits, y)` that gives one value per example.
         bounds: The lowest and highest valid input, as numbers or per-channel arrays; None for no limits.
@@ -56,6 +57,8 @@ def pgd(
     check_integer("steps", steps)
     check_integer("restarts", restarts)
     check_choice("keep", keep, ("misclassified", "last"))
+    if isinstance(random_start, str):
+        check_choice("random_start, if not a bool,", random_start, ("uniform-radius",))
     if not callable(loss):
         check_choice("loss", loss, LOSSES)
     loss_fn = loss if callable(loss) else LOSSES[loss]
@@ -75,12 +78,18 @@ def pgd(
 
     def run(result: AttackResult, key: jax.Array) -> tuple[AttackResult, None]:
         keys = jax.random.split(key, steps + 2)
-        start = threat.sample(keys[0]) if random_start else threat.x
-        (u, result), _ = jax.lax.scan(step, (start, result), keys[2:])
+        (u, result), _ = jax.lax.scan(step, (_start(keys[0], threat, random_start), result), keys[2:])
         return problem.note(result, u, problem.model(u, keys[1]), keep), None
 
     result, _ = jax.lax.stop_gradient(jax.lax.scan(run, problem.unattacked(), keys[1:]))
     return dataclasses.replace(result, adversarial=result.adversarial.reshape(jnp.shape(x)))
+
+
+def _start(key: jax.Array, threat: Threat, random_start: bool | str) -> jax.Array:
+    if not isinstance(random_start, str):
+        return threat.sample(key) if random_start else threat.x
+    keys = jax.random.split(key, len(threat.x) + 1)
+    return threat.sample_sphere(keys[1:], jax.random.uniform(keys[0], (len(threat.x), 1), threat.x.dtype))
 
 
 def fgsm(

@@ -85,6 +85,16 @@ def test_random_starts_are_uniform_in_the_ball(norm):
     assert np.abs(points.mean(0)).max() < 0.08
 
 
+@pytest.mark.parametrize("norm", ORDER)
+def test_a_start_can_have_a_uniform_distance_in_any_dimension(norm):
+    options = {"norm": norm, "eps": 2.0, "steps": 1, "step_size": 0, "bounds": None, "keep": "last"}
+    problem = normal(50, 2), jnp.zeros((2000, 50)), jnp.zeros(2000, int)
+    starts = attack(pgd, linear, random_start="uniform-radius", **options)(*problem).adversarial
+    assert_close(np.sort(np.linalg.norm(starts, ORDER[norm], axis=1)), np.linspace(0, 2, 2000), 0.04)
+    with pytest.raises(ValueError, match="random_start.*uniform-radius"):
+        pgd(KEY, linear, *problem, random_start="sphere", **options)
+
+
 def test_restarts_find_more():
     def accuracy(restarts):
         return attack(pgd, mlp, norm="linf", eps=0.3, steps=1, step_size=0, restarts=restarts)(mlp_params(), X, Y)
