@@ -23,6 +23,8 @@ from experiments.gtsono import trials as gtsono_trials
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
+from experiments.robustdlrt import studies as robustdlrt_studies
+from experiments.robustdlrt import trials as robustdlrt_trials
 from experiments.runs import Runs, earlier_runs
 from experiments.speed import wide_layer
 from experiments.tables import write_table
@@ -245,6 +247,29 @@ def test_every_run_of_the_robustdlrt_studies_has_valid_options_and_each_publishe
         for row in study.rows:
             assert len({training.Config(**options) for options in row.candidates}) == len(row.candidates)
             assert len(row.published.split()) in (0, 2 + len(study.attacks))
+
+
+@pytest.mark.parametrize("scale", ["cpu", "paper"])
+def test_no_rank_keeps_a_rival_of_robustdlrt_smaller_than_its_label(scale):
+    rows = [row for row in robustdlrt.SCALES[scale]()["methods"].rows if row.label.endswith("%")]
+    configs = [with_defaults(training.Config(**row.candidates[0]), blank_dataset(10), pretrained=True) for row in rows]
+    assert rows and [(f"{c.compression:.0%}", c.rank) for c in configs] == [(row.label[-3:], None) for row in rows]
+
+
+@pytest.mark.parametrize(("name", "resplit"), [("ucmerced-vgg16", True), ("cifar10-vgg16", False)])
+def test_a_seed_with_its_own_test_split_tunes_on_its_own_validation_split(name, resplit, monkeypatch):
+    study = robustdlrt_studies.SCALES["paper"]()[name]
+    row = study.rows[2]
+    best = lambda seed: row.candidates[seed % 3]["beta"]
+    stand_ins = {
+        "_trained": lambda self, run: {"options": run},
+        "_evaluated": lambda self, run, part: {"accuracy": (run["beta"] == best(run["seed"])) == (part != "test")},
+        "_attacked": lambda self, run, attack: {"top1": 0},
+    }
+    for method, stand_in in stand_ins.items():
+        monkeypatch.setattr(robustdlrt_trials.Runner, method, stand_in)
+    chosen = [record["options"]["beta"] for record in robustdlrt_trials.Runner(study, None).seeds(row)]
+    assert chosen == [best(seed * resplit) for seed in range(10)]
 
 
 @pytest.mark.slow

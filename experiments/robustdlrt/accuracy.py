@@ -9,18 +9,15 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from experiments.arguments import chosen_studies, data_sources, study_arguments
 from experiments.records import Record
-from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Row, Study
+from experiments.robustdlrt.plots import Results, overview
+from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Study
 from experiments.robustdlrt.trials import Runner
 from experiments.runs import Runs
 from experiments.tables import percentages, write_table
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import radius
-
-Results = list[tuple[Row, list[Record]]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -51,37 +48,21 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)
     if results:
-        _plot(results).savefig(stem.with_suffix(".png"), dpi=90)
+        overview(results).savefig(stem.with_suffix(".png"), dpi=90)
 
 
 def _ours(label: str, records: list[Record], top: str) -> list[str]:
     columns = zip(*([record["clean"], *record["attacked"]] for record in records), strict=True)
     warned = ", ".join(sorted({name for record in records for name in record["strong"]["warnings"]}))
-    options = records[0]["options"]
+    strengths = {record["options"].get("beta") or record["options"].get("weight_decay") for record in records}
     return [
         label,
         percentages([record["compression"] for record in records]),
         *(percentages([figures[top] for figures in column]) for column in columns),
         percentages([record["strong"]["accuracy"] for record in records]) + f" ({warned})" * bool(warned),
-        str(options.get("beta") or options.get("weight_decay") or ""),
+        ", ".join(map(str, sorted(filter(None, strengths)))),
         f"{statistics.mean(record['epoch_seconds'] for record in records):.0f}",
     ]
-
-
-def _plot(results: Results) -> Figure:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    sizes, spectra = figure.subplots(1, 2)
-    for row, records in results:
-        points = [(100 * record["compression"], 100 * record["strong"]["accuracy"]) for record in records]
-        sizes.plot(*zip(*points, strict=True), "o", label=row.label)
-        spectra.semilogy(values := records[0]["spectrum"]["singular_values"], marker="." * (len(values) < 9))
-    sizes.set(xlabel="Parameters removed, %", ylabel="Accuracy under the strong attack, %")
-    sizes.locator_params(axis="x", nbins=5)
-    spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
-    for axes in (sizes, spectra):
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ class Setting:
         strong: The ensemble of the strong attack.
         examples: The test images to attack.
         tuned: Whether to tune at all.
+        resplit: Whether each seed draws its own test split. It then tunes for itself, as another seed's validation
+            split would hold some of its test images.
     """
 
     dataset: str
@@ -43,6 +45,7 @@ class Setting:
     strong: str
     examples: int
     tuned: bool = True
+    resplit: bool = False
 
     def run(self, method: str, **changes: Any) -> Options:
         unused = unused_options(method) + ["tolerance"] * ("compression" in changes)
@@ -69,6 +72,10 @@ class Study(NamedTuple):
 
 
 STRONG_EPS = 1 / 255
+_DIFFERENCES = (
+    "Our compression counts the whole model, attacks use the data's own statistics, and the Mixup attack works on the "
+    "logits of a grey image."
+)
 _DECAY = 1.0  # AdamW multiplies it by the rate.
 _HALF_BATCH = {"adversarial": "half-batch", "eps": 0.1 * 0.226, "eps_warmup": 0.0, "keep": "last"}
 _RIVALS: dict[str, tuple[str, Options]] = {
@@ -91,17 +98,22 @@ _MAIN = _columns(l2_fgsm=(0.05, 0.1, 0.3), jitter=(0.035, 0.045), mixup=(0.025, 
 def _rival(setting: Setting, label: str) -> Row:
     name, _, size = label.partition(", ")
     method, changes = _RIVALS[name]
-    changes = changes | ({"compression": int(size.rstrip("%")) / 100, "rank": 512} if size else {})
+    changes = changes | ({"compression": int(size.rstrip("%")) / 100} if size else {})
     if method in ("cayley", "projected", "condlr"):
         changes = changes | {"optimizer": "sgd", "learning_rate": 0.05}
-    return Row(label, [setting.run(method, **changes)], published.RIVALS[label])
+    options = setting.run(method, **changes)
+    options.pop("rank", None)  # It would be a ceiling, and leave the model smaller than its label.
+    return Row(label, [options], published.RIVALS[label])
 
 
 def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[str]) -> dict[str, Study]:
     """The paper has `photos` for VGG16 on UC Merced, and `objects` for VGG16 on CIFAR-10."""
     control = photos.rows(["", "", ""])[-1]
     ours = [Row("RobustDLRT", photos.rows(["", "", ""])[2].candidates), control]
-    simultaneous = photos.run("simultaneous", compression=0.95, beta=photos.beta)
+    simultaneous = [
+        Row("Simultaneous", [plain := photos.run("simultaneous", compression=0.95)]),
+        Row("Simultaneous, regularised", [plain | {"beta": photos.beta}], published.SIMULTANEOUS),
+    ]
     full = [
         Row(f"Dense, beta {beta:g}", [photos.run("full-rank", beta=beta) if beta else photos.run("dense")], figures)
         for beta, figures in published.FULL_RANK.items()
@@ -111,17 +123,13 @@ def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[s
     sweep += [Row(f"Beta {beta:g}", [photos.run("robust-dlrt", beta=beta)]) for beta in betas]
     return {
         "methods": Study(
-            "Tables 4 and 7. The rivals' published sizes are shares of the rank, and ours of the parameters.",
+            "Tables 4 and 7. The rivals' published sizes are shares of the rank, and ours of the parameters. They are "
+            "not tuned: the three forms of SGD have the rate of CondLR's training from scratch, and clipped gradients.",
             objects,
             _columns(l1_fgsm=(0.002, 0.004, 0.006), l2_pgd=(0.1, 0.2, 0.3)),
             objects.rows(published.METHODS) + [_rival(objects, label) for label in rivals],
         ),
-        "simultaneous": Study(
-            "Table 1.",
-            photos,
-            _columns(l2_fgsm=[0.1]),
-            [Row("Simultaneous, regularised", [simultaneous], published.SIMULTANEOUS), *ours],
-        ),
+        "simultaneous": Study("Table 1.", photos, _columns(l2_fgsm=[0.1]), [*simultaneous, *ours]),
         "black-box": Study("Table 5.", photos, _columns(black_box=(0.1, 0.5, 1.0)), photos.rows(published.BLACK_BOX)),
         "adversarial": Study(
             "Table 6. The paper gives no radius for training; ours is about 0.1 standard deviations.",
@@ -139,6 +147,10 @@ def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[s
     }
 
 
+def _noted(studies: dict[str, Study], note: str) -> dict[str, Study]:
+    return {name: s._replace(description=f"{s.description} {note} {_DIFFERENCES}") for name, s in studies.items()}
+
+
 def _smoke() -> dict[str, Study]:
     setting = Setting("digits", {"model": "convnet", "epochs": 1, "rank": 4}, 0.003, 1, "quick", 8, tuned=False)
     rows = setting.rows(published.MAIN["ucmerced", "vgg16"])
@@ -152,15 +164,17 @@ def _cpu() -> dict[str, Study]:
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
     note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
-    noted = {name: study._replace(description=f"{study.description} {note}") for name, study in studies.items()}
     small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
     objects = Setting("cifar10", small, 0.075, 3, "standard", 500)
-    return noted | {
+    rows = objects.rows(["", "", ""])
+    # Weight decay reaches the dense first and last layers, so the regulariser gets a row in which it does too.
+    everywhere = Row("RobustDLRT, all layers", [run | {"regularize_ends": True} for run in rows[2].candidates])
+    return _noted(studies, note) | {
         "autoattack": Study(
             "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",
             objects,
             _columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
-            objects.rows(["", "", ""]),
+            [*rows[:3], everywhere, rows[3]],
         )
     }
 
@@ -177,19 +191,14 @@ _DATA: dict[str, tuple[int, Options]] = {
     "cifar10": (32, {"batch_size": 128, "augment": "flip"}),
     "imagenet": (224, {"batch_size": 256, "rank": 200, "coefficient_steps": 75, "validation": 0.005}),
 }
-_DIFFERENCES = (
-    "The paper takes the best beta for each attack, and we take one on validation. Our compression counts the whole "
-    "model, the Mixup attack works on the logits, and attacks use the data's own statistics."
-)
 
 
 def _paper_setting(dataset: str, model: str) -> Setting:
     (source, epochs, decay, tolerance, *betas), (side, own) = _MODELS[model], _DATA[dataset]
     options = {"preset": "paper", "model": source, "epochs": epochs, "weight_decay": decay, "tolerance": tolerance}
     options |= {"coefficient_steps": 10, "image_size": 224 if "vit" in model else side} | own
-    return Setting(
-        dataset, options, betas[dataset != "ucmerced"], 1 if dataset == "imagenet" else 10, "standard", 10_000
-    )
+    photos, seeds = dataset == "ucmerced", 1 if dataset == "imagenet" else 10
+    return Setting(dataset, options, betas[not photos], seeds, "standard", 10_000, resplit=photos)
 
 
 def _paper() -> dict[str, Study]:
@@ -206,7 +215,8 @@ def _paper() -> dict[str, Study]:
         )
     photos, objects = (_paper_setting(dataset, "vgg16") for dataset in ("ucmerced", "cifar10"))
     studies |= _beside_the_main_table(photos, objects, list(published.RIVALS))
-    return {name: study._replace(description=f"{study.description} {_DIFFERENCES}") for name, study in studies.items()}
+    note = "The paper takes the best beta for each attack, and we take one on validation."
+    return _noted(studies, f"{note} Each seed tests on its own fifth of UC Merced.")
 
 
 SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}

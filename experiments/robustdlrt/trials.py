@@ -19,6 +19,7 @@ _BATCH = 50
 _VALIDATION_EXAMPLES = 1000
 _KEY = jax.random.key(0)
 _AS_PUBLISHED: Options = {"quantize": True, "keep": "last"}
+_CONDLR_PGD: Options = {"norm": "l2", "steps": 10, "random_start": "uniform-radius"}
 
 # Each gives an attack for a radius and the channels' statistics. The first three take it in standard deviations.
 ATTACKS: dict[str, Callable[[float, Any, Any], Callable[..., attacks.AttackResult]]] = {
@@ -26,7 +27,7 @@ ATTACKS: dict[str, Callable[[float, Any, Any], Callable[..., attacks.AttackResul
     "jitter": lambda eps, mean, std: functools.partial(attacks.jitter, eps=eps, std=std, **_AS_PUBLISHED),
     "mixup": lambda eps, mean, std: functools.partial(attacks.mixup, eps=eps, mean=mean, std=std, **_AS_PUBLISHED),
     "l1-fgsm": lambda eps, *_: functools.partial(attacks.fgsm, norm="linf", eps=eps, keep="last"),
-    "l2-pgd": lambda eps, *_: functools.partial(attacks.pgd, norm="l2", eps=eps, steps=10, step_size=eps / 8),
+    "l2-pgd": lambda eps, *_: functools.partial(attacks.pgd, eps=eps, step_size=eps / 8, **_CONDLR_PGD),
 }
 ATTACKS["black-box"] = ATTACKS["l2-fgsm"]
 
@@ -40,20 +41,20 @@ class Runner:
 
     def seeds(self, row: Row) -> list[Record]:
         """Each seed's record of training, with its `strong` accuracy and its `attacked` ones."""
-        if (options := self._chosen(row)) is None:
-            return []
         records = []
         for seed in range(self.study.setting.seeds):
+            if (options := self._chosen(row, seed if self.study.setting.resplit else 0)) is None:
+                continue
             run = options | {"seed": seed}
             if (trained := self._trained(run)) and (strong := self._evaluated(run, "test")):
                 attacked = [self._attacked(run, attack) for attack in self.study.attacks]
                 records += [trained | {"strong": strong, "attacked": attacked}] if all(attacked) else []
         return records
 
-    def _chosen(self, row: Row) -> Options | None:
+    def _chosen(self, row: Row, seed: int) -> Options | None:
         if len(row.candidates) == 1:
             return row.candidates[0]
-        runs = [candidate | {"seed": 0} for candidate in row.candidates]
+        runs = [candidate | {"seed": seed} for candidate in row.candidates]
         tried = [score for run in runs if (score := self._trained(run) and self._evaluated(run, "validation"))]
         return row.candidates[np.argmax([score["accuracy"] for score in tried])] if len(tried) == len(runs) else None
 

@@ -49,7 +49,7 @@ def assert_traces(monkeypatch, options, side=32, **flags):
 
 def test_robustdlrt(monkeypatch):
     (row,) = (row for row in robustdlrt.SCALES["paper"]()["cifar10-vgg11"].rows if row.label == "RobustDLRT")
-    assert_traces(monkeypatch, row.candidates[0] | {"model": "vgg11"})  # The checkpoint's network, without its weights.
+    assert_traces(monkeypatch, row.candidates[0] | {"model": "vgg11-large"})  # The checkpoint without its weights.
 
 
 def test_elle(monkeypatch):
