@@ -143,8 +143,8 @@ def _hour(shared: Options, preset: Arm) -> Study:
 def _cpu() -> dict[str, Study]:
     shared = {"model": "smooth-cnn", "eps": 8 / 255, "monitor_examples": 0}
     # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
-    sizes = Size("300,000", 0.745, 0.5, (5, 10, 4, 3)), Size("100,000", 0.915, 0.29, (9, 12, 7, 3))
-    arms = [arm for size in sizes for arm in _controls(shared, 3, size)]
+    sizes = Size("300,000", 0.745, 0.5, (5, 7, 3, 2)), Size("100,000", 0.915, 0.29, (7, 12, 3, 2))
+    arms = [arm for size in sizes for arm in _controls(shared, 2, size)]
     return {
         "ucmerced": _photos(1, "quick"),
         "recipes": _recipes(),
