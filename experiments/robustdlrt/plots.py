@@ -13,10 +13,10 @@ Results = Sequence[tuple[Row, list[Record]]]
 
 
 def overview(results: Results) -> Figure:
-    """Robust accuracy against size, and a layer's spectrum. Size against beta too, where RobustDLRT has several."""
-    sweep = sum(_options(records)["method"] == "robust-dlrt" for _, records in results) > 1
-    figure = Figure(figsize=(10 + 2 * sweep, 3.8), layout="constrained")
-    panels = figure.subplots(1, 2 + sweep)
+    """Robust accuracy against size, and a layer's spectrum. Size against beta too, where rows are named for it."""
+    sweep = [(row, records) for row, records in results if row.label.startswith("Beta")]
+    figure = Figure(figsize=(12 if sweep else 10, 3.8), layout="constrained")
+    panels = figure.subplots(1, 3 if sweep else 2)
     sizes, spectra = panels[-2:]
     for row, records in results:
         points = [(100 * record["compression"], 100 * record["strong"]["accuracy"]) for record in records]
@@ -26,7 +26,7 @@ def overview(results: Results) -> Figure:
     sizes.locator_params(axis="x", nbins=5)
     spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
     if sweep:
-        _against_beta(panels[0], results)
+        _against_beta(panels[0], sweep)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
@@ -35,13 +35,8 @@ def overview(results: Results) -> Figure:
 
 def _against_beta(axes: Axes, results: Results) -> None:
     removed = {
-        f"{_options(records).get('beta', 0):g}": 100 * statistics.mean(record["compression"] for record in records)
-        for _, records in results
-        if not _options(records).get("weight_decay")
+        row.label.removeprefix("Beta "): 100 * statistics.mean(record["compression"] for record in records)
+        for row, records in results
     }
     axes.plot(list(removed), list(removed.values()), "o-", color="0.3")
     axes.set(xlabel="Beta", ylabel="Parameters removed, %")
-
-
-def _options(records: list[Record]) -> Record:
-    return records[0]["options"]
