@@ -48,7 +48,8 @@ class Setting:
     resplit: bool = False
 
     def run(self, method: str, **changes: Any) -> Options:
-        unused = unused_options(method) + ["tolerance"] * ("compression" in changes)
+        # Beside a compression, a rank would be a ceiling, and leave the model smaller than its label.
+        unused = unused_options(method) + ["tolerance", "rank"] * ("compression" in changes)
         return (
             {name: value for name, value in self.options.items() if name not in unused} | changes | {"method": method}
         )
@@ -101,9 +102,7 @@ def _rival(setting: Setting, label: str) -> Row:
     changes = changes | ({"compression": int(size.rstrip("%")) / 100} if size else {})
     if method in ("cayley", "projected", "condlr"):
         changes = changes | {"optimizer": "sgd", "learning_rate": 0.05}
-    options = setting.run(method, **changes)
-    options.pop("rank", None)  # It would be a ceiling, and leave the model smaller than its label.
-    return Row(label, [options], published.RIVALS[label])
+    return Row(label, [setting.run(method, **changes)], published.RIVALS[label])
 
 
 def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[str]) -> dict[str, Study]:
