@@ -30,6 +30,7 @@ from experiments.speed import wide_layer
 from experiments.tables import write_table
 from robustlr import data, multiindex, training
 from robustlr.training._defaults import with_defaults
+from tests.helpers import KEY
 from tests.pictures import blank_dataset, write_folder
 from tests.text import checkpoint, reviews, write_rows
 
@@ -254,6 +255,20 @@ def test_no_rank_keeps_a_rival_of_robustdlrt_smaller_than_its_label(scale):
     rows = [row for row in robustdlrt.SCALES[scale]()["methods"].rows if row.label.endswith("%")]
     configs = [with_defaults(training.Config(**row.candidates[0]), blank_dataset(10), pretrained=True) for row in rows]
     assert rows and [(f"{c.compression:.0%}", c.rank) for c in configs] == [(row.label[-3:], None) for row in rows]
+
+
+@pytest.mark.parametrize("name", ["l1-fgsm", "l2-fgsm", "l2-pgd"])
+def test_each_column_of_robustdlrt_s_tables_has_the_paper_s_units(name):
+    """A linear model's gradient has one direction, so the steps have closed forms."""
+    w, x, eps, std = np.float32([0.5, -2, 1]), np.full((4, 1, 1, 3), 128 / 255, "float32"), 0.1, np.full(3, 0.2)
+    model = lambda w, x: (x[:, 0, 0] @ w)[:, None] * np.float32([0, 1]) + np.float32([2, 0])
+    attack = robustdlrt_trials.ATTACKS[name](eps, 0.5, std)
+    step = (attack(KEY, model, w, x, np.zeros(4, int)).adversarial - x)[:, 0, 0]
+    if name == "l2-pgd":  # Ten short steps from a random start end near the best point of the ball.
+        assert np.linalg.norm(step, axis=1).max() < eps + 1e-6 and np.mean(step @ w) > 0.7 * eps * np.linalg.norm(w)
+    else:
+        expected = eps * np.sign(w) if name == "l1-fgsm" else np.round(255 * eps * std * w / 2) / 255
+        np.testing.assert_allclose(step, np.broadcast_to(expected, step.shape), atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "resplit"), [("ucmerced-vgg16", True), ("cifar10-vgg16", False)])
