@@ -54,11 +54,15 @@ class Setting:
             {name: value for name, value in self.options.items() if name not in unused} | changes | {"method": method}
         )
 
+    def candidates(self, method: str, option: str, middle: float, factor: float, **changes: Any) -> list[Options]:
+        """With `option` at `middle`, and if `tuned`, a `factor` to either side of it."""
+        values = [float(f"{middle * factor**power:.3g}") for power in ((-1, 0, 1) if self.tuned else (0,))]
+        return [self.run(method, **changes | {option: value}) for value in values]
+
     def rows(self, figures: Sequence[str], **changes: Any) -> list[Row]:
         """The paper's three, and plain DLRT with weight decay, tuned like the regulariser."""
-        factors = (1 / 3, 1, 3) if self.tuned else (1,)
-        regularised = [self.run("robust-dlrt", beta=float(f"{self.beta * f:.3g}"), **changes) for f in factors]
-        decayed = [self.run("dlrt", weight_decay=float(f"{_DECAY * f**2:.3g}"), **changes) for f in factors]
+        regularised = self.candidates("robust-dlrt", "beta", self.beta, 3, **changes)
+        decayed = self.candidates("dlrt", "weight_decay", _DECAY, 9, **changes)
         candidates = [self.run("dense", **changes)], [self.run("dlrt", **changes)], regularised
         return [*map(Row, ("Dense", "DLRT", "RobustDLRT"), candidates, figures), Row("DLRT, weight decay", decayed)]
 
@@ -101,8 +105,12 @@ def _rival(setting: Setting, label: str) -> Row:
     method, changes = _RIVALS[name]
     changes = changes | ({"compression": int(size.rstrip("%")) / 100} if size else {})
     if method in ("cayley", "projected", "condlr"):
-        changes = changes | {"optimizer": "sgd", "learning_rate": 0.05}
-    return Row(label, [setting.run(method, **changes)], published.RIVALS[label])
+        candidates = setting.candidates(method, "learning_rate", 0.05, 3, optimizer="sgd", **changes)
+    elif method == "svd-prune":
+        candidates = setting.candidates(method, "sparsity", 1.0, 10, **changes)
+    else:
+        candidates = [setting.run(method, **changes)]
+    return Row(label, candidates, published.RIVALS[label])
 
 
 def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[str]) -> dict[str, Study]:
@@ -122,8 +130,9 @@ def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[s
     sweep += [Row(f"Beta {beta:g}", [photos.run("robust-dlrt", beta=beta)]) for beta in betas]
     return {
         "methods": Study(
-            "Tables 4 and 7. The rivals' published sizes are shares of the rank, and ours of the parameters. They are "
-            "not tuned: the three forms of SGD have the rate of CondLR's training from scratch, and clipped gradients.",
+            "Tables 4 and 7. The rivals' published sizes are shares of the rank, and ours of the parameters. The "
+            "three forms of SGD have clipped gradients, and any tuning starts from the rate of CondLR's training from "
+            "scratch.",
             objects,
             _columns(l1_fgsm=(0.002, 0.004, 0.006), l2_pgd=(0.1, 0.2, 0.3)),
             objects.rows(published.METHODS) + [_rival(objects, label) for label in rivals],

@@ -17,7 +17,7 @@ from robustlr.training._progress import Progress
 from robustlr.training._publish import publish
 from robustlr.training._report import make_report
 from robustlr.training._trained import restore_model, save_model
-from robustlr.training._wording import NORM_NAMES, radius
+from robustlr.training._wording import NORM_NAMES, radius, truncation_cost
 
 
 def train(
@@ -121,7 +121,10 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
         save_model(folder.model, *model)
     progress.say("Measuring the model on the test split.")
     params, model_state = plan.devices.replicate(model)
-    publish(folder, make_report(plan, params, model_state, history, guarantee))
+    report = make_report(plan, params, model_state, history, guarantee)
+    if config.method == "svd-prune" and kept["validation_accuracy"] is not None:
+        progress.say(truncation_cost(kept["validation_accuracy"], report["validation_accuracy"]))
+    publish(folder, report)
 
 
 def _size(plan: Plan) -> str:

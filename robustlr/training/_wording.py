@@ -69,6 +69,12 @@ def summary(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def truncation_cost(before: float, after: float) -> str:
+    """For a method that trains nothing after it truncates."""
+    advice = " Raise --sparsity, or train on with --warm-start and --method simultaneous." * (after < before - 0.05)
+    return f"The truncation took validation accuracy from {before:.1%} to {after:.1%}.{advice}"
+
+
 def weakest_first(report: dict[str, Any]) -> list[dict[str, Any]]:
     """The classes by their accuracy. Those without test examples come last."""
     return sorted(report.get("class_accuracy", ()), key=lambda row: row["accuracy"] if row["examples"] else 2)

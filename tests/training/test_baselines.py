@@ -15,7 +15,6 @@ OPTIONS = {"model": "tests.training.user_models:stack", "epochs": 4, "attack_exa
         ({"method": "cayley", "optimizer": "sgd"}, 1.01),
         ({"method": "condlr", "optimizer": "sgd", "band": 0.1, "compression": 0.2}, 1.101),
         ({"method": "simultaneous", "beta": 0.01, "compression": 0.2}, np.inf),
-        ({"method": "svd-prune", "rank": 16, "compression": 0.2}, np.inf),
     ],
     ids=lambda value: value["method"] if isinstance(value, dict) else "",
 )
@@ -28,6 +27,17 @@ def test_a_baseline_learns_within_its_constraints(tmp_path, options, spread):
     if config.compression:
         assert_orthonormal(training.load(tmp_path).params["<b>$x_$"]["kernel"])
     assert training.train(config, tmp_path, progress=False) == report
+
+
+@pytest.mark.slow
+def test_svd_prune_s_penalty_lets_it_survive_a_deep_cut_and_a_cut_that_hurts_is_told(tmp_path, capsys):
+    options = OPTIONS | {"method": "svd-prune", "rank": 16, "compression": 0.3, "epochs": 15, "learning_rate": 0.02}
+    weak = training.train(training.Config(**options, sparsity=0.0), tmp_path / "weak")
+    assert f"to {weak['validation_accuracy']:.1%}. Raise --sparsity" in capsys.readouterr().err
+    strong = training.train(training.Config(**options, sparsity=3.0), tmp_path / "strong")
+    assert "Raise" not in capsys.readouterr().err and strong["clean_accuracy"] > max(0.85, weak["clean_accuracy"])
+    assert 0 <= strong["compression"]["rate"] - options["compression"] < 0.02
+    assert_orthonormal(training.load(tmp_path / "strong").params["<b>$x_$"]["kernel"])
 
 
 @pytest.mark.parametrize(
