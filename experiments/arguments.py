@@ -25,7 +25,10 @@ def study_arguments(
     out: str,
     data_help: str = "where each data set is (default: TFDS)",
 ) -> Iterator[argparse.Namespace]:
-    """Sets the process up as the command does. A `ValueError` in the block ends it as a mistake in the flags."""
+    """Sets the process up as the command does. A `ValueError` in the block ends it as a mistake in the flags.
+
+    `passes` says whether each pass over a study may work. The last only reads, and finds what others have finished.
+    """
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--scale", choices=scales, default="cpu")
     parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help=data_help)
@@ -41,6 +44,9 @@ def study_arguments(
         if in_bucket(arguments.out):
             raise ValueError("--out must be on a file system, whose locks divide the runs. Mount the bucket")
         arguments.out = Path(arguments.out).expanduser()
+        if files := [path for path in (arguments.out, *arguments.out.parents) if path.is_file()]:
+            raise ValueError(f"--out must be a folder, and {files[0]} is a file")
+        arguments.passes = not arguments.tables_only, False
         yield arguments
     except ValueError as error:
         parser.error(str(error))

@@ -331,6 +331,14 @@ def test_the_frontier_counts_a_warm_start_s_time_and_resumes_from_its_records_al
     assert (tmp_path / "digits.md").read_text() == table
 
 
+def test_a_script_refuses_to_write_under_a_file(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("experiments.arguments.retain_freed_memory", lambda: None)
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(SystemExit):
+        frontier.main(["--scale", "smoke", "--out", str(tmp_path / "file/runs")])
+    assert "file is a file" in capsys.readouterr().err and (tmp_path / "file").read_text() == "mine"
+
+
 def test_data_that_a_script_cannot_place_is_refused():
     assert data_sources(["here"], {"mnist"})["mnist"] == data_sources(["mnist=here"], {"mnist", "svhn"})["mnist"]
     for entry, message in (("here", "which set"), ("cifar=here", "names cifar, and these studies need cifar10")):

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {trial.dataset for study in studies.values() for trial in study.trials})
         for name, study in studies.items():
-            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+            for work in arguments.passes:
                 trials = {dataset: Trials(dataset, source, arguments.out, work) for dataset, source in sources.items()}
                 records = [trials[trial.dataset].carry_out(trial) for trial in study.trials]
             if is_first():

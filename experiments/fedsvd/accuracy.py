@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {arm.dataset for study in studies.values() for arm in study.arms})
         for name, study in studies.items():
-            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+            for work in arguments.passes:
                 results = [Runner(sources, arguments.out, work).results(study, arm) for arm in study.arms]
             if is_first():
                 _publish(arguments.out / name, study, results)

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import stats
 
 from experiments.arguments import chosen_studies, data_sources, study_arguments
-from experiments.frontier.plots import against_size
+from experiments.frontier.plots import Results, overview
 from experiments.frontier.studies import SCALES, TUNING, Arm, Study
 from experiments.records import Record
 from experiments.runs import Options, Runs, earlier_runs
@@ -25,15 +25,13 @@ from robustlr.attacks._ensemble import LABELS
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import ATTACK_NAMES, radius
 
-Results = list[tuple[Arm, list[Record]]]
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     with study_arguments(argv, __doc__, SCALES, "runs/frontier") as arguments:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {study.dataset for study in studies.values()})
         for name, study in studies.items():
-            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+            for work in arguments.passes:
                 runs = Runs(study.dataset, sources[study.dataset], arguments.out, work)
                 found = [[_measured(runs, study, arm.run(seed)) for arm in study.arms] for seed in range(study.seeds)]
             if is_first():
@@ -102,7 +100,11 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)
     if results:
-        against_size(results, f"Accuracy under {attack}, %").savefig(stem.with_suffix(".png"), dpi=100)
+        overview(results, attack, _clean_key(study)).savefig(stem.with_suffix(".png"), dpi=100)
+
+
+def _clean_key(study: Study) -> str:
+    return "clean_accuracy" if study.part == "test" else "validation_accuracy"
 
 
 def _row(study: Study, arm: Arm, records: list[Record], results: Results) -> list[str]:
@@ -117,7 +119,7 @@ def _row(study: Study, arm: Arm, records: list[Record], results: Results) -> lis
         str(records[0]["epochs"]),
         f"{statistics.mean(record['seconds'] for record in records) / 60:.1f}",
         ", ".join(sorted({str(record["cores"]) for record in records})),
-        percentages([r["clean_accuracy" if study.part == "test" else "validation_accuracy"] for r in records]),
+        percentages([r[_clean_key(study)] for r in records]),
         percentages([record["accuracy"] for record in records]) + f" ({warned})" * bool(warned),
         "{:.1f} ({:.1f} to {:.1f})".format(*100 * np.array(paired_interval(ours, records))) if ours else "",
     ]

@@ -1,8 +1,9 @@
 """The frontier's figure."""
 
 import statistics
-from collections.abc import Sequence
+from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
@@ -10,28 +11,62 @@ from experiments.frontier.studies import Arm
 from experiments.records import Record
 from robustlr.training._wording import interval
 
+Results = list[tuple[Arm, list[Record]]]
 
-def against_size(results: Sequence[tuple[Arm, list[Record]]], attack: str) -> Figure:
-    """A line for each way of training. Its bars are Wilson's 95% intervals, for the images alone."""
-    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for index, label in enumerate(dict.fromkeys(arm.label for arm, _ in results)):
-        points = sorted({_point(records) for arm, records in results if arm.label == label})
-        sizes, accuracies, lows, highs = zip(*points, strict=True)
-        axes.plot(sizes, accuracies, marker="osD^v<>P"[index % 8], color=f"C{index}", label=label)
-        axes.vlines(sizes, lows, highs, color=f"C{index}", alpha=0.4)
-    axes.set(xscale="log", xlabel="Parameters", ylabel=attack)
-    axes.xaxis.set(
-        major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(), minor_formatter=NullFormatter()
-    )
-    axes.yaxis.label.set_fontsize("small")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    figure.legend(loc="outside right upper", frameon=False)
+
+class _Point(NamedTuple):
+    """A mean over seeds, in percent. `low` and `high` are Wilson's 95% interval for `robust`, for the images alone."""
+
+    size: float
+    clean: float
+    robust: float
+    low: float
+    high: float
+
+
+def overview(results: Results, attack: str, clean_key: str) -> Figure:
+    """Robust and clean accuracy against size, or by way of training where all have one size."""
+    lines = {
+        label: sorted({_point(records, clean_key) for arm, records in results if arm.label == label})
+        for label in dict.fromkeys(arm.label for arm, _ in results)
+    }
+    sizes = [point.size for points in lines.values() for point in points]
+    one_size = len(sizes) == len(lines) and max(sizes) < 1.1 * min(sizes)
+    figure = Figure(figsize=(10, 1.2 + 0.25 * len(lines) if one_size else 3.8), layout="constrained")
+    robust, clean = figure.subplots(1, 2, sharey=one_size)
+    (_by_training if one_size else _against_size)(robust, clean, lines)
+    for axes, title in ((robust, f"Accuracy under {attack}, %"), (clean, "Clean accuracy, %")):
+        axes.set_title(title, fontsize="medium")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    if not one_size:
+        figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 
-def _point(records: list[Record]) -> tuple[float, ...]:
-    accuracy = statistics.mean(record["accuracy"] for record in records)
+def _against_size(robust: Axes, clean: Axes, lines: dict[str, list[_Point]]) -> None:
+    for index, (label, points) in enumerate(lines.items()):
+        sizes, cleans, robusts, lows, highs = zip(*points, strict=True)
+        marker, color = "osD^v<>P"[index % 8], f"C{index}"
+        robust.plot(sizes, robusts, marker=marker, color=color, label=label)
+        robust.vlines(sizes, lows, highs, color=color, alpha=0.4)
+        clean.plot(sizes, cleans, marker=marker, color=color)
+    for axes in (robust, clean):
+        axes.set(xscale="log", xlabel="Parameters")
+        axes.xaxis.set(
+            major_locator=LogLocator(subs=(1, 3)), major_formatter=EngFormatter(), minor_formatter=NullFormatter()
+        )
+
+
+def _by_training(robust: Axes, clean: Axes, lines: dict[str, list[_Point]]) -> None:
+    for label, (point,) in lines.items():
+        robust.plot([point.low, point.high], [label, label], color="C0", alpha=0.4)
+        robust.plot(point.robust, label, "o", color="C0")
+        clean.plot(point.clean, label, "o", color="C0")
+    robust.set_ylim(len(lines) - 0.5, -0.5)
+
+
+def _point(records: list[Record], clean_key: str) -> _Point:
     size = statistics.mean(record["compression"]["parameters"] for record in records)
-    return size, *(100 * share for share in (accuracy, *interval(accuracy, len(records[0]["robust"]))))
+    clean, robust = (statistics.mean(record[key] for record in records) for key in (clean_key, "accuracy"))
+    return _Point(size, *(100 * share for share in (clean, robust, *interval(robust, len(records[0]["robust"])))))

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if sources["digits"] == "digits":
             sources["digits"] = _digits_split_once(arguments.out)
         for name, study in studies.items():
-            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+            for work in arguments.passes:
                 runner = Runner(study, Runs(study.dataset, sources[study.dataset], arguments.out, work, "optimizer"))
                 chosen = {arm: best for arm, candidates in study.arms.items() if (best := runner.chosen(candidates))}
                 results = {arm: runner.seeds(candidate) for arm, candidate in chosen.items()}

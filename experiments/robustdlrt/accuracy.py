@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
         sources = data_sources(arguments.data, {study.setting.dataset for study in studies.values()})
         for name, study in studies.items():
-            for work in (not arguments.tables_only, False):  # The second pass finds what others have finished.
+            for work in arguments.passes:
                 runner = Runner(study, Runs(dataset := study.setting.dataset, sources[dataset], arguments.out, work))
                 results = [(row, records) for row in study.rows if (records := runner.seeds(row))]
             if is_first():
@@ -48,7 +48,7 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)
     if results:
-        overview(results).savefig(stem.with_suffix(".png"), dpi=90)
+        overview(results, study.attacks).savefig(stem.with_suffix(".png"), dpi=90)
 
 
 def _ours(label: str, records: list[Record], top: str) -> list[str]:

@@ -3,34 +3,51 @@
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.records import Record
-from experiments.robustdlrt.studies import Row
+from experiments.robustdlrt.studies import Attack, Row
 
 Results = Sequence[tuple[Row, list[Record]]]
 
 
-def overview(results: Results) -> Figure:
-    """Robust accuracy against size, and a layer's spectrum. Size against beta too, where rows are named for it."""
+def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
+    """The table's own attacks, the strong one against size, and a layer's spectrum.
+
+    Where rows are named for beta, size against beta comes first instead.
+    """
     sweep = [(row, records) for row, records in results if row.label.startswith("Beta")]
-    figure = Figure(figsize=(12 if sweep else 10, 3.8), layout="constrained")
-    panels = figure.subplots(1, 3 if sweep else 2)
-    sizes, spectra = panels[-2:]
-    for row, records in results:
+    figure = Figure(figsize=(13, 3.8), layout="constrained")
+    first, sizes, spectra = panels = figure.subplots(1, 3)
+    for index, (row, records) in enumerate(results):
         points = [(100 * record["compression"], 100 * record["strong"]["accuracy"]) for record in records]
-        sizes.plot(*zip(*points, strict=True), "o", label=row.label)
+        sizes.plot(*zip(*points, strict=True), "os"[index // 10 % 2], label=row.label)
         spectra.semilogy(values := records[0]["spectrum"]["singular_values"], marker="." * (len(values) < 9))
     sizes.set(xlabel="Parameters removed, %", ylabel="Accuracy under the strong attack, %")
     sizes.locator_params(axis="x", nbins=5)
     spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
     if sweep:
-        _against_beta(panels[0], sweep)
+        _against_beta(first, sweep)
+    else:
+        _by_attack(first, results, attacks)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
     return figure
+
+
+def _by_attack(axes: Axes, results: Results, attacks: Sequence[Attack]) -> None:
+    """A line joins the radii of one attack."""
+    columns = [("clean", "clean"), *((name, f"{name} {eps:g}") for name, eps in attacks)]
+    for index, (_, records) in enumerate(results):
+        means = 100 * np.mean([[c["top1"] for c in (record["clean"], *record["attacked"])] for record in records], 0)
+        for name in dict(columns):
+            places = [place for place, column in enumerate(columns) if column[0] == name]
+            axes.plot(places, means[places], ".-", color=f"C{index}")
+    axes.set_xticks(range(len(columns)), [label for _, label in columns], rotation=40, ha="right", fontsize="small")
+    axes.set_ylabel("Accuracy, %")
 
 
 def _against_beta(axes: Axes, results: Results) -> None:

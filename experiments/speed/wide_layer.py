@@ -18,30 +18,35 @@ from experiments.speed.workers import peak_host_bytes
 
 WIDTHS = {"smoke": 500, "cpu": 50_000, "paper": 50_000}
 RANK, BATCH, STEPS = 32, 32, 30
+_OPTIMIZER = robustlr.optim.dlrt(optax.adam(0.05), beta=0.001)
+
+
+def _loss(kernel: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.sum((x @ kernel - x) ** 2) / BATCH
+
+
+def start(width: int) -> tuple[Any, Any, jax.Array]:
+    """The arguments of the first step."""
+    weight_key, data_key = jax.random.split(jax.random.key(0))
+    x = jax.random.normal(data_key, (BATCH, width)) / width**0.5
+    shape = jax.ShapeDtypeStruct((width, width), jnp.float32)
+    weight = robustlr.initialize(weight_key, _loss, shape, x, rank=RANK, where=lambda _: True, scale=RANK / width)
+    return weight, _OPTIMIZER.init(weight), x
+
+
+@jax.jit
+def step(weight: Any, state: Any, x: jax.Array) -> tuple[Any, Any, jax.Array]:
+    value, gradient = jax.value_and_grad(robustlr.factored(_loss))(weight, x)
+    updates, state = _OPTIMIZER.update(gradient, state, weight)
+    return optax.apply_updates(weight, updates), state, value
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--scale", choices=WIDTHS, default="cpu")
     width = WIDTHS[parser.parse_args(argv).scale]
-    began = time.perf_counter()
-    weight_key, data_key = jax.random.split(jax.random.key(0))
-    x = jax.random.normal(data_key, (BATCH, width)) / width**0.5
-
-    def loss(kernel: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.sum((x @ kernel - x) ** 2) / BATCH
-
-    shape = jax.ShapeDtypeStruct((width, width), jnp.float32)
-    weight = robustlr.initialize(weight_key, loss, shape, x, rank=RANK, where=lambda _: True, scale=RANK / width)
-    optimizer = robustlr.optim.dlrt(optax.adam(0.05), beta=0.001)
-
-    @jax.jit
-    def step(weight: Any, state: Any, x: jax.Array) -> tuple[Any, Any, jax.Array]:
-        value, gradient = jax.value_and_grad(robustlr.factored(loss))(weight, x)
-        updates, state = optimizer.update(gradient, state, weight)
-        return optax.apply_updates(weight, updates), state, value
-
-    state, losses = optimizer.init(weight), []
+    began, losses = time.perf_counter(), []
+    weight, state, x = start(width)
     for _ in range(STEPS):
         weight, state, value = step(weight, state, x)
         losses.append(float(value))

@@ -25,7 +25,7 @@ from experiments.gtsono import studies as gtsono
 from experiments.multiindex import arms, risks
 from experiments.robustdlrt import studies as robustdlrt
 from experiments.speed import ours as speed_steps
-from experiments.speed import workloads
+from experiments.speed import wide_layer, workloads
 from robustlr import multiindex, training
 from robustlr.training import _plan
 from robustlr.training._federation import _clients
@@ -121,6 +121,11 @@ def test_the_timed_steps(monkeypatch, side, case, workload):
     monkeypatch.setattr(side, "cycle_of", lambda step, s, x, y, low_rank, **_: (s, step(s, KEY, 0, x, y, low_rank)))
     before, after = jax.eval_shape(lambda x, y: side.prepare(case, workload, x, y), *workload.batch_of(None))
     chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
+
+
+def test_the_wide_layer():
+    before = jax.eval_shape(lambda: wide_layer.start(wide_layer.WIDTHS["paper"]))
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(wide_layer.step, *before)[:2], before[:2])
 
 
 def test_the_timed_private_step(tmp_path):
