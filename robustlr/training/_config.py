@@ -52,8 +52,8 @@ class Config(PrivacyOptions):
         str,
         "mlp, cnn, smooth-cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, "
         "ode-mlp, ode-cnn, a WideResNet such as wrn-28-10, vit-b16, a Hugging Face id, a folder, or "
-        "package.module:function (default: a pretrained ResNet-18 for a folder of photos; for other images of 16 "
-        "pixels and up cnn, or smooth-cnn under --preset robust; else mlp)",
+        "package.module:function (default: a pretrained ResNet-18 for a folder of photos of 64 pixels and up; for "
+        "other images of 16 and up cnn, or smooth-cnn under --preset robust; else mlp)",
     )
     width: float | None = option(
         float,

@@ -88,10 +88,8 @@ def _layers(report: dict[str, Any]) -> str:
         ),
     )
     return (
-        "<h2>Spectra and layers</h2><p>The regulariser flattens each core's spectrum. A low condition number is a "
-        "diagnostic, not a certificate of robustness.</p>"
-        + _html.row([_html.plot("Spectra", _plots.spectra, shown)])
-        + table
+        "<h2>Spectra and layers</h2><p>A flat spectrum has a low condition number. That is a diagnostic, not a "
+        "certificate of robustness.</p>" + _html.row([_html.plot("Spectra", _plots.spectra, shown)]) + table
     )
 
 
