@@ -11,11 +11,13 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests spend their time compiling, not running. Subprocesses keep the usual optimiser.
+# Most tests spend their time compiling, not running. Subprocesses keep the usual optimiser, unless `compile_quickly`.
 jax.config.update("jax_disable_most_optimizations", PLATFORM == "cpu")
 # The older code generator compiles twice as fast. XLA aborts at a flag that it does not know, hence the version.
+OLDER_GENERATOR = {}
 if PLATFORM == "cpu" and jax.__version_info__[:2] == (0, 10) and "XLA_FLAGS" not in os.environ:
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    OLDER_GENERATOR["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ |= OLDER_GENERATOR
     jax.devices()
     del os.environ["XLA_FLAGS"]
 if PLATFORM != "cpu":  # The tolerances are float32's, and accelerators round products more coarsely by default.
@@ -29,6 +31,13 @@ hypothesis.settings.load_profile("quick")
 def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture
+def compile_quickly(monkeypatch):
+    """Subprocesses compile as this one does."""
+    for name, value in ({"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | OLDER_GENERATOR).items():
+        monkeypatch.setenv(name, value)
 
 
 def pytest_runtest_setup(item):

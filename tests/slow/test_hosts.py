@@ -57,12 +57,11 @@ print("statuses", main(first.split() + sys.argv[2:]), *(main(command.split()) fo
 
 
 @pytest.fixture
-def start(tmp_path_factory):
+def start(tmp_path_factory, compile_quickly):
     started = []
     settings = {
         "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
         "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("programs")),
     }
 

@@ -103,11 +103,6 @@ def test_the_pre_activation_network_matches_pytorch_s_in_training_mode():
     assert_close(nnx.jit(lambda model: model(x))(ours), expected, 1e-3)
 
 
-@pytest.fixture
-def compile_quickly(monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-
-
 def test_the_benchmark_runs_and_resumes(tmp_path, compile_quickly):
     options = ["--scale", "smoke", "--rounds", 1, "--allocators", "retaining", "--data", "digits", "--out", tmp_path]
     cases = ["torch", "tensorly-channels-last", "robust-dlrt", "pgd"]

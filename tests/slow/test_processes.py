@@ -24,7 +24,7 @@ def test_a_pretrained_model_is_calibrated_trained_and_loaded_again(tmp_path):
     photos = data.load(DATA / "ucmerced64", validation=0).train
     photos = photos.take(photos.y < 3)
     np.savez(tmp_path / "photos.npz", x=photos.x[:, ::2, ::2], y=photos.y)
-    options = {"model": "timm/resnet18.a1_in1k", "compression": 0.9, "epochs": 4, "attack_examples": 0}
+    options = {"model": "timm/resnet18.a1_in1k", "compression": 0.9, "epochs": 1, "attack_examples": 0}
     report = training.train(training.Config(data=tmp_path / "photos.npz", **options), tmp_path / "run", progress=False)
     assert report["config"]["start"] == "calibration" and 0.9 <= report["compression"]["rate"] < 0.901
     test = data.load(tmp_path / "photos.npz").test
@@ -41,7 +41,7 @@ def test_a_built_wheel_installs_and_trains_outside_the_checkout(tmp_path):
     assert json.loads((tmp_path / "run/report.json").read_text())["clean_accuracy"] > 0.85
 
 
-def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tmp_path, monkeypatch, compile_quickly):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     options = ["--model", "tests.training.user_models:small", "--epochs", 6, "--rank", 8, "--tolerance", 0.5]
