@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,12 @@ class Runs:
             return json.loads(path.read_text(encoding="utf-8"))
         for earlier in earlier_runs(run):
             self.report(earlier)
+        if any((self.out / "records").glob(f"{self.name(run)}*.json")):
+            warnings.warn(
+                f"{self.name(run)} has records but no model, and training it again may give other weights. Remove "
+                "its records, so that all its figures are of one model.",
+                stacklevel=2,
+            )
         return training.train(self.config(run), self.folder(run))
 
     def config(self, run: Options) -> training.Config:

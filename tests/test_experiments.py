@@ -156,6 +156,15 @@ def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypa
         assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, {}]) is None
 
 
+def test_training_again_beside_old_records_is_warned_of(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(training, "train", lambda *_: {})
+    runs, run = Runs("digits", "digits", tmp_path, work=True), {"method": "dense", "seed": 0}
+    runs.recorded(run, "first", lambda: runs.report(run))
+    assert not any("no model" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="has records but no model"):
+        runs.recorded(run, "second", lambda: runs.report(run))
+
+
 def test_an_interrupted_ensemble_resumes_from_a_folder_that_goes_once_it_ends(tmp_path, monkeypatch):
     def evaluate(key, apply_fn, params, x, y, *, folder, **_):
         if not folder.exists():
