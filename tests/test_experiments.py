@@ -296,6 +296,17 @@ def test_a_seed_with_its_own_test_split_tunes_on_its_own_validation_split(name, 
     assert chosen == [best(seed * resplit) for seed in range(10)]
 
 
+def test_a_row_that_diverges_is_reported_and_stops_no_other(tmp_path, monkeypatch):
+    def diverge(*_):
+        raise FloatingPointError
+
+    monkeypatch.setattr(training, "train", diverge)
+    study = robustdlrt_studies.SCALES["smoke"]()["main"]
+    runner = robustdlrt_trials.Runner(study, Runs("digits", "digits", tmp_path, work=True))
+    robustdlrt._publish(tmp_path / "main", study, [(row, runner.seeds(row)) for row in study.rows])
+    assert (tmp_path / "main.md").read_text().count("1 of 1 seeds diverged") == 2
+
+
 @pytest.mark.slow
 def test_the_robustdlrt_script_writes_its_table_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
     arguments = ["--scale", "smoke", "--out", str(tmp_path)]

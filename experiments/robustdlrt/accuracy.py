@@ -37,18 +37,22 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     header = ["Method", "Removed %", "Clean %", *(f"{name} {eps:g}" for name, eps in study.attacks)]
     header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
     header += ["Seconds an epoch"] * (setting.dataset == "imagenet")
-    rows = []
+    rows, measured = [], []
     for row, records in results:
-        rows.append(_ours(row.label, records, "top1"))
-        rows += [_ours("top-5", records, "top5")[:-3]] * (setting.dataset == "imagenet")
+        if sound := [record for record in records if not record.get("diverged")]:
+            measured.append((row, sound))
+            rows.append(_ours(row.label, sound, "top1"))
+            rows += [_ours("top-5", sound, "top5")[:-3]] * (setting.dataset == "imagenet")
+        if len(sound) < len(records):
+            rows.append([f"{row.label}: {len(records) - len(sound)} of {len(records)} seeds diverged"])
         rows += [["published", *(figure.strip("-") for figure in row.published.split())]] * bool(row.published)
     table = write_table(stem, header, [(row + [""] * len(header))[: len(header)] for row in rows])
     count = f"{sum(len(records) for _, records in results)} of {setting.seeds * len(study.rows)} runs are finished."
     text = f"{study.description} Attacks are on up to {setting.examples:,} test images. {count}\n\n{table}"
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)
-    if results:
-        overview(results, study.attacks).savefig(stem.with_suffix(".png"), dpi=90)
+    if measured:
+        overview(measured, study.attacks).savefig(stem.with_suffix(".png"), dpi=90)
 
 
 def _ours(label: str, records: list[Record], top: str) -> list[str]:

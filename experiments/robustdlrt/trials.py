@@ -40,13 +40,15 @@ class Runner:
     runs: Runs
 
     def seeds(self, row: Row) -> list[Record]:
-        """Each seed's record of training, with its `strong` accuracy and its `attacked` ones."""
+        """Each seed's record of training, with its `strong` accuracy and its `attacked` ones, unless it `diverged`."""
         records = []
         for seed in range(self.study.setting.seeds):
             if (options := self._chosen(row, seed if self.study.setting.resplit else 0)) is None:
                 continue
             run = options | {"seed": seed}
-            if (trained := self._trained(run)) and (strong := self._evaluated(run, "test")):
+            if (trained := self._trained(run)) and trained.get("diverged"):
+                records.append(trained)
+            elif trained and (strong := self._evaluated(run, "test")):
                 attacked = [self._attacked(run, attack) for attack in self.study.attacks]
                 records += [trained | {"strong": strong, "attacked": attacked}] if all(attacked) else []
         return records
@@ -54,13 +56,21 @@ class Runner:
     def _chosen(self, row: Row, seed: int) -> Options | None:
         if len(row.candidates) == 1:
             return row.candidates[0]
-        runs = [candidate | {"seed": seed} for candidate in row.candidates]
-        tried = [score for run in runs if (score := self._trained(run) and self._evaluated(run, "validation"))]
-        return row.candidates[np.argmax([score["accuracy"] for score in tried])] if len(tried) == len(runs) else None
+        scores = [score for run in row.candidates if (score := self._score(run | {"seed": seed})) is not None]
+        return row.candidates[np.argmax(scores)] if len(scores) == len(row.candidates) else None
+
+    def _score(self, run: Options) -> float | None:
+        if (trained := self._trained(run)) and trained.get("diverged"):
+            return -np.inf
+        attacked = trained and self._evaluated(run, "validation")
+        return attacked["accuracy"] if attacked else None
 
     def _trained(self, run: Options) -> Record | None:
         def measure() -> Record:
-            report = self.runs.report(run)
+            try:
+                report = self.runs.report(run)
+            except FloatingPointError:
+                return {"options": run, "diverged": True}
             layers = [layer for layer in report["layers"] if layer["rank"]] or report["layers"]
             return {
                 "options": run,
