@@ -48,6 +48,15 @@ def test_condlr_finds_a_convolution_of_its_rank_and_keeps_its_band():
         optim.condlr(0.1).init(low_rank(np.eye(2), 7, 6, capacity=4))
 
 
+@pytest.mark.parametrize("values", [[3] * 20 + [2] * 20, [5, 1, 1e-2, 0]], ids=["repeated", "singular"])
+def test_condlr_clamps_repeated_and_vanishing_values(values):
+    n, mean = len(values), np.mean(values)
+    core = orthonormal(n, n) * np.float32(values) @ orthonormal(n, n, 1).T
+    after = steps(optim.condlr(0.0, band=0.1), low_rank(core, n + 2, n + 1), lambda weight: weight)
+    expected = np.clip(values, mean * 2 / 2.1, mean * 2.2 / 2.1)
+    assert_close(np.linalg.svd(np.float64(after.S), compute_uv=False), expected, 1e-4)
+
+
 def test_a_cayley_step_is_the_cayley_transform():
     X, G = orthonormal(6, 3), normal(6, 3)
     H = -G @ X.T + X @ X.T @ G @ X.T / 2
