@@ -48,18 +48,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         studies = chosen_studies(SCALES[arguments.scale], arguments.studies)
         sources = data_sources(arguments.data, {study.dataset for study in studies.values() if study.dataset})
         for name, study in studies.items():
-            _carry_out(name, study, Workspace(arguments.out, sources.get(study.dataset)), not arguments.tables_only)
+            _carry_out(name, study, Workspace(arguments.out, sources.get(study.dataset)), arguments.passes)
 
 
-def _carry_out(name: str, study: Study, workspace: Workspace, work: bool) -> None:
+def _carry_out(name: str, study: Study, workspace: Workspace, passes: Sequence[bool]) -> None:
     settings = digest([dataclasses.asdict(study), workspace.fingerprint])
-    for working in (work, False):  # The second pass finds what others have finished.
+    for work in passes:
         records = {
             job: recorded(
                 workspace.out,
                 "-".join(map(str, (name, *job, settings))),
                 functools.partial(_measured, name, study, job, workspace),
-                work=working,
+                work=work,
             )
             for job in study.jobs()
         }

@@ -38,6 +38,7 @@ def test_svd_prune_s_penalty_lets_it_survive_a_deep_cut_and_a_cut_that_hurts_is_
     assert "Raise" not in capsys.readouterr().err and strong["clean_accuracy"] > max(0.85, weak["clean_accuracy"])
     assert 0 <= strong["compression"]["rate"] - options["compression"] < 0.02
     assert_orthonormal(training.load(tmp_path / "strong").params["<b>$x_$"]["kernel"])
+    assert training.train(training.Config(**options, sparsity=3.0), tmp_path / "strong", progress=False) == strong
 
 
 @pytest.mark.parametrize(
