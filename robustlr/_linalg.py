@@ -6,9 +6,12 @@ from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.lax.linalg import SvdAlgorithm
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LARGEST_UNDIVIDED = 25  # Up to this size LAPACK's default SVD is its QR iteration.
 
 
 def precise(fn: Callable[P, T]) -> Callable[P, T]:
@@ -50,13 +53,37 @@ def resize_basis(basis: jax.Array, columns: int) -> jax.Array:
 
 
 @precise
+def svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
+    """The thin decomposition `left, values, right_t`, also where many singular values are almost equal.
+
+    There LAPACK's divide and conquer now and then gives NaN or wrong vectors, and the regulariser, a clamp and an
+    orthogonal start all lead there. So on a CPU the result is checked, and made again by the slower QR iteration.
+    """
+    if min(matrix.shape) <= _LARGEST_UNDIVIDED:
+        return _thin_svd(matrix)
+    return jax.lax.platform_dependent(matrix, cpu=_checked_svd, default=_thin_svd)
+
+
+def _thin_svd(matrix: jax.Array, algorithm: SvdAlgorithm | None = None) -> tuple[jax.Array, ...]:
+    return tuple(jax.lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+
+
+def _checked_svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
+    left, values, right_t = factors = _thin_svd(matrix)
+    errors = jnp.stack([left.T @ left, right_t @ right_t.T]) - jnp.eye(len(values), dtype=matrix.dtype)
+    sound = jnp.all(jnp.abs(errors) < jnp.finfo(matrix.dtype).eps ** 0.5)  # XLA's maximum can pass over a NaN.
+    again = ~sound & jnp.isfinite(matrix).all()
+    return jax.lax.cond(again, lambda: _thin_svd(matrix, SvdAlgorithm.QR), lambda: factors)
+
+
+@precise
 def mode_svd(tensor: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """Singular vectors `[n, n]` and values `[n]` of `tensor` unfolded along an axis of length n."""
     n = tensor.shape[axis]
     tall = jnp.moveaxis(widen(tensor), axis, -1).reshape(-1, n)
     # The triangular factor has the same values and right vectors, and spares forming the long left ones.
     square = jnp.linalg.qr(tall, mode="r") if len(tall) > n else fit_to(tall, (n, n))
-    _, values, vectors_t = jnp.linalg.svd(square)
+    _, values, vectors_t = svd(square)
     return vectors_t.T, values
 
 

@@ -49,7 +49,7 @@ def randomized_refactorize(
         for _ in range(iterations):
             Y = _linalg.orthonormalize(B @ (A @ _linalg.orthonormalize(A.T @ (B.T @ Y))))
         sketch = _linalg.fit_to((Y.T @ B) @ A, (max(Y.shape[1], rank), d_in))
-        rows = jnp.linalg.svd(sketch, full_matrices=False)[2][:rank]
+        rows = _linalg.svd(sketch)[2][:rank]
         return _signed(B @ (A @ rows.T), rows)
 
     return one(B, A)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustlr import linalg
+from robustlr import _linalg, linalg
 from tests.helpers import KEY, assert_close, normal
 
 refactorize = jax.jit(linalg.refactorize)
@@ -60,3 +60,41 @@ def test_the_randomized_variant_is_exact(rows, iterations):
 def test_transposed_factors_are_refused():
     with pytest.raises(ValueError, match=r"B must be \[d_out, r\]"):
         linalg.refactorize(B.T, A.T)
+
+
+def almost_orthogonal(seed, n=128):
+    rng = np.random.default_rng(seed)
+    return np.float32(np.linalg.qr(rng.normal(size=(n, n)))[0] + 1e-5 * rng.normal(size=(n, n)) / n**0.5)
+
+
+def assert_decomposed(matrix, factors):
+    left, values, right_t = map(np.asarray, factors)
+    assert_close((left * values @ right_t, left.T @ left, right_t @ right_t.T), (matrix, *[np.eye(len(values))] * 2))
+
+
+@pytest.mark.parametrize("seed", [130, 703, 1655, 1977])
+def test_the_svd_of_almost_equal_values(seed):
+    """On one processor LAPACK's default gives NaN or a zero vector for each of these."""
+    assert_decomposed(matrix := almost_orthogonal(seed), jax.jit(_linalg.svd)(matrix))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("fault", [0, np.nan])
+def test_a_faulty_svd_is_made_again(fault, monkeypatch):
+    def faulty(matrix, algorithm, **options):
+        left, values, right_t = sound(matrix, algorithm=algorithm, **options)
+        return left if algorithm else left.at[:, 3].set(fault), values, right_t
+
+    sound = jax.lax.linalg.svd
+    monkeypatch.setattr(jax.lax.linalg, "svd", faulty)
+    matrix = np.asarray(normal(150 + np.isnan(fault), 128))  # A shape of its own, as JAX keeps what it has traced.
+    assert not np.allclose(np.linalg.norm(_linalg._thin_svd(matrix)[0], axis=0), 1)
+    assert_decomposed(matrix, _linalg.svd(matrix))
+
+
+def test_the_svd_can_be_mapped_and_differentiated_and_passes_nan_on():
+    matrices = normal(2, 30, 40)
+    gradient = jax.jit(jax.vmap(jax.grad(lambda matrix: _linalg.svd(matrix)[1].sum())))(matrices)
+    left, _, right_t = np.linalg.svd(np.float64(matrices), full_matrices=False)
+    assert_close(gradient, left @ right_t)
+    assert np.isnan(jax.jit(_linalg.svd)(matrices[0].at[0, 0].set(np.nan))[1]).all()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._checks import check_number
-from robustlr._linalg import orthonormalize, precise
+from robustlr._linalg import orthonormalize, precise, svd
 from robustlr.multiindex._arrays import check_widths, independent, matrix, unit_rows
 
 _PROBES = 512
@@ -57,7 +57,7 @@ def alignment(features: jax.Array, directions: jax.Array, *, tolerance: float = 
     aligned = rows >= 1 - tolerance
     v = unit_rows(inside) * aligned[:, None]
     spread = k * jnp.linalg.eigvalsh(v.T @ v / jnp.maximum(aligned.sum(), 1))[0]
-    _, values, vectors = jnp.linalg.svd(W, full_matrices=False)
+    _, values, vectors = svd(W)
     leading = vectors[:k] * (values[:k, None] > 1e-5 * values[0])  # The rest are arbitrary.
     return Alignment(
         rows=rows,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project
+from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project, svd
 from robustlr.optim._state import Limits, Weights
 from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, LowRank, count_parameters, layout_of
@@ -117,7 +117,7 @@ def _costs(layout: Layout, ranks: jax.Array, count: int) -> jax.Array:
 def decompose(weight: Factors) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The core's singular vectors on each side, and both sides' singular values as `[2, c]`."""
     if isinstance(weight, LowRank):
-        left, values, right_t = jnp.linalg.svd(weight.S)
+        left, values, right_t = svd(weight.S)
         return left, right_t.T, jnp.stack([values, values])
     (left, values_in), (right, values_out) = mode_svd(weight.S, -2), mode_svd(weight.S, -1)
     longer = (max(weight.S.shape[-2:]),)

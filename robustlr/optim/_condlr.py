@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._checks import Scalar, check_number, is_concrete
-from robustlr._linalg import orthonormalize, precise
+from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._preconditions import check_params
@@ -69,15 +69,9 @@ def _step(weight: Factors, direction: Factors, rate: Any, band: Scalar) -> tuple
         rotation = orthonormalize(core) if len(core) >= columns else orthonormalize(core.T).T
         core = jnp.linalg.norm(core) / len(values) ** 0.5 * rotation
     else:
-        core = _clamped(core, band) if len(core) >= columns else _clamped(core.T, band).T
+        left, values, right_t = svd(core)
+        mean, slack = values.mean(), band / (2 + band)
+        core = (left * jnp.clip(values, (1 - slack) * mean, (1 + slack) * mean)) @ right_t
     U, V = orthonormalize(weight.U - rate * dU), orthonormalize(weight.V - rate * dV)
     moved = dataclasses.replace(weight, U=U, S=core.reshape(weight.S.shape), V=V)
     return moved, dataclasses.replace(direction, U=dU, V=dV)
-
-
-def _clamped(tall: jax.Array, band: Scalar) -> jax.Array:
-    """Clamping leaves many singular values equal, where LAPACK's SVD can give NaN. So this takes the Gram matrix."""
-    right = jnp.linalg.eigh(tall.T @ tall)[1][:, ::-1]
-    values = jnp.linalg.norm(scaled := tall @ right, axis=0)
-    mean, slack = values.mean(), band / (2 + band)
-    return (orthonormalize(scaled) * jnp.clip(values, (1 - slack) * mean, (1 + slack) * mean)) @ right.T

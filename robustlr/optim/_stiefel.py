@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._checks import Scalar, check_choice, check_number, check_trainable
-from robustlr._linalg import orthonormalize, precise, widen
+from robustlr._linalg import orthonormalize, precise, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Mask, masked_paths
 from robustlr.optim._game import check_rate, rate_at
@@ -82,5 +82,5 @@ def _step(kernel: jax.Array, direction: jax.Array, rate: Any, cleans: jax.Array,
 
 
 def _nearest_orthonormal(X: jax.Array) -> jax.Array:
-    left, _, right_t = jnp.linalg.svd(X, full_matrices=False)
+    left, _, right_t = svd(X)
     return left @ right_t

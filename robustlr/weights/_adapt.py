@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number, check_trainable
-from robustlr._linalg import orthonormalize, precise, widen
+from robustlr._linalg import orthonormalize, precise, svd, widen
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
 from robustlr.weights._calibration import calibration_inputs
@@ -88,7 +88,7 @@ def pissa(adapter: LoRA) -> LoRA:
         raise ValueError("PiSSA changes the base, which must be a plain kernel. Use robustlr.densify(params).")
     matrix = base_matrix(adapter)
     rank = min(len(adapter.A), len(matrix))
-    left, values, right_t = jnp.linalg.svd(matrix, full_matrices=False)
+    left, values, right_t = svd(matrix)
     roots = jnp.sqrt(values[:rank] / adapter.scale)
     B, A = left[:, :rank] * roots, roots[:, None] * right_t[:rank]
     return dataclasses.replace(adapter, base=as_base(adapter, matrix - adapter.scale * B @ A), A=A, B=B)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._checks import check_number, check_trainable, is_concrete
-from robustlr._linalg import mode_svd, orthonormalize, precise, project, widen
+from robustlr._linalg import mode_svd, orthonormalize, precise, project, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._calibration import calibrate, calibration_inputs
 from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
@@ -169,7 +169,7 @@ def _truncated_svd(parameter: jax.Array, layout: Layout, ranks: Ranks) -> Factor
     if layout.window:  # The higher-order SVD: each side's leading directions, and the core by projection.
         U, V = mode_svd(kernel, -2)[0][:, : ranks[0]], mode_svd(kernel, -1)[0][:, : ranks[1]]
         return assemble(U, project(kernel, U, V), V, layout, parameter.dtype)
-    left, values, right_t = jnp.linalg.svd(kernel, full_matrices=False)
+    left, values, right_t = svd(kernel)
     rank = ranks[0]
     return assemble(left[:, :rank], jnp.diag(values[:rank]), right_t[:rank].T, layout, parameter.dtype)
 
