@@ -305,6 +305,9 @@ def test_a_row_that_diverges_is_reported_and_stops_no_other(tmp_path, monkeypatc
     runner = robustdlrt_trials.Runner(study, Runs("digits", "digits", tmp_path, work=True))
     robustdlrt._publish(tmp_path / "main", study, [(row, runner.seeds(row)) for row in study.rows])
     assert (tmp_path / "main.md").read_text().count("1 of 1 seeds diverged") == 2
+    assert (
+        runner._attacked(study.rows[1].candidates[0] | {"seed": 0}, robustdlrt_studies.Attack("black-box", 1)) is None
+    )
 
 
 @pytest.mark.slow

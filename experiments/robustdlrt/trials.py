@@ -105,7 +105,9 @@ class Runner:
             craft = jax.jit(lambda params, x, y: method(_KEY, source.apply_fn, params, x, y).adversarial)
             return _accuracies(self.runs.model(run), examples, functools.partial(craft, source.params))
 
-        return self._trained(origin) and self.runs.recorded(run, f"{attack.name}-{attack.eps:g}-{count}", measure)
+        if not (trained := self._trained(origin)) or trained.get("diverged"):
+            return None
+        return self.runs.recorded(run, f"{attack.name}-{attack.eps:g}-{count}", measure)
 
 
 def _accuracies(model: training.Trained, examples: data.Split, change: Callable[..., Any]) -> Record:

@@ -6,6 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from experiments.accelerators.steps import LARGE
 from experiments.attacks import ours as attacks
@@ -26,8 +27,8 @@ from experiments.multiindex import arms, risks
 from experiments.robustdlrt import studies as robustdlrt
 from experiments.speed import ours as speed_steps
 from experiments.speed import wide_layer, workloads
-from robustlr import multiindex, training
-from robustlr.training import _plan
+from robustlr import models, multiindex, training
+from robustlr.training import _network, _plan
 from robustlr.training._federation import _clients
 from robustlr.training._federation._plan import make_plan
 from tests.helpers import KEY
@@ -37,8 +38,16 @@ from tests.text import checkpoint, reviews, write_rows
 pytestmark = pytest.mark.slow
 
 
+def weightless(*arguments, **options):
+    """A zoo model with zeros for weights, which take no memory."""
+    graph, params, rest = nnx.split(nnx.eval_shape(lambda: models.create(*arguments, **options)), nnx.Param, ...)
+    rest = jax.jit(lambda: nnx.split(models.create(*arguments, **options), nnx.Param, ...)[2])()
+    return nnx.merge(graph, jax.tree.map(lambda w: np.broadcast_to(w.dtype.type(0), w.shape), params), rest)
+
+
 def assert_traces(monkeypatch, options, side=32, **flags):
     dataset = blank_dataset(classes=10, side=side)
+    monkeypatch.setattr(_network, "create", weightless)
     monkeypatch.setattr(_plan, "load_data", lambda *_: dataset)
     monkeypatch.setattr(_plan, "channel_statistics", lambda _: (0.5, 0.25))
     plan = _plan.make_plan(training.Config(**options))
@@ -47,9 +56,23 @@ def assert_traces(monkeypatch, options, side=32, **flags):
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
 
 
-def test_robustdlrt(monkeypatch):
-    (row,) = (row for row in robustdlrt.SCALES["paper"]()["cifar10-vgg11"].rows if row.label == "RobustDLRT")
-    assert_traces(monkeypatch, row.candidates[0] | {"model": "vgg11-large"})  # The checkpoint without its weights.
+@pytest.mark.parametrize(
+    ("study", "label", "architecture"),
+    [
+        ("cifar10-vgg11", "RobustDLRT", "vgg11-large"),
+        ("imagenet-vit-l32", "RobustDLRT", "vit-l32"),
+        ("methods", "Cayley SGD", "vgg16-large"),
+        ("methods", "Projected SGD", "vgg16-large"),
+        ("methods", "CondLR 0.5, 50%", "vgg16-large"),
+        ("methods", "SVDPrune, 50%", "vgg16-large"),
+        ("simultaneous", "Simultaneous, regularised", "vgg16-large"),
+        ("adversarial", "RobustDLRT", "vgg16-large"),
+        ("full-rank", "Dense, beta 0.01", "vgg16-large"),
+    ],
+)
+def test_robustdlrt(monkeypatch, study, label, architecture):
+    (options,) = (row.candidates[0] for row in robustdlrt.SCALES["paper"]()[study].rows if row.label == label)
+    assert_traces(monkeypatch, options | {"model": architecture}, options["image_size"])
 
 
 def test_elle(monkeypatch):
