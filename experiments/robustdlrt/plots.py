@@ -16,16 +16,19 @@ Results = Sequence[tuple[Row, list[Record]]]
 def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
     """The table's own attacks, the strong one against size, and a layer's spectrum.
 
-    Where rows are named for beta, size against beta comes first instead.
+    Where rows are named for beta, size against beta comes first instead. Where no model is compressed, the layer's
+    condition number stands in for size.
     """
     sweep = [(row, records) for row, records in results if row.label.startswith("Beta")]
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     first, sizes, spectra = panels = figure.subplots(1, 3)
+    compressed = any(record["compression"] for _, records in results for record in records)
+    measure, label = (_removed, "Parameters removed, %") if compressed else (_condition, "Condition number")
     for index, (row, records) in enumerate(results):
-        points = [(100 * record["compression"], 100 * record["strong"]["accuracy"]) for record in records]
+        points = [(measure(record), 100 * record["strong"]["accuracy"]) for record in records]
         sizes.plot(*zip(*points, strict=True), "os"[index // 10 % 2], label=row.label)
         spectra.semilogy(values := records[0]["spectrum"]["singular_values"], marker="." * (len(values) < 9))
-    sizes.set(xlabel="Parameters removed, %", ylabel="Accuracy under the strong attack, %")
+    sizes.set(xlabel=label, ylabel="Accuracy under the strong attack, %")
     sizes.locator_params(axis="x", nbins=5)
     spectra.set(xlabel="Direction", ylabel="Singular value of a middle layer")
     if sweep:
@@ -36,6 +39,15 @@ def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
     return figure
+
+
+def _removed(record: Record) -> float:
+    return 100 * record["compression"]
+
+
+def _condition(record: Record) -> float:
+    values = record["spectrum"]["singular_values"]
+    return values[0] / values[-1] if values[-1] else np.inf
 
 
 def _by_attack(axes: Axes, results: Results, attacks: Sequence[Attack]) -> None:
@@ -51,9 +63,6 @@ def _by_attack(axes: Axes, results: Results, attacks: Sequence[Attack]) -> None:
 
 
 def _against_beta(axes: Axes, results: Results) -> None:
-    removed = {
-        row.label.removeprefix("Beta "): 100 * statistics.mean(record["compression"] for record in records)
-        for row, records in results
-    }
+    removed = {row.label.removeprefix("Beta "): statistics.mean(map(_removed, records)) for row, records in results}
     axes.plot(list(removed), list(removed.values()), "o-", color="0.3")
     axes.set(xlabel="Beta", ylabel="Parameters removed, %")
