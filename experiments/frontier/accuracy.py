@@ -95,7 +95,7 @@ def _publish(stem: Path, study: Study, results: Results) -> None:
     text = (
         f"{study.description} Clean accuracy is on the whole {study.part} split, and the attack is {attack} on up to "
         f"{study.examples:,} of its images. Intervals are for the images, and leave out the spread over seeds. Minutes "
-        f"include compilation and any warm start or teacher; epochs do not. {count}\n\n{table}"
+        f"include compilation and any warm start or teacher; epochs and cores do not. {count}\n\n{table}"
     )
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)

@@ -10,6 +10,8 @@ from robustlr.training._options import EARLIER_RUNS
 
 TUNING = "PGD-10 on the margin"
 
+_PGD: Options = {"adversarial": "pgd", "adversarial_steps": 3}
+
 
 class Arm(NamedTuple):
     """One row. It is compared with the first of its `size`."""
@@ -128,13 +130,39 @@ def _smoke() -> dict[str, Study]:
     return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
 
 
-def _hour(shared: Options, preset: Arm) -> Study:
-    """The first arm's last epochs drop the shifts and the regulariser, and train the bases again."""
-    shifted = preset.options | {"epochs": 36, "settle": 0.95, "augment": "shift-flip"}
-    finish = {"preset": "robust", "method": "simultaneous", "optimizer": "muon", "learning_rate": 0.015}
+def _second_stage(first: Options) -> Options:
+    """It drops the first stage's shifts, and starts at a quarter of its rate."""
+    kept = {name: first[name] for name in ("model", "eps", "monitor_examples", "preset", "method")}
+    second = {"optimizer": "muon", "learning_rate": 0.015, "eps_warmup": 0.0}
+    return kept | second | {"warm_start": first | {"augment": "shift-flip"}}
+
+
+def _finishes(second_stage: Options) -> Study:
+    arms: dict[str, Options] = {
+        "N-FGSM": {},
+        "PGD-3": _PGD,
+        "N-FGSM, exponent 1": {"loss_exponent": 1.0},
+        "PGD-3, exponent 1": _PGD | {"loss_exponent": 1.0},
+        "TRADES-3": _PGD | {"adversarial": "trades"},
+        "PGD-3 at 10/255": _PGD | {"eps": 10 / 255},
+    }
+    return Study(
+        "A narrow dense `smooth-cnn` on CIFAR-10, with second stages after one first.",
+        "cifar10",
+        8 / 255,
+        [Arm("300,000", label, second_stage | own | {"epochs": 2}) for label, own in arms.items()],
+        TUNING,
+        examples=5000,
+    )
+
+
+def _hour(preset: Arm, narrow: Options) -> Study:
+    """The low-rank second stage drops the regulariser and trains the bases again. The dense one is the best finish."""
+    first = preset.options | {"epochs": 36, "settle": 0.95}
     arms = {
-        "Two stages": shared | finish | {"warm_start": shifted, "eps_warmup": 0.0, "epochs": 5},
+        "Two stages": _second_stage(first) | {"method": "simultaneous", "epochs": 5},
         preset.label: preset.options | {"epochs": 20},
+        "Narrow dense, two stages": narrow | _PGD | {"epochs": 17},
     }
     longer = [Arm(preset.size, label, options) for label, options in arms.items()]
     return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, longer, "standard")
@@ -145,11 +173,13 @@ def _cpu() -> dict[str, Study]:
     # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
     sizes = Size("300,000", 0.745, 0.5, (5, 7, 3, 2)), Size("100,000", 0.915, 0.29, (7, 12, 3, 2))
     arms = [arm for size in sizes for arm in _controls(shared, 2, size)]
+    narrow = _second_stage(arms[1].options | {"epochs": 20})
     return {
         "ucmerced": _photos(1, "quick"),
         "recipes": _recipes(),
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
-        "hour": _hour(shared, arms[0]),
+        "finishes": _finishes(narrow),
+        "hour": _hour(arms[0], narrow),
     }
 
 
