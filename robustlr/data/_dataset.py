@@ -8,6 +8,8 @@ import numpy as np
 
 from robustlr.data._stream import Stream, select
 
+TEST_SHARE = 0.2
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:

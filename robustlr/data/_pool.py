@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robustlr.data import _load
+from robustlr.data import _assemble, _load
 from robustlr.data._paths import as_path
 from robustlr.data._source import Reading, data_files
 from robustlr.data._tables import table_kind
@@ -50,11 +50,11 @@ def table_files(source: str) -> list[tuple[Path, set[str]]]:
 
 def array_pool(sources: Sequence[str]) -> Pool:
     sited = [(site, shard) for site, source in enumerate(sources) for shard in _load.read(source, Reading())]
-    shards = _load.checked_together([shard for _, shard in sited])
-    (inputs, bounds), (labels, classes) = _load.common_inputs(shards), _load.class_indices(shards)
+    shards = _assemble.checked_together([shard for _, shard in sited])
+    (inputs, bounds), (labels, classes) = _assemble.common_inputs(shards), _assemble.class_indices(shards)
     for site in range(len(sources)):
-        _load.check_train_is_named([shard for own, shard in sited if own == site])
-    sizes, listed = [len(x) for x in inputs], classes if _load.lists_classes(shards) else ()
+        _assemble.check_train_is_named([shard for own, shard in sited if own == site])
+    sizes, listed = [len(x) for x in inputs], classes if _assemble.lists_classes(shards) else ()
     columns = {"x": np.concatenate(list(map(np.asarray, inputs))), "label": np.array(classes)[np.concatenate(labels)]}
-    columns |= {"part": np.repeat(_load.meanings([shard.part for shard in shards]), sizes)}
+    columns |= {"part": np.repeat(_assemble.meanings([shard.part for shard in shards]), sizes)}
     return Pool("classification", columns | {"site": np.repeat([site for site, _ in sited], sizes)}, bounds, listed)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,21 +20,35 @@ PARTS = {
     "test": "test",
     "testing": "test",
 }
+READING = "image_size", "stream", "label", "ignore", "include", "decimal", "encoding"
+
+# From the part of each row of a source, and their names if they are files, a mask of those that are public.
+PublicRows = Callable[[Sequence[str | None], Sequence[str] | None], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The options of `load` that some readers take."""
+    """The options of `load` that some readers take, and what a run adds to them.
+
+    Attributes:
+        public: Under a privacy budget. Only the rows that it picks may decide shapes, columns, notes and
+            `preprocessing`. A reader calls it once, on all rows in the order of the shards that it returns.
+        stored: The `preprocessing` of a stored run. The reader follows it, whatever a new run would choose.
+    """
 
     image_size: int | None = None
     stream: bool | None = None
     label: str | None = None
     ignore: tuple[str, ...] | None = None
+    include: tuple[str, ...] | None = None
     decimal: str | None = None
+    encoding: str | None = None
+    public: PublicRows | None = None
+    stored: dict[str, Any] | None = None
 
     def check_only(self, what: str, *taken: str) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if value is not None and name not in taken:
+        for name in READING:
+            if getattr(self, name) is not None and name not in taken:
                 raise ValueError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
 
 
@@ -45,6 +59,8 @@ class Shard(NamedTuple):
         x: An array, or a `Stream`.
         origin: Where they are, for messages.
         preprocessing, notes: As in `Dataset`.
+        told_by: The file or folder whose name told the `part`, relative to the source.
+        names: Those that were given to `Reading.public`.
     """
 
     part: str | None
@@ -54,6 +70,8 @@ class Shard(NamedTuple):
     classes: np.ndarray | None
     preprocessing: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
+    told_by: str | None = None
+    names: Sequence[str] | None = None
 
 
 def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from robustlr.data._load import meanings
+from robustlr.data._assemble import meanings
 from robustlr.data._pool import Pool, table_files
+from robustlr.data._source import PublicRows
 from robustlr.data._tables import Table, cell_text, check_has, column, column_name, label_name, read_table
 
 TASKS = "classification", "multiple-choice", "language-model"
@@ -36,9 +37,10 @@ class Columns:
     label: str | None = None
     client: str | None = None
     stratum: str | None = None
+    encoding: str | None = None
 
 
-def text_pool(sources: Sequence[str], wanted: Columns) -> Pool:
+def text_pool(sources: Sequence[str], wanted: Columns, public: PublicRows | None = None) -> Pool:
     tables, parts, sites = [], [], []
     for site, source in enumerate(sources):
         if not (files := table_files(source)):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from robustlr.data._assemble import channels_last
 from robustlr.data._features import LARGEST_TABLE, encode
 from robustlr.data._folders import check_none_is_lost, list_pictures
-from robustlr.data._load import channels_last
 from robustlr.data._npz import is_npz, read_arrays
 from robustlr.data._paths import as_path
 from robustlr.data._pictures import read_picture

@@ -47,6 +47,8 @@ class Config(PrivacyOptions):
     stream: bool | None = option(bool, "read pictures batch by batch (default: if they would take over 2 GiB)")
     label: str | None = option(str, "a table's target column (default: label)")
     ignore: tuple[str, ...] | None = option(str, "columns that are no features", many=True)
+    include: tuple[str, ...] | None = option(str, "columns that are features, though they look like ids", many=True)
+    encoding: str | None = option(str, "a text table's, such as cp1250 (default: detected)")
     decimal: str | None = option(str, "a table's decimal mark, where its numbers leave it open", choices=tuple(MARKS))
     model: str | None = option(
         str,

@@ -5,12 +5,13 @@ from typing import Any
 
 from robustlr import data
 from robustlr._tree import PyTree
+from robustlr.data._source import READING
 from robustlr.training import _network
 from robustlr.training._config import Config
 from robustlr.training._digest import digest
 from robustlr.training._folder import RunFolder
 from robustlr.training._options import filled, flag
-from robustlr.training._private import READING, data_digest, load_data
+from robustlr.training._private import data_digest, load_data
 from robustlr.training._trained import open_run
 from robustlr.weights._lowrank import factors_in
 from robustlr.weights._structured import densify

@@ -11,16 +11,14 @@ import optax
 
 from robustlr import data, privacy
 from robustlr._tree import PyTree
-from robustlr.data import _load
+from robustlr.data import _assemble, _load
 from robustlr.data._dataset import as_inputs, fingerprint, public_view
-from robustlr.data._source import Reading
+from robustlr.data._source import READING, Reading
 from robustlr.training._augment import augment
 from robustlr.training._devices import Devices
 from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
 from robustlr.training._step import Forward, TrainState
 from robustlr.weights._lowrank import freeze_bases
-
-READING = tuple(field.name for field in dataclasses.fields(Reading))
 
 
 def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
@@ -29,14 +27,14 @@ def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
     if config.get("epsilon") is None:
         return data.load(source, validation=config["validation"], seed=config["seed"], **reading)
     shards, may_split = _load.read(source, Reading(**reading)), config["public_split"] or source == "digits"
-    _load.check_train_is_named(shards)
+    _assemble.check_train_is_named(shards)
     if not {"test", "dev"} & {shard.part for shard in shards}:
         shards = [shard._replace(part="test") if shard.part == "validation" else shard for shard in shards]
         if not may_split and all(shard.part != "test" for shard in shards):
             raise needs_public_rows(source)
     validation = config["validation"] if may_split else 0
-    dataset = _load.divided(source, shards, validation, config["seed"], stratified=source == "digits")
-    if not _load.lists_classes(shards):
+    dataset = _assemble.divided(source, shards, validation, config["seed"], stratified=source == "digits")
+    if not _assemble.lists_classes(shards):
         held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
         check_classes_are_public(dataset.classes, (dataset.classes[label] for label in held))
     if dataset.streams:

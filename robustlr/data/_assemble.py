@@ -1,0 +1,169 @@
+"""Checks a source's shards against one another, and joins them into a `Dataset`."""
+
+import numpy as np
+
+from robustlr.data._dataset import TEST_SHARE, Dataset, Split, hold_out
+from robustlr.data._source import Shard
+from robustlr.data._stream import concatenate
+
+_MOST_CHANNELS = 4
+_MOST_SCALE_RATIO = 10
+
+
+def divided(source: object, shards: list[Shard], validation: float, seed: int, *, stratified: bool = True) -> Dataset:
+    shards = checked_together(shards)
+    parts = _parts(shards)
+    inputs, bounds = common_inputs(shards)
+    labels, classes = class_indices(shards)
+
+    def gather(part: str) -> Split | None:
+        members = [i for i, name in enumerate(parts) if name == part]
+        return Split(*(concatenate([a[i] for i in members]) for a in (inputs, labels))) if members else None
+
+    train, held, test = gather("train"), gather("validation"), gather("test")
+    if train is None:
+        raise ValueError(f"{str(source)!r} has no training examples. Expected x_train, or train in a name.")
+    _check_classes(source, train, labels, classes)
+    rng = np.random.default_rng(seed)
+    if test is None:
+        train, test = hold_out(train, TEST_SHARE, rng, stratified=stratified)
+    if not len(test):
+        raise ValueError(f"{str(source)!r} has too few examples to split: no class has 3. Are the labels classes?")
+    if held is None:
+        train, held = hold_out(train, validation, rng, stratified=stratified)
+    return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes)
+
+
+def _parts(shards: list[Shard]) -> list[str]:
+    """Each shard's split."""
+    if any(shard.part == "train" for shard in shards):
+        check_train_is_named(shards)
+    return meanings([shard.part for shard in shards])
+
+
+def meanings(parts: list[str | None]) -> list[str]:
+    """A `dev` part is the test split, unless there is one."""
+    meaning = {None: "train", "dev": "validation" if "test" in parts else "test"}
+    return [meaning.get(part) or str(part) for part in parts]
+
+
+def check_train_is_named(shards: list[Shard]) -> None:
+    """Refuses a file whose name tells no split, beside others whose names do."""
+    if len(parts := {shard.part for shard in shards}) > 1 and None in parts:
+        stray = next(shard for shard in shards if shard.part is None)
+        raise ValueError(f"Cannot tell which split {stray.origin} belong to. Put train or test in the name.")
+
+
+def lists_classes(shards: list[Shard]) -> bool:
+    """Whether the classes are a list that the source gives, and not the labels that its rows happen to have."""
+    return any(shard.classes is not None and shard.y.dtype.kind not in "SU" for shard in shards)
+
+
+def checked_together(shards: list[Shard]) -> list[Shard]:
+    shards = [_checked(shard) for shard in shards]
+    for shard in shards:
+        if shard.x.shape[1:] != shards[0].x.shape[1:]:
+            raise ValueError(
+                f"All examples must have one shape, got {shards[0].x.shape[1:]} in {shards[0].origin} and "
+                f"{shard.x.shape[1:]} in {shard.origin}."
+            )
+    if not _are_pictures(shards):
+        _check_scales(shards)
+    return shards
+
+
+def _are_pictures(shards: list[Shard]) -> bool:
+    return all(shard.preprocessing and shard.preprocessing["kind"] == "picture" for shard in shards)
+
+
+def _checked(shard: Shard) -> Shard:
+    """The shard with labels as a vector and images channels-last."""
+    x, y, origin = shard.x, shard.y, shard.origin
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if x.ndim < 2 or y.ndim != 1 or len(x) != len(y) or not x.size:
+        raise ValueError(
+            f"{origin} must have the shapes [examples, ...] and [examples], and not be empty; "
+            f"got {x.shape} and {shard.y.shape}."
+        )
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
+        raise ValueError(f"{origin} must be real numbers and class labels, got {x.dtype} and {y.dtype}.")
+    if x.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if (bad := np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))).size:
+            raise ValueError(
+                f"{origin}: {bad.size} of the inputs hold NaN or infinity, first example {bad[0]}. Remove or fill them."
+            )
+    if y.dtype.kind == "f" and (bad := np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))).size:
+        raise ValueError(f"{origin}: labels must be whole numbers or words, got {y[bad[0]]} for example {bad[0]}.")
+    classes = None if shard.classes is None else _as_text(shard.classes)
+    y = _as_text(y) if y.dtype.kind in "SU" else y.astype(np.int64)
+    return shard._replace(x=x if _are_pictures([shard]) else channels_last(x), y=y, classes=classes)
+
+
+def channels_last(x: np.ndarray) -> np.ndarray:
+    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > _MOST_CHANNELS:
+        return np.moveaxis(x, 1, 3)
+    return x[..., None] if x.ndim == 3 else x
+
+
+def _as_text(array: np.ndarray) -> np.ndarray:
+    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array.astype(str)
+
+
+def _check_scales(shards: list[Shard]) -> None:
+    """Refuses shards that were preprocessed differently, judged by the median size of their non-zero values."""
+    sizes = {}
+    for shard in shards:
+        sample = np.abs(shard.x[:: max(shard.x.size // 10**5, 1)].astype(np.float32))
+        if np.count_nonzero(sample) >= 100:
+            sizes[shard.origin] = np.median(sample[sample > 0])
+    order = sorted(sizes, key=sizes.__getitem__)
+    if order and sizes[order[-1]] > _MOST_SCALE_RATIO * sizes[order[0]]:
+        raise ValueError(
+            f"Inputs are typically of size {sizes[order[0]]:.2g} in {order[0]}, but {sizes[order[-1]]:.3g} in "
+            f"{order[-1]}. Use one scale."
+        )
+
+
+def common_inputs(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[float, float] | None]:
+    """All inputs in one type, and their bounds: images in [0, 1] or with whole values to 255 are pixels."""
+    xs = [shard.x for shard in shards]
+    if _are_pictures(shards):
+        return xs, (0.0, 1.0)
+    low, high = min(x.min() for x in xs), max(x.max() for x in xs)
+    if xs[0].ndim == 4 and low >= 0:
+        if high <= 1:
+            return [x.astype(np.float32, copy=False) for x in xs], (0.0, 1.0)
+        if high <= 255 and all(x.dtype.kind != "f" or (x == np.round(x)).all() for x in xs):
+            return [x.astype(np.uint8, copy=False) for x in xs], (0.0, 1.0)
+    return [x.astype(np.float32, copy=False) for x in xs], None
+
+
+def class_indices(shards: list[Shard]) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    if len({shard.y.dtype.kind for shard in shards}) > 1:
+        raise ValueError(f"Labels must be all numbers or all words; {shards[0].origin} differ from other parts.")
+    values = np.unique(np.concatenate([shard.y for shard in shards]))
+    names = next((shard.classes for shard in shards if shard.classes is not None), None)
+    for shard in shards:
+        if shard.classes is not None and names is not None and not np.array_equal(shard.classes, names):
+            raise ValueError(f"All files must list the same classes in one order; those with {shard.origin} differ.")
+    if names is None or values.dtype.kind == "U":
+        return [np.searchsorted(values, shard.y).astype(np.int32) for shard in shards], tuple(map(str, values))
+    if names.ndim != 1 or values[0] < 0 or values[-1] >= len(names):
+        raise ValueError(
+            f"Labels must index the array classes, of shape {names.shape}; got labels from {values[0]} to {values[-1]}."
+        )
+    return [shard.y.astype(np.int32) for shard in shards], tuple(names.tolist())
+
+
+def _check_classes(source: object, train: Split, labels: list[np.ndarray], classes: tuple[str, ...]) -> None:
+    learnt = np.unique(train.y)
+    if len(learnt) < 2:
+        raise ValueError(f"{str(source)!r} must have at least 2 classes to train on, got only {classes[learnt[0]]!r}.")
+    if (unknown := np.setdiff1d(np.concatenate(labels), learnt)).size:
+        raise ValueError(
+            f"{str(source)!r} has the label {classes[unknown[0]]!r} in held-out examples but in no training "
+            "example. Do the splits number their classes alike?"
+        )
