@@ -99,7 +99,7 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     source = config["data"] if source is None else os.fspath(source)
     if not exists(source):
         raise ValueError(f"The data of {str(path)!r} is not at {source!r}. Say where it is with --data.")
-    dataset = load_data(source, config)
+    dataset = load_data(source, config, description)
     if data_digest(dataset, config) != description["data"]["sha256"]:
         raise ValueError(f"{source!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
     examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])

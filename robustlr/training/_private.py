@@ -21,7 +21,7 @@ from robustlr.training._step import Forward, TrainState
 from robustlr.weights._lowrank import freeze_bases
 
 
-def load_data(source: str, config: Mapping[str, Any]) -> data.Dataset:
+def load_data(source: str, config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> data.Dataset:
     """A run's data. Under a budget, no row is held out unless it has been declared public."""
     reading = {name: config.get(name) for name in READING}
     if config.get("epsilon") is None:
