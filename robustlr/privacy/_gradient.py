@@ -2,18 +2,17 @@
 
 import dataclasses
 import functools
-import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from robustlr._checks import check_integer, check_number, check_trainable, is_concrete
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, varying_with
 from robustlr.privacy._accounting import check_rate
+from robustlr.privacy._chacha import ordinary_key
 
 ExampleLoss = Callable[[PyTree, PyTree, jax.Array], jax.Array]
 
@@ -36,15 +35,6 @@ class GradientInfo:
     nonfinite: jax.Array
 
 
-def secret_key() -> jax.Array:
-    """A key with all its 64 bits from the operating system; `jax.random.key(seed)` keeps only 32. Not under `jit`."""
-    return key_from_bytes(secrets.token_bytes(8))
-
-
-def key_from_bytes(entropy: bytes) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(entropy[:8], np.uint32)), impl="threefry2x32")
-
-
 def gradient(
     key: jax.Array,
     loss_fn: ExampleLoss,
@@ -55,6 +45,7 @@ def gradient(
     clip: float | None,
     noise_multiplier: float,
     rows: jax.Array | None = None,
+    declared_rows: int | None = None,
     microbatch: int | Mapping[int, int] = 32,
     lengths: jax.Array | None = None,
     sharding: jax.sharding.Sharding | None = None,
@@ -67,7 +58,6 @@ def gradient(
 
     Args:
         key: New for each step, and SECRET: whoever knows it can subtract the noise. Take it from `secret_key`.
-            JAX's generator is not cryptographic.
         loss_fn: `loss_fn(params, example, key)` gives one example's loss. The key is that example's, for dropout.
         params: What is trained. One norm covers all its leaves.
         data: All examples: arrays with a leading axis of rows.
@@ -76,7 +66,9 @@ def gradient(
             `noise_multiplier` of 0, is plain training on the same batches.
         noise_multiplier: The noise's standard deviation over `clip`; see `privacy.noise_multiplier`.
         rows: The distinct rows of `data` to draw from, by default all. Entries of -1 pad it, so that clients of
-            different sizes can share one program.
+            different sizes can share one program. Under `jit`, a repeated row counts once, and one that `data`
+            lacks is padding.
+        declared_rows: The n to divide by, where the true number of rows is private.
         microbatch: The examples to differentiate at once. With `lengths`, a mapping from widths to such numbers.
         lengths: For right-padded sequences, how much of each row is real. The last axis of every array with two or
             more is then cut to the least width that holds a microbatch, so `loss_fn` must ignore padding.
@@ -88,9 +80,12 @@ def gradient(
     check_trainable(params)
     check_rate(sample_rate)
     _check_noise(clip, noise_multiplier)
+    if declared_rows is not None:
+        check_integer("declared_rows", declared_rows)
     data = jax.tree.map(jnp.asarray, data)
     rows, shapes = _checked_rows(data, rows), _microbatch_shapes(data, microbatch, lengths)
     batch_key, example_key, noise_key = jax.random.split(key, 3)
+    example_key = ordinary_key(example_key)
     order, ranking, count = _poisson_batch(batch_key, rows, sample_rate, lengths)
     params = varying_with(params, data, count)
     sums = functools.partial(_plain_sums if clip is None else functools.partial(_clipped_sums, clip), loss_fn, params)
@@ -115,7 +110,7 @@ def gradient(
     total, info = carry[1]
     if clip is not None:
         total = _with_noise(noise_key, total, noise_multiplier * clip)
-    expected = sample_rate * jnp.maximum(jnp.sum(rows >= 0), 1)
+    expected = sample_rate * (jnp.maximum(jnp.sum(rows >= 0), 1) if declared_rows is None else declared_rows)
     return jax.tree.map(lambda g: g / jnp.asarray(expected, g.dtype), total), info
 
 
@@ -206,7 +201,15 @@ def _checked_rows(data: PyTree, rows: jax.Array | None) -> jax.Array:
         real = [row for row in jax.device_get(rows) if row >= 0]
         if not real or max(real) >= count or len(set(real)) < len(real):
             raise ValueError(f"rows must hold distinct indices below {count}, and at least one.")
-    return jnp.asarray(rows, jnp.int32)
+    return _distinct(jnp.asarray(rows, jnp.int32), count)
+
+
+def _distinct(rows: jax.Array, count: int) -> jax.Array:
+    """`rows` with padding in place of every entry that is out of range, or that an earlier one repeats."""
+    places, real = jnp.arange(len(rows), dtype=jnp.int32), (rows >= 0) & (rows < count)
+    slots = jnp.where(real, rows, count)
+    firsts = jnp.full(count + 1, len(rows), jnp.int32).at[slots].min(places)
+    return jnp.where(real & (firsts[slots] == places), rows, -1)
 
 
 def _microbatch_shapes(

@@ -13,7 +13,7 @@ import jax
 from robustlr.data._bucket import in_bucket
 from robustlr.data._paths import entries
 from robustlr.privacy import Account, Ledger
-from robustlr.privacy._gradient import key_from_bytes
+from robustlr.privacy._chacha import key_from_bytes
 from robustlr.training import _hosts
 from robustlr.training._folder import RunFolder
 

@@ -114,6 +114,13 @@ def test_mistakes_are_named(options, message):
         privacy.gradient(KEY, **{"loss_fn": loss, "params": PARAMS, "data": (X, Y), "clip": 1.0} | WHOLE | options)
 
 
-def test_secret_keys_use_both_of_their_words():
-    first, second = (jax.random.key_data(privacy.secret_key()) for _ in range(2))
-    assert (first != second).all()
+@jax.jit
+def uses(rows):
+    """How often each of 6 rows is in the sum, since its clipped gradient is its own unit vector."""
+    options = {"clip": 1.0, "rows": rows, "declared_rows": 1, "microbatch": 4} | WHOLE
+    return privacy.gradient(KEY, lambda params, row, key: params[row], jnp.zeros(6), jnp.arange(6), **options)[0]
+
+
+@given(st.lists(st.integers(-3, 8), min_size=9, max_size=9))
+def test_under_jit_a_row_counts_once_however_it_is_listed(rows):
+    assert uses(np.array(rows)).tolist() == [row in rows for row in range(6)]
