@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,3 +56,37 @@ def test_a_template_of_another_model_is_refused(tmp_path):
         training.restore(tmp_path / "saved", weights(lambda w, x: x @ w, 9))
     with pytest.raises(ValueError, match="'w' has another shape or order of axes"):
         training.restore(tmp_path / "saved", weights(lambda w, x: x @ w.T, 8))
+
+
+def test_wide_leaves_come_back_as_they_were_stored(tmp_path):
+    tree = {"tokens": np.int64(3_000_000_000), "best": np.array([1 + 1e-10]), "count": 2**40}
+    training.save(tmp_path / "saved", tree)
+    restored = training.restore(tmp_path / "saved", tree)
+    assert {name: leaf.item() for name, leaf in restored.items()} == tree | {"best": 1 + 1e-10}
+    with pytest.raises(ValueError, match="'name' is <U4 .* notes"):
+        training.save(tmp_path / "text", {"name": "text"})
+
+
+@pytest.mark.parametrize("name", ["Project [2024]", "a\\b", "caf\udce9", "50%20 #{1}*?"])
+def test_any_folder_s_name_will_do(tmp_path, name):
+    training.save(tmp_path / name / "saved", mlp_params())
+    assert_close(training.restore(tmp_path / name / "saved", mlp_params()), mlp_params(), 0)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_checkpoint_that_orbax_left_without_its_index_opens(tmp_path):
+    training.save(tmp_path / "saved", mlp_params())
+    (tmp_path / "saved/arrays/manifest.ocdbt").unlink()
+    shutil.rmtree(tmp_path / "saved/arrays/d")
+    assert_close(training.restore(tmp_path / "saved", mlp_params()), mlp_params(), 0)
+
+
+def test_a_flipped_bit_is_noticed(tmp_path):
+    tree = {"w": np.random.default_rng(0).integers(2**32, size=10_000, dtype=np.uint32)}  # It does not compress.
+    training.save(tmp_path / "saved", tree)
+    file = max((path for path in tmp_path.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[20_000] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        training.restore(tmp_path / "saved", tree)
