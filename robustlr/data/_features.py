@@ -48,6 +48,15 @@ def read_features(files: list[tuple[Path, set[str]]], reading: Reading) -> list[
     ]
 
 
+def read_unlabelled(
+    path: Path, preprocessing: dict[str, Any], *, encoding: str | None = None, decimal: str | None = None
+) -> tuple[list[str], np.ndarray, tuple[str, ...]]:
+    """The rows' names, their inputs as a run's `preprocessing` makes them, and notes."""
+    features = preprocessing["features"]
+    table = read_table(path, [feature["name"] for feature in features], LARGEST_TABLE, encoding=encoding)
+    return [f"{path}:{line}" for line in table.lines], encode(table, features, decimal).astype(np.float32), ()
+
+
 def encode(table: Table, features: Sequence[Feature], decimal: str | None = None) -> np.ndarray:
     """`[rows, inputs]`. Where a column's cells leave the decimal mark open, the file's other columns decide."""
     found = {f["name"]: _readings(table, f["name"]) for f in features if not _is_words(f)}

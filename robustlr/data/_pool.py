@@ -1,14 +1,14 @@
 """The rows of one source or of several sites, text or arrays, before they are divided."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from robustlr.data import _assemble, _load
 from robustlr.data._paths import as_path
-from robustlr.data._source import Reading, data_files
+from robustlr.data._source import PublicRows, Reading, data_files
 from robustlr.data._tables import table_kind
 
 
@@ -48,13 +48,19 @@ def table_files(source: str) -> list[tuple[Path, set[str]]]:
     return [(path, set())] if path.exists() and table_kind(path) else []
 
 
-def array_pool(sources: Sequence[str]) -> Pool:
-    sited = [(site, shard) for site, source in enumerate(sources) for shard in _load.read(source, Reading())]
+def array_pool(sources: Sequence[str], public: PublicRows | None = None, stored_classes: Collection[str] = ()) -> Pool:
+    """`public` is as in `Reading`, and `stored_classes` are those of a run that has begun."""
+    sited = [
+        (site, shard) for site, source in enumerate(sources) for shard in _load.read(source, Reading(public=public))
+    ]
     shards = _assemble.checked_together([shard for _, shard in sited])
-    (inputs, bounds), (labels, classes) = _assemble.common_inputs(shards), _assemble.class_indices(shards)
     for site in range(len(sources)):
         _assemble.check_train_is_named([shard for own, shard in sited if own == site])
-    sizes, listed = [len(x) for x in inputs], classes if _assemble.lists_classes(shards) else ()
+    sizes, meant = [len(shard.y) for shard in shards], _assemble.meanings([shard.part for shard in shards])
+    masks = _assemble.public_masks(public, [shard.part for shard in shards], sizes) if public else None
+    inputs, bounds = _assemble.common_inputs(shards, masks)
+    labels, classes = _assemble.class_indices(shards, masks, stored_classes)
     columns = {"x": np.concatenate(list(map(np.asarray, inputs))), "label": np.array(classes)[np.concatenate(labels)]}
-    columns |= {"part": np.repeat(_assemble.meanings([shard.part for shard in shards]), sizes)}
-    return Pool("classification", columns | {"site": np.repeat([site for site, _ in sited], sizes)}, bounds, listed)
+    columns |= {"part": np.repeat(meant, sizes), "site": np.repeat([site for site, _ in sited], sizes)}
+    held = tuple(shard.told_by for shard, part in zip(shards, meant, strict=True) if shard.told_by and part != "train")
+    return Pool("classification", columns, bounds, classes if _assemble.lists_classes(shards) else (), held_files=held)

@@ -35,10 +35,20 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def read_table(path: Path, expected: Collection[str] = (), largest: int | None = None) -> Table:
-    """Lines above the first that names an `expected` column are titles. `largest` is in bytes, unzipped."""
+def read_table(
+    path: Path,
+    expected: Collection[str] = (),
+    largest: int | None = None,
+    *,
+    encoding: str | None = None,
+    private: bool = False,
+) -> Table:
+    """A table of any kind. Use its `path`, `columns` and `lines`, and read its cells with `column`.
+
+    Lines above the first that names an `expected` column are titles. If some rows are `private`, nothing is guessed.
+    """
     csv.field_size_limit(_LONGEST_FIELD)
-    text, kind, delimiter = _decoded(path, largest), table_kind(path), None
+    text, kind, delimiter = _decoded(path, largest, encoding), table_kind(path), None
     if kind == "jsonl":
         numbered = list(_objects(path, text))
     else:
@@ -95,13 +105,13 @@ def _without_titles(text: str, expected: Collection[str]) -> str:
     return text
 
 
-def _decoded(path: Path, largest: int | None) -> str:
+def _decoded(path: Path, largest: int | None, encoding: str | None) -> str:
     try:
         with path.open("rb") as stored, gzip.open(stored) if path.suffix.lower() == ".gz" else stored as file:
             content = file.read(-1 if largest is None else largest + 1)
         if largest is not None and len(content) > largest:
             raise ValueError(f"{str(path)!r} is over {largest // 2**20} MiB. Save so large a table as .npz shards.")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode(encoding or ("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot read {str(path)!r}: {error}. Copy it again.") from None
     except UnicodeDecodeError as error:
