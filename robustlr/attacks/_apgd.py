@@ -11,8 +11,10 @@ import numpy as np
 
 from robustlr._checks import check_choice, check_integer
 from robustlr._tree import PyTree
+from robustlr.attacks._draws import SEARCH_DRAWS
 from robustlr.attacks._losses import LOSSES, TARGETED_LOSSES, Loss
-from robustlr.attacks._problem import ApplyFn, AttackResult, Probe, Problem, pose
+from robustlr.attacks._precision import full_precision
+from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
 from robustlr.attacks._search import Best, Outcome, best_of_runs, noise_key, until_broken
 from robustlr.attacks._threat import Bounds, choose, each
 
@@ -20,6 +22,7 @@ _NEW_STEP_SHARE = 0.75  # The rest repeats the previous step.
 _RISING_SHARE = 0.75  # Of a window's steps; at this share or below, the step size halves.
 
 
+@full_precision
 def apgd(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -33,7 +36,7 @@ def apgd(
     targets: int | None = None,
     steps: int = 100,
     restarts: int = 1,
-    draws: int = 1,
+    draws: int = SEARCH_DRAWS,
     bounds: Bounds = (0.0, 1.0),
     keep: str = "misclassified",
     stochastic: bool = False,
@@ -41,13 +44,12 @@ def apgd(
     """PGD with no step size to tune. A run costs `steps + 1` gradients, and ends once every example is broken.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
+        key, apply_fn, params, x, y, norm, eps, bounds, stochastic, draws: As in `pgd`.
         loss: `"cross-entropy"` (the default), `"dlr"` (the default with `targets`), `"margin"`, or, without
             `targets`, a function of `(logits, y)`. With too few classes for its denominator, DLR is the margin.
         targets: Aim at each of this many likeliest wrong classes in turn: APGD-T has 9. Any wrong answer counts.
         steps: Steps in each run.
         restarts: Runs for each target.
-        draws: How many of a stochastic model's gradients each step averages.
         keep: `"misclassified"` returns a wrongly classified point, or else `x`. `"best"` returns every
             example's point of highest loss, for training; `robust` then judges that point alone.
     """
@@ -56,10 +58,10 @@ def apgd(
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
     clean = problem.unattacked()
     if keep == "misclassified":
-        return until_broken(key, problem, search, clean)
+        return problem.concluded(key, until_broken(key, problem, search, clean))
     point, _, nonfinite = best_of_runs(key, problem, search, jnp.ones_like(clean.robust))
-    result = problem.note(clean, point, problem.model(point, jax.random.fold_in(key, 1)), "last")
-    return dataclasses.replace(result, nonfinite_gradients=nonfinite)
+    result = problem.note(clean, point, problem.answers(point), "last")
+    return problem.concluded(key, dataclasses.replace(result, nonfinite_gradients=nonfinite))
 
 
 class _Pace(NamedTuple):
@@ -130,12 +132,12 @@ class APGD:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
-        problem = problem.flattened()
+        problem = problem.flattened().redrawn(noise_key(problem, keys, -1), self.draws)
         threat, loss, windows = problem.threat, self._loss(problem, run), jnp.asarray(window_ends(self.steps))
 
         def advance(state: _State) -> _State:
             step, u = state.step, state.u
-            probe = self._probe(problem, loss, u, noise_key(problem, keys, step))
+            probe = problem.probe(loss, u, noise_key(problem, keys, step))
             nonfinite = state.nonfinite + jnp.where(state.wrong.done, 0, probe.nonfinite)
             wrong = (
                 state.wrong if self.by_loss else state.wrong.offer_wrong(problem, u, problem.clearness(probe.logits))
@@ -167,19 +169,6 @@ class APGD:
             return lambda logits: loss(logits, problem.y)
         target = problem.target(run // self.restarts)
         return functools.partial(TARGETED_LOSSES[self.loss], y=problem.y, target=target)
-
-    def _probe(self, problem: Problem, loss: Callable[[jax.Array], jax.Array], u: jax.Array, key: jax.Array) -> Probe:
-        """The mean gradient over the draws, with the last draw's loss and logits."""
-        if self.draws == 1 or not problem.stochastic:
-            return problem.probe(loss, u, key)
-
-        def add(total: Probe, key: jax.Array) -> tuple[Probe, None]:
-            new = problem.probe(loss, u, key)
-            gradient = total.gradient + new.gradient / self.draws
-            return new._replace(gradient=gradient, nonfinite=total.nonfinite + new.nonfinite), None
-
-        nothing = Probe(problem.filled(0), problem.logits, jnp.zeros_like(u), jnp.zeros_like(problem.y))
-        return jax.lax.scan(add, nothing, jax.random.split(key, self.draws))[0]
 
 
 def window_ends(steps: int) -> np.ndarray:

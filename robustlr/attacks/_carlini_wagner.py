@@ -10,6 +10,7 @@ import optax
 from robustlr._checks import check_integer, check_number
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import check_labels, negative_margin
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, finite_part, pose
 from robustlr.attacks._search import BARELY, Best, Outcome, closest_result
 from robustlr.attacks._threat import Bounds, Threat, features
@@ -28,6 +29,7 @@ class _Round(NamedTuple):
     nonfinite: jax.Array
 
 
+@full_precision
 def carlini_wagner(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -67,24 +69,25 @@ def carlini_wagner(
     check_integer("rounds", rounds)
     check_number("first_weight", first_weight, positive=True)
     check_number("confidence", confidence)
-    problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
+    posed = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
+    posed = posed.redrawn(posed.keys)
+    problem = posed.averaged()
     if target is not None:
         check_labels(target := jnp.asarray(target), len(problem.y), problem.classes, "target")
     threat, transform = problem.threat, optax.adam(1e-2) if optimizer is None else optimizer
     active, point_at, zeros = problem.unattacked().robust, _into_box(threat), jnp.zeros_like(threat.x)
     origin = point_at(zeros)
 
-    def objective(offset: jax.Array, weight: jax.Array, key: jax.Array) -> tuple[jax.Array, Any]:
+    def objective(offset: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
         u = point_at(offset)
-        logits = problem.model(u, key)
+        logits = problem.answers(u)
         gap = confidence + (-negative_margin(logits, problem.y) if target is None else negative_margin(logits, target))
         values = jnp.sum(jnp.square(u - origin), features(u)) + weight * jnp.maximum(gap, 0)
         success = (problem.clearness(logits) > BARELY) & ~(gap > 0)
         return values.sum(), (values.astype(u.dtype), u, success)
 
-    def descend(state: _Round, weight: jax.Array, key: jax.Array) -> _Round:
-        key = jax.random.fold_in(key, state.step) if stochastic else key
-        gradient, (values, u, success) = jax.grad(objective, has_aux=True)(state.offset, weight, key)
+    def descend(state: _Round, weight: jax.Array) -> _Round:
+        gradient, (values, u, success) = jax.grad(objective, has_aux=True)(state.offset, weight)
         gradient, nonfinite = finite_part(gradient)
         updates, optimizer_state = jax.vmap(transform.update)(gradient, state.optimizer_state, state.offset)
         best, going = state.best.offer(u, jnp.where(success, -threat.length(u - threat.x), -jnp.inf)), ~state.best.done
@@ -107,7 +110,7 @@ def carlini_wagner(
         )
         end = jax.lax.while_loop(
             lambda state: (state.step < steps) & ~state.best.done.all(),
-            lambda state: descend(state, weight, jax.random.fold_in(key, number)),
+            lambda state: descend(state, weight),
             start,
         )
         upper = jnp.where(end.succeeded, jnp.minimum(upper, weight), upper)
@@ -118,7 +121,7 @@ def carlini_wagner(
     weights = problem.filled(0) + first_weight, problem.filled(0), problem.filled(_LARGEST_WEIGHT)
     start = *weights, Best.none(problem, active), jnp.zeros_like(problem.y)
     *_, best, nonfinite = jax.lax.fori_loop(0, rounds, search, start)
-    return closest_result(problem, Outcome(best.point, best.score, nonfinite))
+    return posed.concluded(key, closest_result(posed, Outcome(best.point, best.score, nonfinite)))
 
 
 def _into_box(threat: Threat) -> Callable[[jax.Array], jax.Array]:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
+from robustlr.attacks._draws import example_keys
 from robustlr.attacks._losses import is_correct, negative_margin, without
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, Problem, pose
 from robustlr.attacks._threat import Bounds, choose, features
 
-_DRAWS = 5  # Of a stochastic model.
 _SAME_LOGITS = 1e-4  # A logit's change, relative to its own size and the winner's.
 _SUM_SLACK = 1e-2  # How far from 1 probabilities in bfloat16 may sum.
 
@@ -35,7 +36,7 @@ _MESSAGES = {
     "nonfinite_logits": "{count} clean inputs get NaN or infinite logits, which count as wrong. Check the weights.",
     "random": (
         "The model is random: its logits change with the key. If that is dropout, switch it off. If it is a defence, "
-        "use the ensemble 'rand', which averages gradients."
+        "the figure is its expected accuracy, and the ensemble 'rand' is the usual one to quote."
     ),
     "batch_dependent": (
         "An example's logits depend on the rest of its batch, as with BatchNorm left in training mode. The figure "
@@ -91,6 +92,7 @@ class Diagnostics:
         )
 
 
+@full_precision
 def diagnose(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -105,17 +107,19 @@ def diagnose(
 ) -> Diagnostics:
     """Checks for masked gradients and common slips, in a few passes. The arguments are those of `pgd`."""
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
-    return examine(key, problem, jnp.zeros_like(problem.y) + jnp.arange(len(problem.y)))
+    return examine(key, problem, problem.index)
 
 
 def examine(key: jax.Array, problem: Problem, index: jax.Array) -> Diagnostics:
+    keys = example_keys(key, index)
+    problem = problem.redrawn(keys)
     threat, logits, y = problem.threat, problem.logits, problem.y
     correct = is_correct(logits, y)
-    start = threat.sample_sphere(jax.vmap(jax.random.fold_in, (None, 0))(key, index))
-    probe = problem.probe(lambda logits: negative_margin(logits, y), start, key)
+    start = threat.sample_sphere(keys)
+    probe = problem.probe(lambda logits: negative_margin(logits, y), start, keys)
     random = jnp.zeros_like(correct)
     if problem.stochastic:
-        redrawn = jax.lax.map(lambda key: problem.model(threat.x, key), jax.random.split(key, _DRAWS))
+        redrawn = problem.answers(threat.x)
         random = _differ(redrawn[:1], redrawn).any(0)
     return Diagnostics(
         outside_bounds=threat.outside,
@@ -135,7 +139,7 @@ def _depends_on_batch(key: jax.Array, problem: Problem) -> jax.Array:
     batch = x if len(x) > 1 else jnp.concatenate([x, x])
     kept = jnp.arange(len(batch)) % 2 == 0
     changed = choose(kept, batch, (batch + jnp.max(batch, features(batch), keepdims=True)) / 2)
-    before, after = jax.lax.map(lambda batch: problem.model(batch, key), jnp.stack([batch, changed]))
+    before, after = jax.lax.map(lambda batch: problem.apply(batch, key), jnp.stack([batch, changed]))
     return (kept & _differ(before, after))[: len(x)]
 
 

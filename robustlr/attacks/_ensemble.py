@@ -12,7 +12,9 @@ from robustlr._checks import check_choice
 from robustlr._tree import PyTree
 from robustlr.attacks._apgd import APGD
 from robustlr.attacks._diagnostics import Diagnostics, Finding, examine
+from robustlr.attacks._draws import SEARCH_DRAWS, as_mask
 from robustlr.attacks._fab import FAB
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, pose
 from robustlr.attacks._search import Search, until_broken
 from robustlr.attacks._square import Square
@@ -39,7 +41,9 @@ class EnsembleResult:
 
     Attributes:
         adversarial: A misclassified point for each example that was broken, and the clean input for the others.
-        robust: For each example, whether it was classified correctly and withstood every stage.
+            For a stochastic model, the point that was most often wrong.
+        robust: For each example, whether it was classified correctly and withstood every stage. For a stochastic
+            model it is drawn from the last of `shares`, as in `AttackResult`.
         nonfinite_gradients: As in `AttackResult`.
         survived: How many of `stages` each example passed.
         perturbation: The norm of each example's change.
@@ -47,6 +51,8 @@ class EnsembleResult:
         attack: `"autoattack"`, `"autoattack-plus"`, `"autoattack-rand"`, `"quick"`, or the stages joined by `+`.
         stages: `"clean"`, and then the attacks' names in order.
         notes: How the attacks were adapted to the problem.
+        shares: For a stochastic model, `[batch, stages]`: the share of 64 fresh draws that classify each example
+            correctly, at its point after each stage.
     """
 
     adversarial: Any
@@ -58,15 +64,18 @@ class EnsembleResult:
     attack: str = dataclasses.field(metadata={"static": True})
     stages: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     notes: tuple[Finding, ...] = dataclasses.field(metadata={"static": True})
+    shares: Any = None
 
     @property
     def accuracy(self) -> float:
         """The share of all examples that are robust: an upper bound on the true robust accuracy."""
-        return float(np.mean(np.asarray(self.robust)))
+        return float(np.mean(np.asarray(self.robust))) if self.shares is None else self.accuracies[self.stages[-1]]
 
     @property
     def accuracies(self) -> dict[str, float]:
         """The accuracy after each stage, from `"clean"` on."""
+        if self.shares is not None:
+            return dict(zip(self.stages, np.mean(np.asarray(self.shares), 0, np.float64).tolist(), strict=True))
         return {name: float(np.mean(np.asarray(self.survived) > n)) for n, name in enumerate(self.stages)}
 
     @property
@@ -95,6 +104,7 @@ class EnsembleResult:
         return (*found, *self.notes)
 
 
+@full_precision
 def autoattack(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -117,29 +127,39 @@ def autoattack(
     Args:
         key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         ensemble: `"standard"`: APGD-CE, APGD-T, FAB-T and Square. `"plus"` adds restarts, APGD-DLR and untargeted
-            FAB. `"rand"`, for stochastic models: APGD-CE and APGD-DLR on the mean of 20 gradients. `"quick"`: APGD-CE
-            and APGD-T with 3 targets, which is not AutoAttack. Or a list of `"apgd-ce"`, `"apgd-dlr"`, `"apgd-t"`,
-            `"fab"`, `"fab-t"` and `"square"`.
+            FAB. `"rand"`, for stochastic models: APGD-CE and APGD-DLR. `"quick"`: APGD-CE and APGD-T with 3 targets,
+            which is not AutoAttack. Or a list of `"apgd-ce"`, `"apgd-dlr"`, `"apgd-t"`, `"fab"`, `"fab-t"` and
+            `"square"`. Each step of each stage averages 20 draws of a stochastic model.
         image_shape, channels_first: As in `square`.
     """
     label, searches = assemble(ensemble, image_shape, channels_first, stochastic)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
-    result = problem.unattacked()
-    survived = result.robust.astype(jnp.int32)
+    results = [problem.unattacked()]
     for search in searches:
-        result = until_broken(key, problem, search, result)
-        survived += result.robust
+        results.append(until_broken(key, problem, search, results[-1]))
+    result, shares = results[-1], None
+    robust, survived = result.robust, jnp.stack([each.robust for each in results]).sum(0, jnp.int32)
+    if stochastic:
+        shares = jax.lax.map(problem.verdict, jnp.stack([each.adversarial for each in results])).T
+        robust, survived = drawn_verdicts(key, shares)
     return EnsembleResult(
         adversarial=result.adversarial,
-        robust=result.robust,
+        robust=robust,
         nonfinite_gradients=result.nonfinite_gradients,
         survived=survived,
         perturbation=problem.threat.length(result.adversarial - problem.threat.x),
-        diagnostics=examine(key, problem, jnp.zeros_like(survived) + jnp.arange(len(survived))),
+        diagnostics=examine(key, problem, problem.index),
         attack=label,
         stages=("clean", *(search.name for search in searches)),
         notes=adaptations(searches, problem.threat.x.shape[1:], problem.classes),
+        shares=shares,
     )
+
+
+def drawn_verdicts(key: jax.Array, shares: Any) -> tuple[jax.Array, jax.Array]:
+    """A stochastic model's `robust` and `survived`. An example falls at the stage that left it the least share."""
+    robust = as_mask(key, shares[:, -1])
+    return robust, jnp.where(robust, shares.shape[1], jnp.argmin(shares, 1)).astype(jnp.int32)
 
 
 def assemble(
@@ -160,6 +180,8 @@ def assemble(
         if not names or len(set(names)) < len(names):
             raise ValueError(f"ensemble must be a name, or a list of different attacks; got {names or ensemble!r}.")
         label = "+".join(names)
+    if stochastic:
+        searches = tuple(dataclasses.replace(s, draws=SEARCH_DRAWS) if isinstance(s, APGD) else s for s in searches)
     layout: dict[str, Any] = {"image_shape": image_shape and tuple(image_shape), "channels_first": channels_first}
     return label, tuple(dataclasses.replace(s, **layout) if isinstance(s, Square) else s for s in searches)
 

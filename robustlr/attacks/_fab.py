@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from robustlr._checks import check_integer
 from robustlr._tree import PyTree
 from robustlr.attacks._losses import logit_of, targeted_margin
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Probe, Problem, finite_part, pose
 from robustlr.attacks._search import BARELY, Best, Outcome, best_of_runs, closest_result, noise_key
 from robustlr.attacks._threat import Bounds, Threat, choose, each, features
@@ -18,6 +19,7 @@ _OVERSHOOT = 1.05
 _PULL_BACK = 0.9
 
 
+@full_precision
 def fab(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -47,7 +49,10 @@ def fab(
     """
     search = FAB(targets, steps, restarts, by_distance=True)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
-    return closest_result(problem, best_of_runs(key, problem, search, problem.unattacked().robust))
+    problem = problem.redrawn(problem.keys)
+    steady = problem.averaged()
+    outcome = best_of_runs(key, steady, search, steady.unattacked().robust)
+    return problem.concluded(key, closest_result(problem, outcome))
 
 
 class _State(NamedTuple):
@@ -86,23 +91,27 @@ class FAB:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
+        if problem.stochastic:  # Its best point lies at the radius, towards the boundary of its mean logits.
+            steady = problem.redrawn(noise_key(problem, keys, -1)).averaged()
+            outcome = dataclasses.replace(self, by_distance=True)(steady, keys, run, start, active)
+            return outcome._replace(point=problem.threat.stretch(outcome.point))
         problem = problem.flattened()
         threat, x = problem.threat, problem.threat.x
         target = problem.target(run // self.restarts) if self.targets else None
 
         def advance(state: _State) -> _State:
-            u, key = state.u, noise_key(problem, keys, state.step)
+            u = state.u
             if target is None:
-                gap, _, normal, nonfinite = _nearest_boundary(problem, u, key)
+                gap, _, normal, nonfinite = _nearest_boundary(problem, u)
             else:
-                gap, _, normal, nonfinite = problem.probe(lambda z: targeted_margin(z, problem.y, target), u, key)
+                gap, _, normal, nonfinite = problem.probe(lambda z: targeted_margin(z, problem.y, target), u, None)
             from_u = step_to_plane(threat, u, normal, gap)
             from_x = step_to_plane(threat, x, normal, gap + jnp.sum(normal * (x - u), features(x)))
             near, far = (jnp.maximum(threat.length(step), 1e-8) for step in (from_u, from_x))
             bias = each(jnp.minimum(near / (near + far), _MOST_BIAS), x)
             u = threat.clip((1 - bias) * (u + _OVERSHOOT * from_u) + bias * (x + _OVERSHOOT * from_x))
 
-            clearness, distance = problem.clearness(problem.model(u, key)), threat.length(u - x)
+            clearness, distance = problem.clearness(problem.answers(u)), threat.length(u - x)
             if self.by_distance:
                 best = state.best.offer(u, jnp.where(clearness > BARELY, -distance, -jnp.inf))
             else:
@@ -144,9 +153,9 @@ def step_to_plane(threat: Threat, point: jax.Array, normal: jax.Array, gap: jax.
     return jnp.nan_to_num(heading) * jnp.minimum(each(time, point) * speed, room)
 
 
-def _nearest_boundary(problem: Problem, u: jax.Array, key: jax.Array) -> Probe:
+def _nearest_boundary(problem: Problem, u: jax.Array) -> Probe:
     """The targeted margin and its gradient, for the class whose linearised boundary is nearest to each example."""
-    logits, pull_back = jax.vjp(lambda u: problem.model(u, key), u)
+    logits, pull_back = jax.vjp(problem.answers, u)
     truth = jax.nn.one_hot(problem.y, problem.classes, dtype=logits.dtype)
 
     def consider(offset: Any, carry: tuple[Best, jax.Array, jax.Array]) -> tuple[Best, jax.Array, jax.Array]:

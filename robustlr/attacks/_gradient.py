@@ -8,11 +8,14 @@ import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
+from robustlr.attacks._draws import SEARCH_DRAWS
 from robustlr.attacks._losses import LOSSES, Loss
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, pose
 from robustlr.attacks._threat import Bounds, Threat
 
 
+@full_precision
 def pgd(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -30,6 +33,7 @@ def pgd(
     bounds: Bounds = (0.0, 1.0),
     keep: str = "misclassified",
     stochastic: bool = False,
+    draws: int = SEARCH_DRAWS,
 ) -> AttackResult:
     """Projected gradient ascent on each example's loss. A step costs one forward and one backward pass.
 
@@ -52,10 +56,13 @@ def pgd(
             that overshoots by over a quarter of the range has none.
         keep: `"misclassified"` returns the first wrongly classified point of each example (`x` itself if
             that is wrong), and otherwise the last. `"last"` always returns the last, for training.
-        stochastic: Whether the model is random. It is then called as `apply_fn(params, x, key)`.
+        stochastic: Whether the model is random. It is then called as `apply_fn(params, x, key)`, on one example
+            at a time under `vmap`, and `"misclassified"` keeps the point that is most often wrong.
+        draws: How many of a stochastic model's gradients each step averages.
     """
     check_integer("steps", steps)
     check_integer("restarts", restarts)
+    check_integer("draws", draws)
     check_choice("keep", keep, ("misclassified", "last"))
     if isinstance(random_start, str):
         check_choice("random_start, if not a bool,", random_start, ("uniform-radius",))
@@ -64,7 +71,7 @@ def pgd(
     loss_fn = loss if callable(loss) else LOSSES[loss]
     keys = jax.random.split(key, restarts + 1)
     problem = pose(keys[0], apply_fn, params, x, y, norm, eps, bounds, stochastic).flattened()
-    threat = problem.threat
+    problem, threat = problem.redrawn(problem.keys, draws), problem.threat
     if step_size is None:
         step_size = 2.5 * eps / steps
     check_number("step_size", step_size)
@@ -79,9 +86,10 @@ def pgd(
     def run(result: AttackResult, key: jax.Array) -> tuple[AttackResult, None]:
         keys = jax.random.split(key, steps + 2)
         (u, result), _ = jax.lax.scan(step, (_start(keys[0], threat, random_start), result), keys[2:])
-        return problem.note(result, u, problem.model(u, keys[1]), keep), None
+        return problem.note(result, u, problem.answers(u), keep), None
 
     result, _ = jax.lax.stop_gradient(jax.lax.scan(run, problem.unattacked(), keys[1:]))
+    result = problem.concluded(key, result)
     return dataclasses.replace(result, adversarial=result.adversarial.reshape(jnp.shape(x)))
 
 
@@ -105,11 +113,12 @@ def fgsm(
     bounds: Bounds = (0.0, 1.0),
     keep: str = "misclassified",
     stochastic: bool = False,
+    draws: int = SEARCH_DRAWS,
 ) -> AttackResult:
     """One step of length `eps` from `x`, along the gradient's sign (`"linf"`) or direction (`"l2"`).
 
     It is a weak attack: never quote it alone as a model's robustness. The arguments are those of `pgd`, and
     only a stochastic model uses the key.
     """
-    options: dict[str, Any] = {"loss": loss, "bounds": bounds, "keep": keep, "stochastic": stochastic}
+    options: dict[str, Any] = {"loss": loss, "bounds": bounds, "keep": keep, "stochastic": stochastic, "draws": draws}
     return pgd(key, apply_fn, params, x, y, norm=norm, eps=eps, steps=1, step_size=eps, random_start=False, **options)

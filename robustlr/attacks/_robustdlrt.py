@@ -5,7 +5,6 @@ converts: given it, `eps` is in the paper's units, and a channel moves by at mos
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,15 +12,15 @@ import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
+from robustlr.attacks._draws import folded
 from robustlr.attacks._losses import LOSSES, is_correct
-from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, constant, finite_part, for_loops, pose
+from robustlr.attacks._precision import full_precision
+from robustlr.attacks._problem import ApplyFn, AttackResult, Objective, Problem, constant, for_loops, pose
 from robustlr.attacks._threat import Bounds, by_largest, each
 from robustlr.attacks._threat import features as feature_axes
 
-# Of a point and a key: each example's loss, and the logits at that point.
-Objective = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
-
+@full_precision
 def max_normalized_fgsm(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -57,6 +56,7 @@ def max_normalized_fgsm(
     return _ascend(key, problem, objective, 1, problem.threat.eps, std, quantize, keep)
 
 
+@full_precision
 def jitter(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -88,7 +88,10 @@ def jitter(
 
     def objective(u: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = problem.model(u, key)
-        jittered = noise * jax.random.normal(jax.random.fold_in(key, 0), logits.shape)
+        if stochastic:  # Each example has a key.
+            jittered = noise * jax.vmap(lambda key: jax.random.normal(key, logits.shape[1:]))(folded(key, 0))
+        else:
+            jittered = noise * jax.random.normal(jax.random.fold_in(key, 0), logits.shape)
         loss = jnp.mean(jnp.square(jax.nn.softmax(scale * by_largest(logits)) + jittered - truth), -1)
         distance = threat.length((u - threat.x) / jnp.asarray(std))
         return loss / jnp.where(~is_correct(logits, problem.y) & (distance > 0), distance, 1), logits
@@ -96,6 +99,7 @@ def jitter(
     return _ascend(key, problem, objective, steps, threat.eps, std, quantize, keep)
 
 
+@full_precision
 def mixup(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -132,7 +136,8 @@ def mixup(
     x, mean, params = problem.threat.x, jnp.asarray(mean), constant(params)
     extract = problem.model
     if features is not None:
-        extract = for_loops(lambda u, key: features(params, u, key) if stochastic else features(params, u))
+        apply = for_loops(lambda u, key: features(params, u, key) if stochastic else features(params, u))
+        extract = dataclasses.replace(problem, apply=apply).model
     if virtual is None:
         virtual = mean if bounds is None else (jnp.asarray(bounds[0]) + jnp.asarray(bounds[1])) / 2
     elif jnp.shape(virtual) != x.shape[1:]:
@@ -165,17 +170,13 @@ def _ascend(
     check_choice("keep", keep, ("misclassified", "last"))
     std = jnp.asarray(std, problem.threat.x.dtype)
     threat = dataclasses.replace(problem.threat, eps=problem.threat.eps * std)
-
-    def total(u: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        losses, logits = objective(u, key)
-        return losses.sum(), logits
+    problem = problem.redrawn(problem.keys)
 
     def step(carry: tuple[jax.Array, jax.Array, AttackResult], key: jax.Array) -> tuple[Any, None]:
         u, heading, result = carry
-        gradient, logits = jax.grad(total, has_aux=True)(u, key)
-        gradient, nonfinite = finite_part(gradient * std)
+        _, logits, gradient, nonfinite = problem.differentiate(objective, u, key)
         result = problem.note(result, u, logits, keep)
-        direction = by_largest(gradient)
+        direction = by_largest(gradient * std)
         if momentum:
             direction = heading + direction / each(jnp.maximum(jnp.abs(direction).sum(feature_axes(u)), 1), u)
         u = threat.project(u + step_size * std * by_largest(direction))
@@ -185,7 +186,7 @@ def _ascend(
 
     keys = jax.random.split(key, steps + 1)
     (u, _, result), _ = jax.lax.scan(step, (threat.x, jnp.zeros_like(threat.x), problem.unattacked()), keys[1:])
-    return jax.lax.stop_gradient(problem.note(result, u, problem.model(u, keys[0]), keep))
+    return jax.lax.stop_gradient(problem.concluded(keys[0], problem.note(result, u, problem.answers(u), keep)))
 
 
 def _max_norm(norm: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 
+from robustlr.attacks._draws import folded
 from robustlr.attacks._losses import is_correct
 from robustlr.attacks._problem import AttackResult, Problem
 from robustlr.attacks._threat import choose
@@ -65,11 +66,9 @@ class Best(NamedTuple):
         return Best(choose(better, u, self.point), jnp.where(better, score, self.score), self.done)
 
     def offer_wrong(self, problem: Problem, u: jax.Array, clearness: jax.Array) -> "Best":
-        """Keeps the most clearly wrong point, until one is clear. A random model errs by luck: keep its latest."""
-        if problem.stochastic:
-            return self._replace(score=problem.filled(-jnp.inf)).offer(u, clearness)
+        """Keeps the most clearly wrong point, until one is clear. A random model can always be wrong more often."""
         best = self.offer(u, clearness)
-        return best._replace(done=best.done | (best.score > CLEAR))
+        return best if problem.stochastic else best._replace(done=best.done | (best.score > CLEAR))
 
 
 def run_keys(key: jax.Array, search: Search, index: jax.Array, run: jax.Array) -> jax.Array:
@@ -78,11 +77,8 @@ def run_keys(key: jax.Array, search: Search, index: jax.Array, run: jax.Array) -
 
 
 def noise_key(problem: Problem, keys: jax.Array, step: Any) -> Any:
-    """A stochastic model's key, which serves the whole batch. Steps count from -1, the verdict on a run."""
-    if not problem.stochastic:
-        return None
-    bits = jax.vmap(jax.random.bits)(keys).sum(dtype=jnp.uint32)
-    return jax.random.fold_in(jax.random.key(bits), step + 1)
+    """A stochastic model's keys for a step of a run. Step -1 stands for the run's common draws."""
+    return folded(keys, step + 1) if problem.stochastic else None
 
 
 def until_broken(key: jax.Array, problem: Problem, search: Search, result: AttackResult) -> AttackResult:
@@ -92,10 +88,12 @@ def until_broken(key: jax.Array, problem: Problem, search: Search, result: Attac
         number, start, result = carry
         keys, run = _numbered(key, problem, search, number)
         point, _, nonfinite = search(problem, keys, run, start, result.robust)
-        broken = result.robust & ~is_correct(problem.model(point, noise_key(problem, keys, -1)), problem.y)
+        result = dataclasses.replace(result, nonfinite_gradients=result.nonfinite_gradients + nonfinite)
+        if problem.stochastic:
+            return number + 1, point, problem.note(result, point, problem.answers(point), "misclassified")
+        broken = result.robust & ~is_correct(problem.answers(point), problem.y)
         adversarial = choose(broken, point, result.adversarial)
-        result = AttackResult(adversarial, result.robust & ~broken, result.nonfinite_gradients + nonfinite)
-        return number + 1, point, result
+        return number + 1, point, dataclasses.replace(result, adversarial=adversarial, robust=result.robust & ~broken)
 
     def unfinished(carry: tuple[Any, jax.Array, AttackResult]) -> jax.Array:
         return (carry[0] < search.runs(problem.classes)) & carry[2].robust.any()
@@ -116,8 +114,16 @@ def best_of_runs(key: jax.Array, problem: Problem, search: Search, active: jax.A
 
 
 def closest_result(problem: Problem, outcome: Outcome) -> AttackResult:
-    """The result of a minimum-norm attack, whose score is minus the distance. It counts only within the radius."""
+    """The result of a minimum-norm attack, whose score is minus the distance. It counts only within the radius.
+
+    A stochastic model is wrong half of the time at the boundary of its mean logits, and more often beyond it.
+    """
     clean = problem.unattacked()
+    if problem.stochastic:
+        result = closest_result(problem.averaged(), outcome)
+        for u in (result.adversarial, problem.threat.stretch(outcome.point)):
+            clean = problem.note(clean, u, problem.answers(u), "misclassified")
+        return dataclasses.replace(clean, nonfinite_gradients=outcome.nonfinite, distance=result.distance)
     distance = jnp.where(clean.robust, -outcome.score, 0)
     robust = distance > problem.threat.eps
     adversarial = choose(clean.robust & ~robust, outcome.point, clean.adversarial)
@@ -127,5 +133,5 @@ def closest_result(problem: Problem, outcome: Outcome) -> AttackResult:
 
 
 def _numbered(key: jax.Array, problem: Problem, search: Search, number: Any) -> tuple[jax.Array, jax.Array]:
-    zeros = jnp.zeros_like(problem.y)
-    return run_keys(key, search, zeros + jnp.arange(len(zeros)), zeros + number), zeros + number
+    run = jnp.zeros_like(problem.y) + number
+    return run_keys(key, search, problem.index, run), run

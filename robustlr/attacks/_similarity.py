@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
+from robustlr.attacks._precision import full_precision
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
 from robustlr.weights._structured import is_structured
@@ -29,6 +30,7 @@ class Similarity:
     unrelated: jax.Array
 
 
+@full_precision
 def feature_similarity(
     apply_fn: Callable[[PyTree, jax.Array], jax.Array], params: PyTree, x: jax.Array, adversarial: jax.Array
 ) -> Similarity:

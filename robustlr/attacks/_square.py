@@ -12,6 +12,7 @@ from robustlr._checks import check_integer, check_number
 from robustlr._tree import PyTree
 from robustlr.attacks._canvas import Canvas, patterns
 from robustlr.attacks._losses import negative_margin
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
 from robustlr.attacks._search import CLEAR, Best, Outcome, noise_key, until_broken
 from robustlr.attacks._threat import Bounds, Threat, choose
@@ -21,6 +22,7 @@ _FULL_SCHEDULE = 10_000
 _RUN = 250  # Queries between two chances to drop broken examples.
 
 
+@full_precision
 def square(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -55,7 +57,7 @@ def square(
     shape = None if image_shape is None else tuple(image_shape)
     search = Square(queries, first_share, rescale, shape, channels_first)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
-    return until_broken(key, problem, search, problem.unattacked())
+    return problem.concluded(key, until_broken(key, problem, search, problem.unattacked()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Square:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
+        problem = problem.redrawn(noise_key(problem, keys, -1))
         threat, canvas, count = problem.threat, self.canvas(start.shape[1:]), min(self.queries, _RUN)
         shares = self.first_share / 2 ** np.arange(len(_HALVINGS) + 1)
         windows = [canvas.window(share, odd=threat.norm == "l2") for share in shares]
@@ -98,11 +101,12 @@ class Square:
 
         def advance(carry: tuple[Any, jax.Array, Best]) -> tuple[Any, jax.Array, Best]:
             step, u, best = carry
-            logits = problem.model(u, noise_key(problem, keys, step))
+            logits = problem.answers(u)
             clearness, query = problem.clearness(logits), run * _RUN + step
-            score = jnp.where(clearness == jnp.inf, jnp.inf, negative_margin(logits, problem.y)).astype(u.dtype)
+            lead = problem.mean(lambda logits: negative_margin(logits, problem.y), logits)
+            score = jnp.where(clearness == jnp.inf, jnp.inf, lead).astype(u.dtype)
             best = best.offer(u, score)
-            clear = (clearness > CLEAR) & (score >= best.score)
+            clear = (clearness > CLEAR) & (score >= best.score) & (not problem.stochastic)
             best = best._replace(done=best.done | clear | (query >= self.queries))
             level = jnp.sum(query[:, None] >= first_of_level, -1)
             return step + 1, proposer.propose(best.point, level, draws[jnp.minimum(step, count - 1)]), best

@@ -63,6 +63,11 @@ class Threat:
         length = each(self.length(u - self.x), u)
         return self.clip(self.x + (u - self.x) * jnp.where(length > self.eps, self.eps / length, 1))
 
+    def stretch(self, u: jax.Array) -> jax.Array:
+        """The point at the radius in the direction of `u`, moved into the box."""
+        length = each(self.length(u - self.x), u)
+        return self.project(self.x + (u - self.x) * self.eps / jnp.where(length > 0, length, 1))
+
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniform point of the ball, moved into the box."""
         x = self.x
@@ -119,7 +124,7 @@ def check_threat(x: Any, norm: str, eps: Any, bounds: Bounds) -> None:
     if is_concrete(x, bounds):
         _check_values(np.asarray(x), bounds)
     if is_concrete(eps, bounds) and (problem := oversized_radius(jnp.shape(x)[1:], norm, eps, bounds)):
-        warnings.warn(f"eps={problem}", stacklevel=4)
+        warnings.warn(f"eps={problem}", stacklevel=5)
 
 
 def check_bounds(x: Any, bounds: Bounds) -> None:

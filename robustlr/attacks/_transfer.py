@@ -6,11 +6,13 @@ from collections.abc import Callable
 import jax
 
 from robustlr._tree import PyTree
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, pose
 from robustlr.attacks._robustdlrt import max_normalized_fgsm
 from robustlr.attacks._threat import Bounds
 
 
+@full_precision
 def transfer(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -44,6 +46,6 @@ def transfer(
         crafted = max_normalized_fgsm(*arguments, norm=norm, eps=eps, bounds=bounds, keep="last")
     else:
         crafted = attack(*arguments, norm=norm, eps=eps, bounds=bounds)
-    logits = problem.model(crafted.adversarial, verdict_key)
+    logits = problem.answers(crafted.adversarial)
     result = problem.note(problem.unattacked(), crafted.adversarial, logits, "misclassified")
-    return dataclasses.replace(result, nonfinite_gradients=crafted.nonfinite_gradients)
+    return problem.concluded(verdict_key, dataclasses.replace(result, nonfinite_gradients=crafted.nonfinite_gradients))

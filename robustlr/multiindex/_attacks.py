@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import precise
+from robustlr.attacks._precision import full_precision
 from robustlr.multiindex._arrays import check_widths, examples, leading_direction, unit_rows
 from robustlr.multiindex._network import TwoLayer
 
@@ -27,6 +28,7 @@ _RANDOM_DIRECTIONS = 2  # For a predictor whose features are unknown.
 _BLOCK = 512  # Examples that are attacked at once.
 
 
+@full_precision
 def worst_case(
     key: jax.Array,
     predictor: Predictor,
@@ -58,6 +60,7 @@ def worst_case(
     return x + perturbation(key, predictor, x, y, eps=eps, norm=norm, attack=attack, steps=steps)
 
 
+@full_precision
 def adversarial_risk(
     key: jax.Array,
     predictor: Predictor,
@@ -75,6 +78,7 @@ def adversarial_risk(
     return jnp.mean((predictor(points) - y) ** 2)
 
 
+@full_precision
 def risk_bound(network: TwoLayer, x: jax.Array, y: jax.Array, *, eps: Scalar, norm: str = "l2") -> jax.Array:
     """An upper bound on the adversarial risk: the mean of (|f(x) - y| + eps sum |a_j| ||w_j||)^2, in the dual norm."""
     if not isinstance(network, TwoLayer):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from robustlr._tree import PyTree
 from robustlr.attacks import fgsm, pgd
 from robustlr.attacks._losses import LOSSES, is_correct
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, pose
 from robustlr.attacks._threat import Bounds
 from robustlr.regularizers import elle, gradalign
@@ -52,6 +53,7 @@ class Checkup:
         return "healthy"
 
 
+@full_precision
 def checkup(
     key: jax.Array,
     apply_fn: ApplyFn,

@@ -20,6 +20,7 @@ from robustlr._tree import PyTree
 from robustlr.attacks._diagnostics import Diagnostics
 from robustlr.attacks._ensemble import EnsembleResult, adaptations, assemble
 from robustlr.attacks._losses import check_labels
+from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, infer
 from robustlr.attacks._threat import Bounds, check_threat
 from robustlr.data._paths import as_path
@@ -29,6 +30,7 @@ from robustlr.training._devices import Devices
 from robustlr.training._digest import digest
 from robustlr.training._lock import locked
 from robustlr.training._progress import Progress
+from robustlr.training._random_models import RandomBatches, RandomScoreboard
 from robustlr.training._scoreboard import Record, Scoreboard
 from robustlr.training._wording import duration, stage_name
 
@@ -36,6 +38,7 @@ SAVE_SECONDS = 10.0
 _MOST_LANES = 16
 
 
+@full_precision
 def evaluate(
     key: jax.Array,
     apply_fn: ApplyFn,
@@ -52,13 +55,13 @@ def evaluate(
     stochastic: bool = False,
     batch_size: int | None = None,
     folder: str | os.PathLike[str] | None = None,
+    save_points: bool = True,
     progress: bool = True,
 ) -> EnsembleResult:
     """Runs AutoAttack, or other attacks in series, over a data set on all devices of all hosts.
 
-    The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size; only
-    a stochastic model's own noise is drawn by the batch. It holds NumPy arrays. Calling again with the same
-    `apply_fn` object and new parameters or radius compiles nothing.
+    The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size. It holds
+    NumPy arrays. Calling again with the same `apply_fn` object and new parameters or radius compiles nothing.
 
     Args:
         key, apply_fn, params, x, y, norm, eps, image_shape, channels_first, bounds, stochastic: As in
@@ -69,6 +72,8 @@ def evaluate(
         folder: Where to save progress every few seconds. The same call again resumes from it, or returns the
             finished result. Another call is refused: `apply_fn` is known by its logits and gradients near two
             inputs, and a function in `ensemble` by its source and bound arguments.
+        save_points: Whether `folder` gets the adversarial inputs, which are all but copies of `x`. Without them, a
+            resumed call has the same figures, and the clean input in place of each point that was found before.
         progress: Whether to show a time estimate, progress and warnings on standard error.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params, x, y, eps))):
@@ -82,19 +87,19 @@ def evaluate(
     check_labels(y, len(x), classes)
     notes = adaptations(searches, x.shape[1:], classes)
 
-    batches, board = Batches(devices.replicate(setting), x, y, size, lanes, devices), Scoreboard.new(x)
-    with _saving(folder, board, batches, searches) as save:
+    batches = (RandomBatches if stochastic else Batches)(devices.replicate(setting), x, y, size, lanes, devices)
+    board = RandomScoreboard.of(x, 1 + len(searches)) if stochastic else Scoreboard.new(x)
+    with _saving(folder, board, batches, searches, save_points) as save:
         _Driver(batches, board, searches, classes, save, Progress(progress)).finish()
     return EnsembleResult(
         adversarial=board.adversarial,
-        robust=board.standing,
         nonfinite_gradients=board.nonfinite,
-        survived=np.minimum(board.survived, board.stage),
         perturbation=board.perturbation,
         diagnostics=Diagnostics(**board.checks),
         attack=label,
         stages=("clean", *(search.name for search in searches)),
         notes=notes,
+        **board.verdicts(key),
     )
 
 
@@ -128,7 +133,7 @@ class _Driver:
                 bar.set_description_str(stage_name(search.name), refresh=False)
                 for _ in self._attack(search):
                     bar.total = bar.n + search.passes(self._classes) + self._passes_left()
-                    bar.set_postfix_str(f"{board.standing.mean():.1%} stand", refresh=False)
+                    bar.set_postfix_str(f"{board.accuracy:.1%} stand", refresh=False)
                     bar.update(search.passes(self._classes))
                 self._end_stage(search.name, began)
 
@@ -136,7 +141,8 @@ class _Driver:
         board, size, began = self._board, self._batches.size, time.monotonic()
         for start in range(0, len(board.survived), size):
             index = np.arange(start, min(start + size, len(board.survived)))
-            board.survived[index], diagnostics = self._batches.examine(index)
+            verdicts, diagnostics = self._batches.examine(index)
+            board.start(index, verdicts)
             for name, mask in board.checks.items():
                 mask[index] = getattr(diagnostics, name)
         self._end_stage("clean", began)
@@ -157,7 +163,7 @@ class _Driver:
     def _end_stage(self, name: str, began: float) -> None:
         self._board.next_stage()
         self._save()
-        share, took = self._board.standing.mean(), duration(time.monotonic() - began)
+        share, took = self._board.accuracy, duration(time.monotonic() - began)
         self._progress.say(f"{stage_name(name):<9} {share:6.1%}  ({took})")
 
     def _passes_left(self) -> int:
@@ -215,7 +221,7 @@ def _traced(setting: Setting, x: jax.ShapeDtypeStruct) -> tuple[Setting, int]:
 
 @contextlib.contextmanager
 def _saving(
-    folder: str | os.PathLike[str] | None, board: Scoreboard, batches: Batches, searches: Sequence[Any]
+    folder: str | os.PathLike[str] | None, board: Scoreboard, batches: Batches, searches: Sequence[Any], points: bool
 ) -> Iterator[Callable[[], None]]:
     """Restores `board` from the folder, and gives the function that saves it there."""
     if folder is None:
@@ -223,7 +229,7 @@ def _saving(
         return
     setting, path = batches.setting, as_path(folder)
     identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
-    record = Record(path, identity, *batches.signature(), batches.devices.platform)
+    record = Record(path, identity, *batches.signature(), batches.devices.platform, points)
 
     def save() -> None:
         _hosts.on_first(functools.partial(record.save, board))

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import zipfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from robustlr.training._storage import check_version
 
 FORMAT_VERSION = 1
 _CHECKS = [field.name for field in dataclasses.fields(Diagnostics)]
-_COUNTS = "survived", "next_run", "nonfinite", "perturbation"
 
 
 @dataclasses.dataclass
@@ -29,7 +28,7 @@ class Scoreboard:
         survived: How many of those each example passed, and one more while it holds out in the current stage.
         next_run: Each example's next run in the current stage.
         carried: The points of the examples that are between two runs of a chained attack. A batch at most.
-        unsaved: The examples that were broken since the last save.
+        unsaved: The examples whose points have changed since the last save.
     """
 
     adversarial: np.ndarray
@@ -40,7 +39,9 @@ class Scoreboard:
     perturbation: np.ndarray
     checks: dict[str, Any]
     carried: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    unsaved: list[int] = dataclasses.field(default_factory=list)
+    unsaved: set[int] = dataclasses.field(default_factory=set)
+
+    stored: ClassVar[tuple[str, ...]] = "survived", "next_run", "nonfinite", "perturbation"
 
     @classmethod
     def new(cls, x: np.ndarray) -> Self:
@@ -52,6 +53,23 @@ class Scoreboard:
     @property
     def standing(self) -> np.ndarray:
         return self.survived > self.stage
+
+    @property
+    def moved(self) -> np.ndarray:
+        """The examples that have a point of their own."""
+        return (self.survived > 0) & ~self.standing
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.standing.mean())
+
+    def start(self, index: np.ndarray, correct: np.ndarray) -> None:
+        """Enters the clean pass."""
+        self.survived[index] = correct
+
+    def verdicts(self, key: Any) -> dict[str, np.ndarray]:
+        """Those of an `EnsembleResult`."""
+        return {"robust": self.standing, "survived": np.minimum(self.survived, self.stage)}
 
     def next_stage(self) -> None:
         self.survived += self.standing
@@ -78,7 +96,7 @@ class Scoreboard:
         self.carried.pop(index, None)
         if broken:
             self.adversarial[index], self.perturbation[index], self.survived[index] = point, length, self.stage
-            self.unsaved.append(index)
+            self.unsaved.add(index)
         elif carry:
             self.carried[index] = point.copy()
 
@@ -91,6 +109,8 @@ class Record:
         digest: Of everything that decides the result, but for the model's code.
         logits, gradients: Those of a few inputs, which stand in for that code.
         platform: Where they were computed.
+        keeps_points: Without it nothing like an input is written, and a chained attack that was under way for an
+            example starts again.
     """
 
     folder: Path
@@ -98,12 +118,16 @@ class Record:
     logits: np.ndarray
     gradients: np.ndarray
     platform: str
+    keeps_points: bool
 
     def save(self, board: Scoreboard) -> None:
-        if board.unsaved:
+        if board.unsaved and self.keeps_points:
             self._write_points(board)
-        arrays: dict[str, Any] = {name: getattr(board, name) for name in ("stage", *_COUNTS)} | board.checks
-        arrays |= {"carried_index": list(board.carried), "carried": list(board.carried.values())}
+        arrays: dict[str, Any] = {name: getattr(board, name) for name in ("stage", *board.stored)} | board.checks
+        carried = board.carried if self.keeps_points else {}
+        arrays["next_run"] = board.next_run.copy()
+        arrays["next_run"][list(board.carried.keys() - carried.keys())] = 0
+        arrays |= {"carried_index": list(carried), "carried": list(carried.values())}
         arrays |= {name: getattr(self, name) for name in ("digest", "logits", "gradients", "platform")}
         buffer = io.BytesIO()
         np.savez(buffer, format_version=FORMAT_VERSION, **arrays)
@@ -123,15 +147,18 @@ class Record:
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise self._damaged(path) from None
         check_version(version, FORMAT_VERSION, path)
+        if saved["digest"] == self.digest and not saved.keys() >= set(board.stored):
+            return  # It judged a random model by single draws, so there is nothing to go on from.
         if saved["digest"] != self.digest or not self._same_model(saved):
             raise ValueError(
                 f"{str(self.folder)!r} holds an evaluation with another model, key, data or options. "
                 "Repeat that call to resume it, or remove the folder to start again."
             )
         board.stage, board.checks = int(saved["stage"]), {name: saved[name] for name in _CHECKS}
-        board.survived, board.next_run, board.nonfinite, board.perturbation = (saved[name] for name in _COUNTS)
+        for name in board.stored:
+            setattr(board, name, saved[name])
         board.carried = dict(zip(saved["carried_index"].tolist(), saved["carried"], strict=True))
-        if _broken(board).any():
+        if self.keeps_points and board.moved.any():
             self._read_points(board)
 
     def _write_points(self, board: Scoreboard) -> None:
@@ -141,7 +168,7 @@ class Record:
             write_whole(path, buffer.getvalue())
             return
         # A file that is still empty, or has only half a header, holds no example that was saved.
-        mode = "r+" if np.count_nonzero(_broken(board)) > len(board.unsaved) else "w+"
+        mode = "r+" if np.count_nonzero(board.moved) > len(board.unsaved) else "w+"
         points = np.lib.format.open_memmap(path, mode, like.dtype, like.shape)
         for index in board.unsaved:
             points[index] = like[index]
@@ -152,7 +179,7 @@ class Record:
         try:
             with local_copy(path) as copy:
                 points = np.load(copy, mmap_mode="r")
-                for index in np.flatnonzero(_broken(board)):
+                for index in np.flatnonzero(board.moved):
                     board.adversarial[index] = points[index]
         except (ValueError, IndexError, EOFError, FileNotFoundError):
             raise self._damaged(path) from None
@@ -169,7 +196,3 @@ class Record:
 
     def _damaged(self, path: Path) -> ValueError:
         return ValueError(f"{str(path)!r} is missing or damaged. Remove {str(self.folder)!r} to evaluate again.")
-
-
-def _broken(board: Scoreboard) -> np.ndarray:
-    return (board.survived > 0) & ~board.standing

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from robustlr.attacks import autoattack
+from robustlr.attacks import apgd, autoattack
 from tests.attacks.linear import ORDER, assert_honest, digits, exact_radii, linear
 from tests.helpers import KEY, normal, optimized
 
@@ -118,18 +119,19 @@ def test_a_rounded_input_stops_the_gradient_attacks_but_not_square():
 
 
 @pytest.mark.slow
-def test_averaged_gradients_beat_a_random_defence_and_single_ones_are_warned_of():
+def test_every_ensemble_averages_the_gradients_of_a_random_defence():
     def noisy(params, x, key):  # The noise is all in the gradient.
         return linear(params, x + (x - jax.lax.stop_gradient(x)) * 8 * jax.random.normal(key, x.shape)) + (
             1e-2 * jax.random.normal(key, (len(x), 10))
         )
 
-    quick, rand = (
-        optimized(functools.partial(autoattack, KEY, noisy, norm="l2", stochastic=True, ensemble=e))(*digits(), eps=0.5)
-        for e in ("quick", "rand")
-    )
-    assert (quick.attack, names(quick), rand.attack, names(rand)) == ("quick", {"random"}, "autoattack-rand", set())
-    assert 0.55 < rand.accuracy < quick.accuracy - 0.05
+    params, x, y = digits()
+    x, y, options = x[:40], y[:40], {"norm": "l2", "eps": 0.5, "stochastic": True}
+    single = optimized(functools.partial(apgd, KEY, noisy, draws=1, **options))(params, x, y)
+    quick = optimized(functools.partial(autoattack, KEY, noisy, ensemble="quick", **options))(params, x, y)
+    exact = np.mean(exact_radii(params, x, y, "l2") > 0.5)
+    assert exact - 0.02 < quick.accuracy < min(exact + 0.08, single.share.mean()) and names(quick) == {"random"}
+    assert dataclasses.replace(quick, attack="autoattack-rand").warnings == ()
 
 
 @pytest.mark.slow
