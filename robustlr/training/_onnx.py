@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.extend import core
 from jax.interpreters import partial_eval
+
+from robustlr.training._onnx_forms import FORMS
 
 _OPSET = 21
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
@@ -27,7 +28,22 @@ def _leaving_jax_as_it_was() -> Iterator[None]:
             vars(module).update(members)
 
 
+@contextlib.contextmanager
+def _without_lines_on_untyped_values() -> Iterator[None]:
+    """The writer logs one for each constant without a type, which runtimes infer. Its other warnings are shown."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("The value type for shape")
+
+    (logger := logging.getLogger("onnx_ir.serde")).addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
 @_leaving_jax_as_it_was()
+@_without_lines_on_untyped_values()
 def to_onnx(traced: core.ClosedJaxpr, metadata: dict[str, str]) -> tuple[bytes, Callable[[np.ndarray], np.ndarray]]:
     """The file, and onnxruntime's function for it.
 
@@ -37,7 +53,6 @@ def to_onnx(traced: core.ClosedJaxpr, metadata: dict[str, str]) -> tuple[bytes, 
     import onnx
     import onnxruntime
 
-    logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # A line for each constant without a type.
     (inputs,) = traced.in_avals
     jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)  # Dropout's keys may be in a scan.
     model: Any = jax2onnx.to_onnx(
@@ -78,44 +93,10 @@ def _replay(jaxpr: core.Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> li
         if name in _CALLS:
             called = params[_CALLS[name]]
             outputs = _replay(getattr(called, "jaxpr", called), getattr(called, "consts", ()), inputs)
-        elif name in _FORMS and (output := _FORMS[name](*inputs, **params)) is not None:
+        elif name in FORMS and (output := FORMS[name](*inputs, **params)) is not None:
             outputs = [output]
         else:
             outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
             outputs = outputs if eqn.primitive.multiple_results else [outputs]
         values.update(zip(eqn.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def _pool(layer: str) -> Callable[..., jax.Array | None]:
-    """Flax's pooling layer, which becomes one operation, for a window over the two axes before the channels."""
-
-    def pool(x: jax.Array, *, window_dimensions: Any, window_strides: Any, padding: Any, **dilations: Any) -> Any:
-        sides = list(zip(window_dimensions, window_strides, padding, strict=True))
-        if x.ndim < 4 or {*sides[:-3], sides[-1]} != {(1, 1, (0, 0))} or max(map(max, dilations.values())) > 1:
-            return None
-        window, strides, pads = zip(*sides[-3:-1], strict=True)
-        images = x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:])
-        images = _pad(images, -np.inf if layer == "max_pool" else 0.0, padding_config=[(0, 0), *pads, (0, 0)])
-        y = getattr(nnx, layer)(images, window_shape=window, strides=strides, padding="VALID")
-        y = y if layer == "max_pool" else y * (window[0] * window[1])
-        return y if x.ndim == 4 else y.reshape(*x.shape[:-3], *y.shape[1:])
-
-    return pool
-
-
-def _pad(x: jax.Array, value: Any, *, padding_config: Any) -> Any:
-    if any(min(sides) < 0 or any(sides[2:]) for sides in padding_config):
-        return None
-    for axis, (low, high, *_) in enumerate(padding_config):
-        if low or high:
-            edge = jnp.zeros_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis)) + value
-            x = jax.lax.concatenate([edge] * low + [x] + [edge] * high, axis)
-    return x
-
-
-_FORMS: dict[str, Callable[..., Any]] = {
-    "reduce_window_max": _pool("max_pool"),
-    "reduce_window_sum": _pool("avg_pool"),
-    "pad": _pad,
-}
