@@ -1,6 +1,8 @@
 """Small pictures, in folders and in prepared TFDS data sets."""
 
+import json
 import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -90,3 +92,46 @@ def _as_tfrecords(folder):
 
 def idx(array):
     return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def deep_png(pixels):
+    """A PNG of 16 bits in 2, 3 or 4 channels, which Pillow cannot write."""
+    height, width, channels = pixels.shape
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = struct.pack(">2I5B", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+def deep_tiff(pixels, *, zipped=False):
+    """A little-endian TIFF of 16-bit colours, in one strip. Channels beyond the third have no stated meaning."""
+    (height, width, channels), content = pixels.shape, pixels.astype("<u2").tobytes()
+    content = zlib.compress(content) if zipped else content
+    tags = {256: width, 257: height, 258: 16, 259: 8 if zipped else 1, 262: 2, 273: 8, 277: channels, 278: height}
+    tags |= {279: len(content)} | ({338: 0} if channels > 3 else {})
+    entries = b"".join(struct.pack("<2H2I", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(content)) + content + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def write_tfrecords(folder, feature, pictures):
+    """A prepared TFDS set of these encoded pictures, which are of two classes in turn. It gives its one shard."""
+    import tensorflow_datasets as tfds
+    from tensorboardX.record_writer import RecordWriter
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    folder.mkdir(parents=True)
+    features = {"image": tfds.features.Image(**feature), "label": tfds.features.ClassLabel(num_classes=2)}
+    tfds.features.FeaturesDict(features).save_config(str(folder))
+    splits = [{"name": "train", "shardLengths": [str(len(pictures))]}]
+    info = {"name": "scans", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    writer = RecordWriter(str(shard := folder / "scans-train.tfrecord-00000-of-00001"))
+    for number, picture in enumerate(pictures):
+        example = tf_example_pb2.Example()
+        example.features.feature["image"].bytes_list.value.append(picture)
+        example.features.feature["label"].int64_list.value.append(number % 2)
+        writer.write(example.SerializeToString())
+    writer.close()
+    return shard

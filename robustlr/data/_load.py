@@ -1,24 +1,30 @@
 """Turns a source of data into a checked `Dataset`."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.data._assemble import divided
 from robustlr.data._dataset import Dataset
 from robustlr.data._features import read_features
-from robustlr.data._folders import check_none_is_lost, list_pictures, read_folder
+from robustlr.data._folders import read_folder
 from robustlr.data._idx import is_idx, read_idx
-from robustlr.data._npz import is_npz, read_arrays, read_shards
+from robustlr.data._listing import list_pictures
+from robustlr.data._npz import is_archive_of_arrays, is_npz, read_arrays, read_shards
 from robustlr.data._numbers import MARKS
 from robustlr.data._paths import as_path
+from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._pictures import LARGEST_SIDE
 from robustlr.data._source import Reading, Shard, data_files
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
 
 _SOURCES = "'digits', tfds:NAME, an .npz, .csv, .tsv or .jsonl file, or a folder of those, of IDX files or of pictures"
+_ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"}
 
 
 def load(
@@ -44,7 +50,7 @@ def load(
             them; a folder of IDX files; or one of pictures, with a subfolder for each class.
         validation: The share of the training examples to hold out.
         seed: Decides the random splits.
-        image_size: The side that pictures are cropped and scaled to. By default their own, up to 128.
+        image_size: The side that pictures are scaled to, whole. By default their own, up to 128.
         stream: Whether pictures stay on disk until they are used. By default those of over 2 GiB, decoded.
         label: The target's column. By default `label`.
         ignore: Columns that are no features.
@@ -74,9 +80,8 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
     if source == "digits":
         from sklearn.datasets import load_digits  # Slow to import.
 
-        reading.check_only("digits")
         digits = load_digits()
-        return [Shard(None, digits.images / 16, digits.target, "digits", None)]
+        return _as_arrays("digits", lambda: [Shard(None, digits.images / 16, digits.target, "digits", None)], reading)
     if isinstance(source, str) and source.startswith(PREFIX):
         return read_tfds(source.removeprefix(PREFIX), reading)
     if not exists(source):
@@ -88,8 +93,24 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
         return read_features([(path, set())], reading)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError(f"{str(source)!r} is a workbook. Save its sheet as CSV, in UTF-8.")
-    reading.check_only("arrays")
-    return read_shards(path)
+    if not is_npz(path) and not is_archive_of_arrays(path):
+        raise ValueError(f"data must be {_SOURCES}; {str(source)!r} is none of those.{_advice(path)}")
+    return _as_arrays("arrays", lambda: read_shards(path), reading)
+
+
+def _advice(path: Path) -> str:
+    if is_idx(path) or path.suffix.lower() in SUFFIXES:
+        return " Name the folder that holds all the data."
+    return " Unpack it first." if path.suffix.lower() in _ARCHIVES else ""
+
+
+def _as_arrays(what: str, reader: Callable[[], list[Shard]], reading: Reading) -> list[Shard]:
+    """Arrays are taken as they are, so the public rows have nothing to decide."""
+    reading.check_only(what)
+    shards = reader()
+    if reading.public:
+        reading.public([shard.part for shard in shards for _ in range(len(np.atleast_1d(shard.y)))], None)
+    return shards
 
 
 def exists(source: str | os.PathLike[str]) -> bool:
@@ -101,21 +122,20 @@ def exists(source: str | os.PathLike[str]) -> bool:
 def _read_folder(path: Path, reading: Reading) -> list[Shard]:
     for wanted, reader in ((is_npz, read_shards), (is_idx, read_idx)):
         if (files := data_files(path, wanted)) and not (wanted is is_npz and _are_strays(path, files)):
-            reading.check_only("arrays")
-            return reader(path)
-    (pictures, others), tables = list_pictures(path), data_files(path, lambda file: table_kind(file) is not None)
+            return _as_arrays("arrays", functools.partial(reader, path), reading)
+    listing, tables = list_pictures(path), data_files(path, lambda file: table_kind(file) is not None)
     # Tables may have some plots beside them, and pictures a list.
-    if pictures and (not tables or _have_classes(pictures)):
-        return read_folder(path, pictures, others, reading)
+    if listing.pictures and (not tables or _have_classes(listing.pictures)):
+        return read_folder(listing, reading)
     if tables:
         return read_features(tables, reading)
-    check_none_is_lost(path, pictures, others)
+    listing.check_none_is_lost()
     raise ValueError(f"The data folder {str(path)!r} holds no .npz file, IDX file, table or picture.")
 
 
 def _are_strays(folder: Path, archives: list[tuple[Path, set[str]]]) -> bool:
     """Whether these .npz files hold no examples, and lie beside pictures by class."""
-    return _have_classes(list_pictures(folder)[0]) and not any(read_arrays(file)[0] for file, _ in archives)
+    return _have_classes(list_pictures(folder).pictures) and not any(read_arrays(file)[0] for file, _ in archives)
 
 
 def _have_classes(pictures: list[str]) -> bool:

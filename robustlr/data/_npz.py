@@ -1,16 +1,21 @@
 """Reads .npz files and folders of shards into named parts, with no interpretation of the arrays."""
 
+import contextlib
 import lzma
 import re
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from robustlr.data._sizes import check_unzipped, declared_bytes
 from robustlr.data._source import PARTS, Shard, data_files, one_part
 
+_WANTED = re.compile(rf"(classes|[xy](_({'|'.join(PARTS)}))?)(\.npy)?", re.IGNORECASE)
+_LARGEST_EMPTY = 2**24
 _DAMAGE = (
     OSError,
     EOFError,
@@ -27,20 +32,30 @@ def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
+def is_archive_of_arrays(path: Path) -> bool:
+    """Whether it is an .npz file under another name."""
+    with contextlib.suppress(ValueError), _archive(path) as archive:
+        return any(_WANTED.fullmatch(name) for name in archive.namelist())
+    return False
+
+
 def read_shards(path: Path) -> list[Shard]:
     """All shards of a file, or of a folder and its `train`, `test` and like subfolders."""
     files = data_files(path, is_npz) if path.is_dir() else [(path, set())]
-    return [shard for file, parts in files for shard in _read_file(file, parts)]
+    _check_size(path, [file for file, _ in files])
+    return [shard for file, parts in files for shard in _read_file(file, parts, path)]
 
 
-def _read_file(path: Path, parts: set[str]) -> list[Shard]:
+def _read_file(path: Path, parts: set[str], source: Path) -> list[Shard]:
     arrays, names = read_arrays(path)
     part = one_part(path, parts) if "x" in arrays else None
     shards = []
     for suffix, named in [("", part), *((f"_{word}", named) for word, named in PARTS.items())]:
         x, y = arrays.get(f"x{suffix}"), arrays.get(f"y{suffix}")
         if x is not None and y is not None:
-            shards.append(Shard(named, x, y, f"x{suffix} and y{suffix} of {str(path)!r}", arrays.get("classes")))
+            origin = f"x{suffix} and y{suffix} of {str(path)!r}"
+            told_by = path.relative_to(source).as_posix() if named and not suffix else None
+            shards.append(Shard(named, x, y, origin, arrays.get("classes"), told_by=told_by))
         elif x is not None or y is not None:
             raise ValueError(f"{str(path)!r} must hold both x{suffix} and y{suffix}, got {', '.join(names)}.")
     if not shards:
@@ -53,15 +68,45 @@ def _read_file(path: Path, parts: set[str]) -> list[Shard]:
 
 def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays that we use, by lower-case name, and the names of all."""
-    wanted = re.compile(rf"classes|[xy](_({'|'.join(PARTS)}))?", re.IGNORECASE)
+    _check_size(path, [path])
+    with _archive(path) as archive:
+        names = {member: member.filename.removesuffix(".npy") for member in archive.infolist()}
+        arrays = {name.lower(): _array(archive, member) for member, name in names.items() if _WANTED.fullmatch(name)}
+        return arrays, list(names.values())
+
+
+def _check_size(source: Path, files: Sequence[Path]) -> None:
+    """By the archives' own lists, beyond which no member is read."""
+    size = stored = 0
+    for file in files:
+        with _archive(file) as archive:
+            members = [member for member in archive.infolist() if _WANTED.fullmatch(member.filename)]
+            size += sum(member.file_size for member in members)
+            stored += sum(member.compress_size for member in members)
+    check_unzipped(f"The arrays of {str(source)!r}", size, stored)
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    npy = np.lib.format
+    with archive.open(member) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        # An empty array is refused later, with its shape.
+        room = member.file_size if all(shape) else _LARGEST_EMPTY
+        if not dtype.hasobject and declared_bytes(shape, dtype.itemsize) > room:
+            raise ValueError(f"{member.filename} has {member.file_size:,} bytes, too few for its shape {shape}")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise zipfile.BadZipFile("it is not a complete .npz archive")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = {name.lower(): np.asarray(archive[name]) for name in archive if wanted.fullmatch(name)}
-                return arrays, list(archive)
+            with zipfile.ZipFile(file) as archive:
+                yield archive
     except _DAMAGE as error:
         reason = "it holds Python objects, and pickles are never loaded" if "pickle" in str(error) else error
         raise ValueError(

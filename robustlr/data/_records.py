@@ -4,14 +4,17 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from etils import epath
 
 _HEADER, _FOOTER = 12, 4  # A TFRecord is its length and a checksum, the bytes, and another checksum.
+_LARGEST_RECORD = 2**28
+_CHECKSUM_OFFSET = 0xA282EAD8
 
 
 class TFRecords:
-    """The records of some files, by their number. Opening them reads each record's length."""
+    """The records of some files, by their number. Opening them reads each record's length, and all is verified."""
 
     def __init__(self, paths: Sequence[epath.Path]) -> None:
         spans = list(map(_spans, paths))
@@ -24,16 +27,14 @@ class TFRecords:
     def __getitem__(self, number: int) -> bytes:
         start, length = self._spans[number].tolist()
         with self._paths[int(np.searchsorted(self._ends, number, "right"))].open("rb") as file:
-            file.seek(start)
-            return file.read(length)  # type: ignore[return-value]
+            return _record(file, start, length)
 
     def __iter__(self) -> Iterator[bytes]:
         """Opens each file once, which in a bucket is one request for many records."""
         for path, spans in zip(self._paths, np.split(self._spans, self._ends[:-1]), strict=True):
             with path.open("rb") as file:
                 for start, length in spans.tolist():
-                    file.seek(start)
-                    yield file.read(length)  # type: ignore[misc]
+                    yield _record(file, start, length)
 
 
 def open_records(builder: Any, split: str) -> Any:
@@ -55,4 +56,22 @@ def _spans(path: epath.Path) -> np.ndarray:
             spans.append((position + _HEADER, length))
             if (position := position + _HEADER + length + _FOOTER) > size:
                 raise OSError(f"{path} is cut short")
+            if _checksum(header[:8]) != header[8:]:
+                raise OSError(f"the length of record {len(spans) - 1} of {path} has a wrong checksum")
+            if length > _LARGEST_RECORD:
+                raise OSError(f"{path} has a record of over {_LARGEST_RECORD // 2**20} MiB")
     return np.array(spans, np.int64).reshape(-1, 2)
+
+
+def _record(file: Any, start: int, length: int) -> bytes:
+    file.seek(start)
+    content = file.read(length)
+    if _checksum(content) != file.read(_FOOTER):
+        raise OSError(f"the record at byte {start - _HEADER:,} of a file has a wrong checksum")
+    return content
+
+
+def _checksum(content: bytes) -> bytes:
+    """CRC-32C, rotated by 15 bits and offset, as the format has it."""
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + _CHECKSUM_OFFSET) % 2**32)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from robustlr.data._sizes import check_fits
+
 LARGEST_IN_MEMORY = 2**31  # Bytes, decoded. It is fixed, so that a run means the same on every machine.
 _THREADS = min(os.cpu_count() or 1, 16)
 _MOST_NAMED = 3
@@ -48,20 +50,14 @@ class Stream:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         rows = self.rows[index]
-        pictures, problems = np.empty((rows.size, *self.example_shape), self.dtype), []
+        size = rows.size * math.prod(self.example_shape)
+        check_fits(f"{rows.size:,} pictures", size, "Lower --image-size, or let them stream")
+        pictures = np.empty((rows.size, *self.example_shape), self.dtype)
 
-        def fill(first: int) -> None:
-            for place in range(first, rows.size, _THREADS):
-                try:
-                    pictures[place] = self.read(int(rows.flat[place]))
-                except ValueError as error:
-                    problems.append(str(error))
+        def fill(place: int) -> None:
+            pictures[place] = self.read(int(rows.flat[place]))
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(fill, range(min(_THREADS, rows.size))))
-        if problems := sorted(set(problems)):
-            more = [f"{len(problems) - _MOST_NAMED:,} more cannot be read."] * (len(problems) > _MOST_NAMED)
-            raise ValueError(" ".join(problems[:_MOST_NAMED] + more))
+        for_each(rows.size, fill)
         return pictures.reshape(*rows.shape, *self.example_shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -70,6 +66,24 @@ class Stream:
     def select(self, index: Any) -> "Stream":
         """Some of the pictures, still unread."""
         return dataclasses.replace(self, rows=self.rows[index])
+
+
+def for_each(count: int, work: Callable[[int], None]) -> None:
+    """Works on several pictures at once. Those that raise a `ValueError` are named together."""
+    problems: list[str] = []
+
+    def share(first: int) -> None:
+        for place in range(first, count, _THREADS):
+            try:
+                work(place)
+            except ValueError as error:
+                problems.append(str(error))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(share, range(min(_THREADS, count))))
+    if problems := sorted(set(problems)):
+        more = [f"{len(problems) - _MOST_NAMED:,} more cannot be read."] * (len(problems) > _MOST_NAMED)
+        raise ValueError(" ".join(problems[:_MOST_NAMED] + more))
 
 
 def held(pictures: Stream, stream: bool | None) -> Stream | np.ndarray:

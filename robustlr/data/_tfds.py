@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from robustlr.data._pictures import choose_size, read_picture, recipe
+from robustlr.data._picture_files import Picture
+from robustlr.data._picture_sets import read_pictures
 from robustlr.data._records import open_records
 from robustlr.data._source import PARTS, Reading, Shard, some
-from robustlr.data._stream import Stream, held, select
+from robustlr.data._stream import select
 
 PREFIX = "tfds:"
+
+_MOST_CLASSES = 100_000
 
 
 def read_tfds(name: str, reading: Reading) -> list[Shard]:
@@ -29,6 +32,8 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
     label = _key(name, features, tfds.features.ClassLabel, reading.label or supervised[1], "class label")
     if reading.label not in (None, label):
         raise ValueError(f"--label must be a class label of {PREFIX}{name}, such as {label}; got {reading.label!r}.")
+    if features[label].num_classes > _MOST_CLASSES:
+        raise ValueError(f"{PREFIX}{name} has over {_MOST_CLASSES:,} classes in {label}. Name another with --label.")
 
     def fields(record: bytes) -> Any:
         return tf_example_pb2.Example.FromString(record).features.feature
@@ -39,28 +44,33 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
             split: np.fromiter((fields(record)[label].int64_list.value[0] for record in records), np.int64)
             for split, records in splits.items()
         }
+        for split, y in labels.items():
+            if len(y) != (promised := builder.info.splits[split].num_examples):
+                raise OSError(f"its {split} split does not have the {promised:,} examples that it lists")
     labels = {split: y for split, y in labels.items() if (y >= 0).any()}  # Some test splits keep their labels secret.
     if not labels:
         raise ValueError(f"{PREFIX}{name} has no labelled train split, only {some(list(builder.info.splits))}.")
     owners = np.repeat(np.arange(len(labels)), [len(y) for y in labels.values()])
     order, starts = list(labels), np.cumsum([0, *map(len, labels.values())])
+    floats = features[image].np_dtype == np.float32
 
-    def picture(number: int) -> tuple[bytes, str]:
+    def picture(number: int) -> Picture:
         split, place = order[owners[number]], int(number - starts[owners[number]])
         with _intact(name, builder):
-            return fields(splits[split][place])[image].bytes_list.value[0], f"example {place} of {name}'s {split} split"
+            content = fields(splits[split][place])[image].bytes_list.value[0]
+        return Picture(content, f"example {place} of {name}'s {split} split", floats)
 
-    size, notes = choose_size(len(owners), picture, reading.image_size)
-    if others := [split for split in builder.info.splits if split not in labels]:
-        notes += (f"Left out, as unlabelled or of no known use: the splits {some(others)}.",)
-    shape = (*size, 1 if features[image].shape[-1] == 1 else 3)
-    everything = Stream(
-        lambda n: read_picture(*picture(n), shape), np.arange(len(owners)), shape, builder.info.full_name
-    )
-    x, classes = held(everything, reading.stream), np.array(features[label].names)
     parts = {
         split: "dev" if PARTS[split] == "validation" and "test" not in labels else PARTS[split] for split in labels
     }
+    labelled, public = np.flatnonzero(np.concatenate(list(labels.values())) >= 0), None
+    if reading.public:
+        public = labelled[reading.public([parts[order[owner]] for owner in owners[labelled]], None)]
+    channels = 1 if features[image].shape[-1] == 1 else 3
+    x, preprocessing, notes = read_pictures(picture, len(owners), public, reading, builder.info.full_name, channels)
+    if others := [split for split in builder.info.splits if split not in labels]:
+        notes += (f"Left out, as unlabelled or of no known use: the splits {some(others)}.",)
+    classes = np.array(features[label].names)
     return [
         Shard(
             parts[split],
@@ -68,7 +78,7 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
             y[y >= 0],
             f"the {split} split of {PREFIX}{name}",
             classes,
-            recipe(*shape),
+            preprocessing,
             notes,
         )
         for index, (split, y) in enumerate(labels.items())

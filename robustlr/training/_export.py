@@ -20,7 +20,7 @@ from robustlr.training import _safetensors
 from robustlr.training._digest import digest
 from robustlr.training._folder import write_whole
 from robustlr.training._lock import locked
-from robustlr.training._network import model_seed
+from robustlr.training._network import Network, model_seed
 from robustlr.training._onnx import to_onnx
 from robustlr.training._trained import fixed_grid, open_run, preprocessing_of
 from robustlr.weights._factored import factored
@@ -45,8 +45,8 @@ def export(
 ) -> dict[str, Path]:
     """Writes a run's model at its exact ranks, for any batch size: `robustlr export` in Python.
 
-    Each file is run on some inputs before it is written, and refused unless it agrees with the model. model.json
-    beside them has the class names and the preprocessing, as do the safetensors and ONNX files' metadata.
+    Each file is read back and run on some inputs before it is written, and refused unless it agrees with the model.
+    model.json beside them has the class names and the preprocessing, as do the safetensors and ONNX files' metadata.
 
     Args:
         run: A finished run folder.
@@ -81,10 +81,7 @@ def export(
         lambda: _for_any_batch(factored(network.infer, convolutions="native"), folded, state, shape)
     )
     writers: dict[str, Callable[[], tuple[bytes, Model]]] = {
-        "safetensors": lambda: (
-            _safetensors.encode(card, folded, state),
-            functools.partial(jax.jit(factored(network.infer)), folded, state),
-        ),
+        "safetensors": lambda: _to_safetensors(card, network, folded, state),
         "stablehlo": lambda: _to_stablehlo(traced()),
         "onnx": lambda: to_onnx(traced(), {_safetensors.METADATA_KEY: json.dumps(card)}),
     }
@@ -151,6 +148,12 @@ def _for_any_batch(infer: Callable[..., Any], params: Any, state: Any, shape: tu
             return jax.make_jaxpr(model)(batch)
         except Exception:  # The model needs its batch's size, as `len(x)` does. So it gets one example at a time.
             return jax.make_jaxpr(jax.vmap(lambda example: model(example[None])[0]))(batch)
+
+
+def _to_safetensors(card: dict[str, Any], network: Network, params: Any, state: Any) -> tuple[bytes, Model]:
+    content = _safetensors.encode(card, params, state)
+    stored = _safetensors.fill(network, tuple(card["data"]["input_shape"]), _safetensors.decode(content))
+    return content, functools.partial(jax.jit(factored(network.infer)), *stored)
 
 
 def _to_stablehlo(traced: core.ClosedJaxpr) -> tuple[bytes, Model]:

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,11 +12,15 @@ from scipy.special import softmax
 
 from robustlr._checks import check_integer
 from robustlr.data._dataset import as_inputs
+from robustlr.data._listing import printable
+from robustlr.data._source import some
 from robustlr.data._unlabelled import read_inputs
 from robustlr.training._trained import Trained, load
-from robustlr.training._wording import csv_cell
 
 Path = str | os.PathLike[str]
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r\n]")
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +57,8 @@ def predict(model: Path | Trained, files: Path | Sequence[Path], *, batch_size: 
     """
     check_integer("--batch-size", batch_size)
     model = model if isinstance(model, Trained) else load(model)
-    entries = read_inputs(
-        [files] if isinstance(files, str | os.PathLike) else files, model.input_shape, model.preprocessing
-    )
+    files = [files] if isinstance(files, str | os.PathLike) else files
+    entries = read_inputs(files, model.input_shape, model.preprocessing, pixels=model.bounds is not None)
     if not entries:
         raise ValueError("files must name at least one file, got none.")
     size, logits = min(batch_size, max(len(x) for _, x in entries)), []
@@ -63,7 +67,13 @@ def predict(model: Path | Trained, files: Path | Sequence[Path], *, batch_size: 
             batch = as_inputs(x[start : start + size])
             padded = batch[np.minimum(np.arange(size), len(batch) - 1)]  # So that one program serves.
             logits.append(np.asarray(model(padded), np.float32)[: len(batch)])
-    return Predictions(tuple(name for names, _ in entries for name in names), np.concatenate(logits), model.classes)
+    answers = Predictions(tuple(name for names, _ in entries for name in names), np.concatenate(logits), model.classes)
+    if (lost := np.flatnonzero(~np.isfinite(answers.logits.max(-1)))).size:
+        raise ValueError(
+            f"The model's logits are not finite for {some([repr(answers.names[row]) for row in lost])}. Are the "
+            "inputs on the scale of the training data?"
+        )
+    return answers
 
 
 def as_csv(predictions: Predictions, top: int) -> str:
@@ -73,5 +83,11 @@ def as_csv(predictions: Predictions, top: int) -> str:
     writer.writerow(["input", "class", "probability"])
     for name, row in zip(predictions.names, predictions.probabilities, strict=True):
         for index in np.argsort(-row, kind="stable")[:top]:
-            writer.writerow([csv_cell(name), csv_cell(predictions.classes[index]), f"{row[index]:.6f}"])
+            writer.writerow([_as_text(name), _as_text(predictions.classes[index]), f"{row[index]:.6f}"])
     return text.getvalue().removesuffix("\n")
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula, and end the row at a bare carriage return."""
+    guard = "'" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else ""
+    return guard + printable(cell).replace("\r", "\\r")

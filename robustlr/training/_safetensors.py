@@ -1,6 +1,7 @@
 """An exported model as one safetensors file: its arrays by their paths, and its description in the metadata."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,13 @@ def encode(card: dict[str, Any], params: PyTree, state: PyTree) -> bytes:
     leaves = named_leaves({"params": params, "state": state})
     arrays = {name: np.array(leaf, order="C") for name, leaf in leaves.items() if not is_key(leaf)}
     return safetensors.numpy.save(arrays, {METADATA_KEY: json.dumps(card)})
+
+
+def decode(content: bytes) -> dict[str, np.ndarray]:
+    """As `read` would give them. The library reads fewer types from bytes than from a file."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "model.safetensors")).write_bytes(content)
+        return read(path)[1]
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -10,7 +10,7 @@ import jax
 
 from robustlr._tree import PyTree
 from robustlr.data._paths import as_path
-from robustlr.data._pictures import recipe
+from robustlr.data._pictures import for_pixels
 from robustlr.models._zoo import pretrained_input_shape
 from robustlr.training import _network, _safetensors, _storage
 from robustlr.training._folder import RunFolder
@@ -29,6 +29,7 @@ class Trained:
         classes: The name of each logit.
         input_shape: The shape of one example.
         preprocessing: How `predict` turns a picture or a table's row into an input. None if it takes only arrays.
+        bounds: (0, 1) if its inputs are pixels, and else None.
     """
 
     apply_fn: Callable[[PyTree, jax.Array], jax.Array]
@@ -36,6 +37,7 @@ class Trained:
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]
     preprocessing: dict[str, Any] | None = None
+    bounds: tuple[float, float] | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.apply_fn(self.params, x)
@@ -76,7 +78,8 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
             )
         return infer(params, state, x)
 
-    return Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts))
+    bounds = facts["bounds"] and tuple(facts["bounds"])
+    return Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts), bounds)
 
 
 def fixed_grid(rk4_steps: int | None) -> dict[str, Any] | None:
@@ -107,10 +110,8 @@ def open_run(
 
 
 def preprocessing_of(facts: dict[str, Any]) -> dict[str, Any] | None:
-    """A model that was trained on arrays of pixels takes picture files too."""
-    shape = facts["input_shape"]
-    pixels = facts["bounds"] and len(shape) == 3 and shape[-1] in (1, 3)
-    return facts.get("preprocessing") or (recipe(*shape) if pixels else None)
+    """A run that stored none, and was trained on pixels, takes picture files by version 1 of the recipe."""
+    return facts.get("preprocessing") or for_pixels(facts["input_shape"], facts["bounds"], "crop")
 
 
 def _network_of(description: dict[str, Any], solver: dict[str, Any] | None) -> _network.Network:

@@ -1,18 +1,23 @@
 """From a user's files to a model's files."""
 
 import csv
+import dataclasses
 import json
+import os
 import shutil
 
 import jax
 import numpy as np
 import pytest
 import safetensors
+from PIL import Image
 
 from robustlr import data, training
 from robustlr.cli import main
+from robustlr.data._pictures import for_pixels
 from robustlr.training import _export
 from robustlr.training._defaults import PHOTO_MODEL, default_model
+from robustlr.training._predict import as_csv
 from tests.helpers import ROOT, assert_close
 from tests.pictures import CLASSES, drawn, write_folder
 
@@ -74,6 +79,25 @@ def test_predict_reads_pictures_folders_and_arrays_as_training_did(photos, tmp_p
     assert rows[0]["class"] == "car" and sum(float(row["probability"]) for row in rows) == pytest.approx(1, abs=1e-5)
 
 
+def test_predict_s_table_keeps_names_and_classes_as_text_whatever_their_bytes():
+    names = "-1+1.png", os.fsdecode(b"caf\xe9.png"), "a\r=1.png", " @x.png"
+    text = as_csv(training.Predictions(names, np.eye(4), ("-2+3", "\t=2", "-1", "a-b")), 1)
+    rows = [row[:2] for row in csv.reader(text.encode().decode().splitlines()[1:])]
+    assert rows == [["'-1+1.png", "'-2+3"], [r"caf\xe9.png", "'\t=2"], [r"a\r=1.png", "-1"], ["' @x.png", "a-b"]]
+
+
+@pytest.mark.parametrize(("channels", "white"), [(2, 255), (1, 1)])
+def test_predict_scales_arrays_of_bytes_as_training_does(channels, white):
+    pixels = np.random.default_rng(0).integers(white + 1, size=(30, 4, 5, channels), dtype=np.uint8)
+    np.savez("set.npz", x_train=pixels, y_train=np.arange(30) % 2, x_test=pixels[:3], y_test=[0, 1, 0])
+    dataset = data.load("set.npz")
+    shape, bounds = dataset.input_shape, dataset.bounds
+    model = training.Trained(lambda _, x: x[:, 0, :, 0], None, tuple("abcde"), shape, for_pixels(shape, bounds), bounds)
+    np.testing.assert_array_equal(training.predict(model, "set.npz").logits, model(dataset.test.inputs()))
+    with pytest.raises(ValueError, match="not finite for 'set.npz:0'"):
+        training.predict(dataclasses.replace(model, apply_fn=lambda _, x: np.nan * x[:, 0, :, 0]), "set.npz")
+
+
 def test_exports_agree_with_the_run_at_any_batch_size_and_describe_themselves(photos, tmp_path):
     run = photos[0] / "run"
     assert main(["export", str(run), "--format", "safetensors", "stablehlo", "--out", "out"]) == 0
@@ -112,6 +136,9 @@ def test_a_wrong_conversion_is_not_written(photos, tmp_path, monkeypatch):
 def test_an_export_of_the_first_format_still_loads(tmp_path):
     stored = training.load(ROOT / "tests/stored/export-1")
     assert training.predict(stored, write_folder(tmp_path, range(3))).labels == CLASSES
+    wide = drawn(0, 8, 24)
+    Image.fromarray(wide).save("wide.png")
+    assert_close(training.predict(stored, "wide.png").logits, stored(wide[None, :, 8:16] / np.float32(255)))
 
 
 def test_a_table_s_model_takes_rows_without_labels_in_any_order_of_columns(tmp_path, capsys):

@@ -1,9 +1,15 @@
+import gzip
+import zipfile
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from robustlr import data
+from robustlr.data import _load, _sizes
+from robustlr.data._source import Reading
+from tests.pictures import idx
 
 X = np.random.default_rng(0).integers(256, size=(60, 6, 5, 3), dtype=np.uint8)
 Y = (np.arange(60) % 3).astype(np.uint8)
@@ -120,3 +126,43 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="Cannot read.*set.npz"):
             data.load(path)
+
+
+def test_arrays_that_declare_more_than_they_may_are_refused_unread(tmp_path, monkeypatch):
+    for shape in ((10**6, 10**6), (10**12, 0)):
+        with zipfile.ZipFile(tmp_path / "set.npz", "w") as archive, archive.open("x.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        with pytest.raises(ValueError, match="x.npy has 128 bytes, too few for its shape"):
+            data.load(tmp_path / "set.npz")
+
+    (folder := tmp_path / "idx").mkdir()
+    (folder / "train-labels-idx1-ubyte").write_bytes(idx(Y))
+    (folder / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(b"\0\0\x08\x03" + 3 * b"\0\1\0\0"))
+    with pytest.raises(ValueError, match="would take 281,474,976,710,656 bytes"):
+        data.load(folder)
+    (folder / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(X[..., 0]) + bytes(10**6)))
+    with pytest.raises(ValueError, match="has more bytes, and its header promises 1,816"):
+        data.load(folder)
+
+    monkeypatch.setattr(_sizes, "_ALWAYS_UNZIPPED", 10**6)
+    for shard in ("train-0", "train-1"):  # Each is within the limit.
+        np.savez_compressed(tmp_path / f"{shard}.npz", x=np.zeros((60, 10**4), np.uint8), y=Y)
+    with pytest.raises(ValueError, match="the limit is 200 times as many"):
+        data.load(tmp_path)
+
+
+def test_an_unknown_file_is_told_what_can_be_read_and_an_archive_of_arrays_may_have_any_name(tmp_path):
+    for name, advice in (("set.h5", "none of those.$"), ("set.zip", "Unpack it"), ("cat.jpg", "Name the folder")):
+        (tmp_path / name).write_bytes(b"\x89HDF")
+        with pytest.raises(ValueError, match=f"data must be .*npz.*{advice}"):
+            data.load(tmp_path / name)
+    assert_is_the_clean_set(data.load(write(tmp_path / "set.npz", **PARTS).rename(tmp_path / "set.bin"), validation=0))
+
+
+def test_a_part_is_traced_to_the_name_that_told_it_unless_the_format_did(tmp_path):
+    write(tmp_path / "blood_test.npz", x=X[:2], y=Y[:2])
+    write(tmp_path / "whole.npz", x_test=X[:1], y_test=Y[:1], x_train=X[:1], y_train=Y[:1])
+    calls = []
+    shards = _load.read(tmp_path, Reading(public=lambda *call: calls.append(call)))
+    assert [shard.told_by for shard in shards] == ["blood_test.npz", None, None]
+    assert calls == [(["test", "test", "train", "test"], None)]

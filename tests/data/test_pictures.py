@@ -6,8 +6,10 @@ import pytest
 from PIL import ExifTags, Image
 
 from robustlr import data
+from robustlr.data import _load
 from robustlr.data._dataset import fingerprint
-from robustlr.data._pictures import read_picture
+from robustlr.data._pictures import for_pixels, read_picture
+from robustlr.data._source import Reading
 from tests.pictures import CLASSES, drawn, idx, prepare_tfds, write_folder
 
 PIXELS = drawn(0)
@@ -101,6 +103,8 @@ def cut_short(root):
         (lambda root: write_folder(root / "test"), {}, "Cannot tell which split 'bus'"),
         (lambda root: [path.rename(root / path.name) for path in list(root.glob("*/*"))], {}, "they have no class"),
         (lambda root: Image.new("1", (20_000, 10_000)).save(root / "car/4.png"), {}, "over 178 million pixels"),
+        (lambda root: (root / "bus").rename(root / "Car"), {}, "is 'Car' in other rows"),
+        (lambda root: (root / "bus").rename(root / "nan"), {}, "nan/0.png': the label 'nan' marks a missing value"),
         (lambda root: None, {"image_size": 5000}, "--image-size must be"),
         (lambda root: None, {"label": "kind"}, "--label has no meaning for a folder of pictures"),
     ],
@@ -153,3 +157,12 @@ def test_splits_under_longer_names_are_no_classes_and_a_stray_archive_is_left_ou
     np.savez(tmp_path / "embeddings.npz", vectors=np.ones(3))
     dataset = data.load(tmp_path)
     assert dataset.classes == CLASSES and len(dataset.test) == 9 and "embeddings.npz" in dataset.notes[-1]
+
+
+def test_spellings_of_one_class_are_merged_unless_a_stored_run_kept_them_apart(tmp_path):
+    for name, numbers in (("2", (0, 3)), ("+2", (6,)), ("10", (1, 4)), ("10 ", (7,))):
+        (write_folder(tmp_path, numbers) / CLASSES[numbers[0] % 3]).rename(tmp_path / name)
+    dataset = data.load(tmp_path)
+    assert dataset.classes == ("2", "10") and np.bincount(dataset.train.y).tolist() == [2, 2]
+    (shard,) = _load.read(tmp_path, Reading(stored=for_pixels((12, 16, 3), (0, 1), "crop")))
+    assert set(shard.y) == {"2", "+2", "10", "10 "}
