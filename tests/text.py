@@ -64,3 +64,31 @@ def write_rows(folder, **parts):
     for name, rows in parts.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
+
+
+def write_json(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def add_tensors(folder, shapes):
+    """Random ones, which it also returns."""
+    rng, file = np.random.default_rng(1), folder / "model.safetensors"
+    tensors = {name: np.float32(rng.normal(size=shape)) for name, shape in shapes.items()}
+    file.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(file) | tensors, {"format": "pt"}))
+    return tensors
+
+
+def piece_tokenizer(folder):
+    """Gives the checkpoint a tokenizer like Llama 2's, which marks the start of each word, the first included."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "好", "▁a", "▁b"]
+    merges = [("▁", "a"), ("▁", "b")]
+    model = tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, merges, unk_token="<unk>", byte_fallback=True)
+    tokenizer, steps = tokenizers.Tokenizer(model), tokenizers.normalizers
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer

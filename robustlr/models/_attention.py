@@ -14,8 +14,10 @@ Tokens = dict[str, jax.Array]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))),  # `jax.nn.gelu` takes the slower erfc.
     "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
 }
 
 
@@ -38,10 +40,12 @@ class Architecture:
     norm_epsilon: float
     dropout: float
     attention_dropout: float
+    head_dropout: float
     rope_base: float
     attention_bias: bool
     mlp_bias: bool
     tied: bool
+    skips_padding_id: bool = False  # Whether a decoder's stock head passes over that id at the end of a text too.
 
     @property
     def most_tokens(self) -> int:

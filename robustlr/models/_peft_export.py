@@ -17,7 +17,6 @@ from robustlr.models._transformer import PREFIXES, module_name, tensor_name
 from robustlr.weights._adapters import DoRA, LoRA, base_matrix
 from robustlr.weights._structured import densify, is_structured
 
-FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 OWN_CONFIG, OWN_HEAD = "robustlr.json", "head.safetensors"
 WRAPPER = "base_model.model."
@@ -86,7 +85,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         CONFIG: config,
         WEIGHTS: {WRAPPER + name: tensor for name, tensor in (tensors | stock).items()},
         OWN_CONFIG: {
-            "format_version": FORMAT_VERSION,
+            "format_version": model._reading,
             "head": model.head,
             "classes": model.classes,
             "max_tokens": model.max_tokens,

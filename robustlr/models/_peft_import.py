@@ -1,51 +1,27 @@
 """Reads a PEFT adapter onto its text model."""
 
 import dataclasses
-import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robustlr._tree import named_leaves, replace_leaves
+from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.data._bucket import in_bucket
 from robustlr.data._paths import as_path, local_copy
-from robustlr.models._hub import has_file, read_json, read_tensors
-from robustlr.models._peft_export import CONFIG, FORMAT_VERSION, OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
-from robustlr.models._text import TextModel, load_text_model
+from robustlr.models._heads import names_in, numbered, own_classes
+from robustlr.models._hub import has_file, optional_json, read_json, read_tensors
+from robustlr.models._peft_config import AdapterConfig
+from robustlr.models._peft_export import OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
+from robustlr.models._settings import READING, file_of, well_formed
+from robustlr.models._text import TextModel, classes_of, read_text_model
+from robustlr.models._text_weights import Tensors, backbone_prefix
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
 from robustlr.weights._adapters import DoRA, LoRA
-
-_HEADS = {"SEQ_CLS": "stock", "CAUSAL_LM": "language-model", "FEATURE_EXTRACTION": "none", None: "none"}
-_HONOURED = [
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "use_dora",
-    "target_modules",
-    "modules_to_save",
-]
-_HARMLESS = [
-    "base_model_name_or_path",
-    "lora_dropout",
-    "inference_mode",
-    "auto_mapping",
-    "peft_version",
-    "megatron_core",
-    "qalora_group_size",
-]
-# Other starts change the base model.
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "peft_type": ("LORA",),
-    "task_type": tuple(_HEADS),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "orthogonal"),
-}
 
 
 def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None) -> TextModel:
@@ -64,69 +40,90 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
                 raise ValueError(f"The adapter {str(adapter)!r} is missing, or still being written.")
             return load_adapter(copy, source=source)
     adapter = os.path.expanduser(adapter)
-    config, own = _checked(adapter, read_json(adapter, CONFIG)), {}
-    if has_file(adapter, OWN_CONFIG):
-        own = read_json(adapter, OWN_CONFIG)
-        if own.get("format_version") != FORMAT_VERSION:
-            raise ValueError(
-                f"{adapter!r} has format version {own.get('format_version')}; this release reads {FORMAT_VERSION}. "
-                "Upgrade robustlr."
-            )
-    if not (source := source or config.get("base_model_name_or_path")):
+    config, own = AdapterConfig(adapter), _own_config(adapter)
+    if (
+        not isinstance(source := source or config.settings.get("base_model_name_or_path"), str | os.PathLike)
+        or not source
+    ):
         raise ValueError(f"The adapter {adapter!r} does not name its model. Pass source.")
+    source = os.fspath(source)
     tensors = {name.removeprefix(WRAPPER): tensor for name, tensor in read_tensors(adapter, WEIGHTS).items()}
-    head = own.get("head") or _HEADS[config.get("task_type")]
-    outputs = [len(t) for name, t in tensors.items() if re.fullmatch(r"(classifier(.out_proj)?|score).weight", name)]
-    model = load_text_model(jax.random.key(0), source, head=head, classes=own.get("classes") or max(outputs, default=2))
-    model = dataclasses.replace(model, max_tokens=own.get("max_tokens", model.max_tokens))
-    family = model._architecture.family
-    prefix = PREFIXES[family] if any(name.startswith(PREFIXES[family]) for name in tensors) else ""
+    with well_formed(config.where):
+        head = own.get("head") or config.head(bare=not any(n.startswith(tuple(PREFIXES.values())) for n in tensors))
+    classes = own.get("classes") or (_saved_classes(adapter, source, tensors) if head == "stock" else None)
+    model = read_text_model(
+        jax.random.key(0),
+        source,
+        head=head,
+        classes=classes,
+        max_tokens=own.get("max_tokens"),
+        reading=own.get("format_version", READING),
+        adapter=adapter,
+    )
     if head == "mean":
-        layer = tensor_name(family, "head/output/kernel", prefix).removesuffix("weight")
+        layer = tensor_name(model._architecture.family, "head/output/kernel", "").removesuffix("weight")
         tensors |= {layer + name: tensor for name, tensor in read_tensors(adapter, OWN_HEAD).items()}
+    with well_formed(config.where):
+        return dataclasses.replace(model, params=_adapted(adapter, model, config, tensors, own_head=bool(classes)))
 
+
+def _own_config(adapter: str) -> dict[str, Any]:
+    """Its format version is the reading of the base model on which the adapter was trained."""
+    if not has_file(adapter, OWN_CONFIG):
+        return {}
+    own = read_json(adapter, OWN_CONFIG)
+    if own.get("format_version") not in range(1, READING + 1):
+        raise ValueError(
+            f"{adapter!r} has format version {own.get('format_version')!r:.20}; this release reads up to {READING}. "
+            "Upgrade robustlr."
+        )
+    if not isinstance(names := own.get("classes", []), list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"The {OWN_CONFIG} of {adapter!r} is damaged: its classes must be a list of names.")
+    return own
+
+
+def _saved_classes(adapter: str, source: str, tensors: Tensors) -> Sequence[str] | None:
+    """The classes of the classifier that PEFT saved, or None if the adapter relies on the base model's."""
+    outputs = [
+        t.shape[0] for n, t in tensors.items() if t.ndim and re.fullmatch(r"(classifier(.out_proj)?|score).weight", n)
+    ]
+    if not outputs:
+        if classes_of(source):
+            return None
+        raise ValueError(
+            f"Neither the adapter {adapter!r} nor its model {source!r} has a trained classifier. Save the adapter with "
+            "task_type SEQ_CLS."
+        )
+    with well_formed(file_of(adapter, "config.json")):
+        if names := names_in(optional_json(adapter, "config.json")):
+            return own_classes(adapter, names, outputs[0])
+    with well_formed(file_of(source, "config.json")):
+        names = names_in(read_json(source, "config.json"))
+    return names if len(names) == outputs[0] else numbered(outputs[0])
+
+
+def _adapted(adapter: str, model: TextModel, config: AdapterConfig, tensors: Tensors, *, own_head: bool) -> PyTree:
     def take(name: str, shape: tuple[int, ...]) -> jax.Array:
         if name not in tensors or tensors[name].shape != shape:
             found = f"got {tensors[name].shape}" if name in tensors else "it is missing"
             raise ValueError(f"The adapter {adapter!r} needs the tensor {name} with {shape}; {found}.")
         return jnp.asarray(np.asarray(tensors.pop(name), np.float32))
 
+    family = model._architecture.family
+    prefix = backbone_prefix(family, tensors)
     values: dict[str, Any] = {}
     for path, leaf in named_leaves(model.params).items():
         name = module_name(family, path, prefix)
-        if path.startswith("head/"):
+        if path.startswith("head/") and own_head:
             values[path] = take(tensor_name(family, path, prefix), leaf.shape[::-1]).T
-        elif path.endswith("/kernel") and _targets(config["target_modules"], name):
-            rank, alpha = (_setting(config, *keys, name) for keys in (("r", "rank"), ("lora_alpha", "alpha")))
-            A, B = (
-                take(f"{name}.lora_A.weight", (rank, len(leaf))),
-                take(f"{name}.lora_B.weight", (leaf.shape[1], rank)),
-            )
-            scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        elif path.endswith("/kernel") and config.targets(name):
+            rank, scale = config.rank(name), config.scale(name)
+            A = take(f"{name}.lora_A.weight", (rank, len(leaf)))
+            B = take(f"{name}.lora_B.weight", (leaf.shape[1], rank))
             values[path] = LoRA(leaf, A, B, scale=scale)
-            if config.get("use_dora"):
+            if config.settings.get("use_dora"):
                 values[path] = DoRA(leaf, A, B, take(f"{name}.lora_magnitude_vector", leaf.shape[1:]), scale=scale)
-    if tensors:
-        raise ValueError(f"The adapter {adapter!r} has the tensor {min(tensors)}, which has no place in {source!r}.")
-    return dataclasses.replace(model, params=replace_leaves(model.params, values))
-
-
-def _checked(adapter: str, config: dict[str, Any]) -> dict[str, Any]:
-    for name, value in config.items():
-        if value not in _CHOICES[name] if name in _CHOICES else value and name not in _HONOURED + _HARMLESS:
-            raise ValueError(f"The adapter {adapter!r} has {name} = {value!r}, which is not supported.")
-    if missing := [name for name in ("peft_type", "r", "lora_alpha", "target_modules") if not config.get(name)]:
-        raise ValueError(f"The {CONFIG} of {adapter!r} lacks {missing[0]}.")
-    return config
-
-
-def _targets(modules: str | list[str], name: str) -> bool:
-    """PEFT's rule: a string is a regular expression for the whole name, and a list holds its endings."""
-    if isinstance(modules, str):
-        return re.fullmatch(modules, name) is not None
-    return any(name == ending or name.endswith(f".{ending}") for ending in modules)
-
-
-def _setting(config: dict[str, Any], key: str, kind: str, name: str) -> Any:
-    patterns = config.get(f"{kind}_pattern") or {}
-    return next((value for ending, value in patterns.items() if re.fullmatch(rf"(.*\.)?({ending})", name)), config[key])
+    # A model without a head has a pooler in transformers, which its states do not pass through.
+    if left := [name for name in tensors if not (model.head == "none" and name.startswith("pooler."))]:
+        raise ValueError(f"The adapter {adapter!r} has the tensor {min(left)}, which has no place in {model.source!r}.")
+    return replace_leaves(model.params, values)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 Tensors = dict[str, np.ndarray]
+Grid = tuple[int, int]
 
 _VIT = {
     # transformers
@@ -35,14 +36,17 @@ _VIT = {
 _VGG = {r"^pre_logits\.fc1": "hidden.0", r"^pre_logits\.fc2": "hidden.1", r"^head\.fc": "head"}
 
 
-def vit_tensors(tensors: Tensors, grid: tuple[int, int]) -> Tensors:
-    """`grid` is the rows and columns of patches, to which the positions are resized."""
+def vit_tensors(tensors: Tensors, grid: Grid, trained: Grid | None, *, sharp: bool) -> Tensors:
+    """`grid` is the rows and columns of patches, to which the positions are resized from the `trained` ones."""
     named = {name: tensor for name, tensor in _renamed(tensors, _VIT).items() if not name.startswith("pooler.")}
     for name in [name for name in named if "attn.qkv" in name]:
         parts = zip(("query", "key", "value"), np.array_split(named.pop(name), 3), strict=True)
         named |= {name.replace("attn.qkv", role): part for role, part in parts}
     if "token" in named and "positions" in named:
-        named |= {"token": named["token"].ravel(), "positions": _resized(named["positions"][0], grid).T}
+        named["token"], named["positions"] = (
+            named["token"].ravel(),
+            _resized(named["positions"][0], grid, trained, sharp).T,
+        )
     return named
 
 
@@ -66,10 +70,24 @@ def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:
     return named
 
 
-def _resized(positions: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
-    side = math.isqrt(len(positions) - 1)
-    if grid == (side, side) or side**2 != len(positions) - 1:
+def _resized(positions: np.ndarray, grid: Grid, trained: Grid | None, sharp: bool) -> np.ndarray:
+    count = len(positions) - 1
+    if trained is None or math.prod(trained) != count:
+        trained = (math.isqrt(count), math.isqrt(count))
+    if grid == trained or math.prod(trained) != count:
         return positions
-    square = positions[1:].astype(np.float32).reshape(side, side, -1)
-    resized = jax.image.resize(square, (*grid, square.shape[-1]), "cubic")
-    return np.concatenate([positions[:1].astype(np.float32), resized.reshape(-1, square.shape[-1])])
+    plane = positions[1:].astype(np.float32).reshape(*trained, -1)
+    if sharp:
+        resized = np.einsum("ih,jw,hwc->ijc", *map(_sharp_cubic, trained, grid), plane, optimize=True)
+    else:
+        resized = np.asarray(jax.image.resize(plane, (*grid, plane.shape[-1]), "cubic"))
+    return np.concatenate([positions[:1].astype(np.float32), resized.reshape(-1, plane.shape[-1])])
+
+
+def _sharp_cubic(old: int, new: int) -> np.ndarray:
+    """The `[new, old]` weights of PyTorch's bicubic resizing: Keys's kernel at a = -3/4, with the edges repeated."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres) + np.arange(-1, 3)
+    d = np.abs(taps - centres)
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    return np.einsum("nt,nto->no", weights, np.clip(taps, 0, old - 1)[..., None] == np.arange(old)).astype(np.float32)

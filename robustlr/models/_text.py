@@ -7,21 +7,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from robustlr._checks import check_choice, check_integer
-from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.models._architectures import read_architecture
+from robustlr._tree import PyTree
+from robustlr.models._architectures import checked_architecture
 from robustlr.models._attention import Architecture, Dropout, Tokens
-from robustlr.models._hub import read_weights
+from robustlr.models._heads import Names, Rows, fits, kept_rows, numbered, warn
+from robustlr.models._hub import has_file, read_json, read_shapes, read_weights, weight_files
+from robustlr.models._sentence import Embedding, read_embedding
+from robustlr.models._settings import READING
+from robustlr.models._size import check_parameters
+from robustlr.models._text_weights import (
+    Tensors,
+    check_last_layer,
+    check_nothing_left,
+    fill,
+    has_classifier,
+    settle_tying,
+    trained_classes,
+)
 from robustlr.models._tokenizer import Tokenizer
-from robustlr.models._transformer import HEADS, PREFIXES, Transformer, tensor_name
+from robustlr.models._transformer import HEADS, Transformer
 from robustlr.weights._factored import factored
 
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_HEAD_DEVIATION = 0.02
+_USUAL_MOST_TOKENS = 2048  # Attention's memory grows with the square.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +56,21 @@ class TextModel:
     max_tokens: int
     _architecture: Architecture = dataclasses.field(repr=False)
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
+    _reading: int = dataclasses.field(repr=False)
 
     def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> jax.Array:
         return self._compiled(self.params, self.tokenize(texts, pairs))
 
-    def tokenize(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+    def tokenize(
+        self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, end: bool = False
+    ) -> dict[str, np.ndarray]:
         """`ids`, `mask` and `types`, each `[texts, longest]` and padded on the right. Longer texts are cut.
 
-        A decoder reads a pair's second text as the continuation of the first, and `types` is 1 on its tokens.
+        A decoder reads a pair's second text as the continuation of the first, and `types` is 1 on its tokens. With
+        `end`, its texts finish with the checkpoint's end token, unless they are cut. Train on that, so that it learns
+        to stop.
         """
-        return self._tokenizer(texts, pairs, self.max_tokens)
+        return self._tokenizer(texts, pairs, self.max_tokens, end)
 
     def apply(self, params: PyTree, tokens: Tokens, key: jax.Array | None = None) -> jax.Array:
         """The outputs, for plain or structured `params`. With a key, the model's own dropout is on."""
@@ -77,48 +93,134 @@ def load_text_model(
     key: jax.Array,
     source: str | os.PathLike[str],
     *,
-    head: str = "mean",
-    classes: int | Sequence[str] = 2,
-    max_tokens: int = 128,
+    head: str | None = None,
+    classes: int | Sequence[str] | None = None,
+    max_tokens: int | None = None,
 ) -> TextModel:
     """Reads a checkpoint of transformers, in float32, from config.json, tokenizer.json and safetensors files.
 
     Args:
         key: A random key, for a new head.
         source: A Hugging Face id or a folder.
-        head: `"mean"` is a linear layer, at first zero, on the mean of the tokens' states; `"none"` gives that mean.
-            `"stock"` is transformers' own for sequence classification, new unless the checkpoint has one that fits.
-            `"language-model"` gives a decoder's logits for the next token, `[texts, tokens, vocabulary]`.
-        classes: Their number or their names.
-        max_tokens: Where to cut texts, if the model's own limit is not lower.
+        head: `"mean"` is a linear layer, at first zero, on the mean of the tokens' states. `"none"` gives that mean,
+            or the embedding of a checkpoint of sentence-transformers. `"stock"` is transformers' own for sequence
+            classification, in which each class keeps the weights that the checkpoint has under its name.
+            `"language-model"` gives a decoder's logits for the next token, `[texts, tokens, vocabulary]`. The default
+            is `"stock"` if the checkpoint has a trained classifier for these classes, and otherwise `"mean"`.
+        classes: Their number or their names. By default those of that classifier, or 2.
+        max_tokens: Where to cut texts, if the model has positions for that many. By default at the checkpoint's own
+            limit, up to 2048.
+
+    Raises:
+        ValueError: For a setting that we do not compute, a tensor that is missing or has no place, or a model that is
+            too large.
+    """
+    if classes is not None and (isinstance(classes, str) or not isinstance(classes, Sequence)):
+        check_integer("classes", classes)
+        classes = int(classes)  # type: ignore[arg-type]
+    elif classes is not None:
+        classes = tuple(map(str, classes))
+    source = os.fspath(source)
+    head = default_head(source, classes) if head is None else head
+    return read_text_model(key, source, head=head, classes=classes, max_tokens=max_tokens, reading=READING)
+
+
+def default_head(source: str, classes: int | Sequence[str] | None) -> str:
+    """The checkpoint's trained classifier, if it has one for these classes."""
+    _check_not_an_adapter(source)
+    own = classes_of(source)
+    if isinstance(classes, int):
+        return "stock" if classes == len(own) else "mean"
+    return "stock" if own and (classes is None or fits(own, classes)) else "mean"
+
+
+def classes_of(source: str) -> Names:
+    """Those of the checkpoint's trained classifier, if it has one."""
+    config = read_json(source, "config.json")
+    family = checked_architecture(source, config, READING).family
+    return trained_classes(source, config, family, read_shapes(source, *weight_files(source)))
+
+
+def read_text_model(
+    key: jax.Array,
+    source: str,
+    *,
+    head: str,
+    classes: int | Sequence[str] | None,
+    max_tokens: int | None,
+    reading: int,
+    adapter: str | None = None,
+) -> TextModel:
+    """`load_text_model` at any `reading`.
+
+    Under an `adapter`, that folder's tokenizer and pooling come first. It brings its own head unless `classes` is None.
     """
     check_choice("head", head, HEADS)
-    if isinstance(classes, str) or not isinstance(classes, Sequence):
-        check_integer("classes", classes)
-        classes = [str(number) for number in range(classes)]  # type: ignore[arg-type]
-    source = os.fspath(source)
-    a = read_architecture(source)
+    if reading > 1 and adapter is None:
+        _check_not_an_adapter(source)
+    config = read_json(source, "config.json")
+    a = checked_architecture(source, config, reading)
     if head == "language-model" and a.family != "llama":
         raise ValueError(f"model {source!r} is an encoder, and cannot predict the next token. Use a Llama-style one.")
-    tokenizer, tensors = Tokenizer(source, a), read_weights(source)
-    for old, new in _OLD_NAMES.items():
-        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-    prefix = PREFIXES[a.family] if any(name.startswith(PREFIXES[a.family]) for name in tensors) else ""
-    graphdef, shapes = nnx.split(nnx.eval_shape(lambda: Transformer(a, head, len(classes), rngs=nnx.Rngs(0))))
+    if isinstance(classes, int):
+        check_parameters(source, classes * a.width)
 
-    values: dict[str, Any] = {}
-    for index, (path, leaf) in enumerate(named_leaves(shapes).items()):
-        name, in_head = tensor_name(a.family, path, prefix), path.startswith("head/")
-        tensor = None if in_head and head == "mean" else tensors.pop(name, None)
-        tensor = tensor.T if tensor is not None and path.endswith("/kernel") else tensor
-        if tensor is not None and tensor.shape == leaf.shape:
-            values[path] = jnp.asarray(tensor, jnp.float32)
-        elif in_head:
-            deviation = _HEAD_DEVIATION if head == "stock" and path.endswith("/kernel") else 0.0
-            values[path] = deviation * jax.random.normal(jax.random.fold_in(key, index), leaf.shape, jnp.float32)
-        else:
-            found = "it is missing" if tensor is None else f"got {tensor.shape}"
-            remedy = " Use the head 'mean'." if path.startswith("pooler") else ""
-            raise ValueError(f"model {source!r} needs the tensor {name} with {leaf.shape}; {found}.{remedy}")
-    names = tuple(map(str, classes)) if head in ("mean", "stock") else ()
-    return TextModel(replace_leaves(shapes, values), graphdef, source, head, names, max_tokens, a, tokenizer)
+    def holder(filename: str) -> str:
+        return adapter if adapter and reading > 1 and has_file(adapter, filename) else source
+
+    embedding = read_embedding(holder("modules.json")) if head == "none" and reading > 1 else Embedding()
+    tokenizer = Tokenizer(holder("tokenizer.json"), a, config, embedding, reading)
+    tensors = read_weights(source)
+    check_last_layer(source, a, tensors)
+    if reading > 1:
+        a = settle_tying(a, tensors)
+    if head not in ("mean", "stock"):
+        names, rows = (), None
+    elif adapter and classes is not None:
+        names, rows = _named(classes), None
+    else:
+        names, rows = _classifier(source, config, a.family, tensors, head, classes, reading)
+    module = nnx.eval_shape(lambda: Transformer(a, head, len(names), embedding=embedding, rngs=nnx.Rngs(0)))
+    graphdef, shapes = nnx.split(module)
+    params = fill(key, source, a.family, shapes, tensors, head, rows)
+    if reading > 1:
+        check_nothing_left(source, tensors, head, a.tied)
+    max_tokens = min(tokenizer.most_tokens, _USUAL_MOST_TOKENS) if max_tokens is None else max_tokens
+    return TextModel(params, graphdef, source, head, names, max_tokens, a, tokenizer, reading)
+
+
+def _classifier(
+    source: str,
+    config: dict[str, Any],
+    family: str,
+    tensors: Tensors,
+    head: str,
+    classes: int | Sequence[str] | None,
+    reading: int,
+) -> tuple[Names, Rows | None]:
+    """The classes' names, and the rows to keep of a trained classifier."""
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    own = trained_classes(source, config if reading > 1 else {}, family, shapes)
+    if head == "mean" or not own:
+        if reading > 1 and has_classifier(tensors):
+            remedy = "The head 'stock' keeps it." if own else "It is not one for sequence classification."
+            warn(f"model {source!r} has a trained classifier, and gets a new one. {remedy}")
+        return _named(2 if classes is None else classes), None
+    if classes is None or classes == len(own):
+        return own, list(range(len(own)))
+    names = _named(classes)
+    if reading == 1:  # By place, whatever the names.
+        return names, list(range(len(own))) if len(names) == len(own) else [None] * len(names)
+    return names, kept_rows(source, own, classes)
+
+
+def _named(classes: int | Sequence[str]) -> Names:
+    return numbered(classes) if isinstance(classes, int) else tuple(classes)
+
+
+def _check_not_an_adapter(source: str) -> None:
+    if has_file(source, "adapter_config.json"):
+        raise ValueError(
+            f"model {source!r} holds a PEFT adapter. Read it with robustlr.models.load_adapter, or merge it into its "
+            "base model."
+        )

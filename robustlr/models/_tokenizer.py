@@ -1,29 +1,59 @@
 """Turns text into padded arrays of tokens."""
 
-import json
+import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from robustlr._checks import check_integer
 from robustlr.models._attention import Architecture
-from robustlr.models._hub import read_json
+from robustlr.models._sentence import Embedding
+from robustlr.models._settings import file_of, well_formed
+from robustlr.models._tokenizer_files import SETTINGS, apply_settings, read_settings, read_tokenizer, token_text
+
+Row = tuple[list[int], list[int]]  # Ids and types.
 
 _AT_ONCE = 10_000  # The library's encodings are large.
+# How Unicode's names of characters begin, in the scripts that put no spaces between words.
+_UNSPACED = "CJK", "IDEOGRAPHIC", "FULLWIDTH", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
 
 
 class Tokenizer:
-    def __init__(self, source: str, architecture: Architecture) -> None:
-        description = json.dumps(read_json(source, "tokenizer.json"))
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(description)
-        except Exception as error:  # The library raises plain Exception.
-            raise ValueError(f"The tokenizer.json of model {source!r} is damaged: {error}.") from None
-        self._tokenizer.no_padding()
-        self._architecture = architecture
+    """That of `source`, for a model with this architecture and config.json. `most_tokens` is the model's own limit."""
 
-    def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None, max_tokens: int) -> dict[str, np.ndarray]:
+    def __init__(
+        self, source: str, architecture: Architecture, config: dict[str, Any], embedding: Embedding, reading: int
+    ) -> None:
+        self._source, self._architecture, self._reading = source, architecture, reading
+        self._tokenizer, self._prompt = read_tokenizer(source), embedding.prompt
+        self._tokenizer.no_padding()
+        self._side, self._typed, self._end = "right", True, None
+        self.most_tokens = architecture.most_tokens
+        if reading > 1:
+            with well_formed(file_of(source, SETTINGS)):
+                self._configure(read_settings(source), config, embedding)
+        self._markers = tuple(t.content for t in self._tokenizer.get_added_tokens_decoder().values() if t.special)
+
+    def _configure(self, settings: dict[str, Any], config: dict[str, Any], embedding: Embedding) -> None:
+        tokenizer, family = self._tokenizer, self._architecture.family
+        apply_settings(self._source, tokenizer, settings, family)
+        if embedding.lowercase:
+            steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *steps])
+        self._side = settings.get("truncation_side") or (tokenizer.truncation or {}).get("direction", "right")
+        self._typed = "token_type_ids" in settings.get("model_input_names", ["token_type_ids"])
+        stated = embedding.most_tokens or settings.get("model_max_length") or settings.get("max_len")
+        self.most_tokens = int(min(self.most_tokens, stated or self.most_tokens))
+        if settings.get("eos_token"):
+            self._end = tokenizer.token_to_id(token_text(settings["eos_token"]))
+        elif (ends := config.get("eos_token_id")) not in (None, []):
+            self._end = ends[0] if isinstance(ends, list) else ends
+
+    def __call__(
+        self, texts: Sequence[str], pairs: Sequence[str] | None, max_tokens: int, end: bool = False
+    ) -> dict[str, np.ndarray]:
         a = self._architecture
         check_integer("max_tokens", max_tokens, low=self._tokenizer.num_special_tokens_to_add(pairs is not None) + 2)
         for name, column in (("texts", texts), ("pairs", texts if pairs is None else pairs)):
@@ -31,30 +61,73 @@ class Tokenizer:
                 raise TypeError(f"{name} must be a list of strings, one for each example; got {column!r:.60}.")
         if not len(texts):
             raise ValueError("texts must hold at least one text.")
-        limit = min(max_tokens, a.most_tokens)
-        self._tokenizer.enable_truncation(limit)
-        ids = np.full((len(texts), limit), a.padding_id, np.int32)
-        mask, types = np.zeros_like(ids, np.int8), np.zeros_like(ids, np.int8)
+        if end and a.family != "llama":
+            raise ValueError(f"end is for decoders, and model {self._source!r} is an encoder. Leave it out.")
+        limit, parts = min(max_tokens, a.most_tokens), []
         for start in range(0, len(texts), _AT_ONCE):
             part = slice(start, start + _AT_ONCE)
-            encoded = self._encode(list(texts[part]), None if pairs is None else list(pairs[part]), limit)
-            for row, (numbers, kinds) in enumerate(encoded, start):
-                ids[row, : len(numbers)], types[row, : len(numbers)], mask[row, : len(numbers)] = numbers, kinds, 1
-        width = max(int(mask.sum(1).max(initial=0)), 1)
-        return {"ids": ids[:, :width].copy(), "mask": mask[:, :width].copy(), "types": types[:, :width].copy()}
+            firsts = [self._prompt + text for text in texts[part]]
+            rows = self._encode(firsts, None if pairs is None else list(pairs[part]), limit, end)
+            parts += [np.array(row, np.int32) for row in rows]
+        ids = np.full((len(texts), max(1, *(row.shape[1] for row in parts))), a.padding_id, np.int32)
+        mask, types = np.zeros_like(ids, np.int8), np.zeros_like(ids, np.int8)
+        for index, (numbers, kinds) in enumerate(parts):
+            ids[index, : len(numbers)], types[index, : len(kinds)], mask[index, : len(kinds)] = numbers, kinds, 1
+        if ids.max() >= a.vocabulary:
+            raise ValueError(
+                f"The tokenizer of model {self._source!r} gives ids past the model's {a.vocabulary:,} embeddings. "
+                "Use the tokenizer that the model was trained with."
+            )
+        return {"ids": ids, "mask": mask, "types": types}
 
-    def _encode(self, texts: list[str], pairs: list[str] | None, limit: int) -> list[tuple[list[int], list[int]]]:
+    def _encode(self, texts: list[str], pairs: list[str] | None, limit: int, end: bool) -> list[Row]:
+        if pairs is not None and self._architecture.family == "llama":
+            self._tokenizer.no_truncation()
+            return self._apart(texts, pairs, limit) if self._reading == 1 else self._together(texts, pairs, limit, end)
+        self._tokenizer.enable_truncation(limit, direction=self._side)
+        encodings = self._tokenizer.encode_batch_fast(texts if pairs is None else list(zip(texts, pairs, strict=True)))
+        # A text that fills the limit gets no end token, as it may have been cut.
+        rows = [(self._ended(e.ids)[:limit] if end else e.ids, e.type_ids) for e in encodings]
+        return [(ids, kinds if self._typed and not end else [0] * len(ids)) for ids, kinds in rows]
+
+    def _together(self, prompts: list[str], completions: list[str], limit: int, end: bool) -> list[Row]:
+        """Each pair as one text. A token that reaches past the prompt belongs to the completion."""
+        wholes = [a + " " * self._needs_space(a, b) + b for a, b in zip(prompts, completions, strict=True)]
+        rows = []
+        for prompt, encoding in zip(prompts, self._tokenizer.encode_batch(wholes), strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            written = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+            first, last = (written[0], written[-1] + 1) if written else (len(ids), len(ids))
+            split = next((place for place in written if offsets[place][1] > len(prompt)), last)
+            if not first and split and self._tokenizer.id_to_token(ids[0]) in self._markers:
+                first = 1  # The prompt spells out its own opening token.
+            opening, context, completion, closing = ids[:first], ids[first:split], ids[split:last], ids[last:]
+            if end:
+                completion, closing = self._ended(completion + closing), []
+            context, completion = _cut(context, completion, limit - len(opening) - len(closing))
+            types = [0] * len(opening + context) + [1] * len(completion) + [0] * len(closing)
+            rows.append((opening + context + completion + closing, types))
+        return rows
+
+    def _apart(self, prompts: list[str], completions: list[str], limit: int) -> list[Row]:
+        """What the adapters of reading 1 were trained on."""
+        spaced = [f" {b}" if a[-1:].strip() and b[:1].strip() else b for a, b in zip(prompts, completions, strict=True)]
         encode = self._tokenizer.encode_batch_fast
-        if pairs is None or self._architecture.family != "llama":
-            return [
-                (e.ids, e.type_ids) for e in encode(texts if pairs is None else list(zip(texts, pairs, strict=True)))
-            ]
-        # A decoder reads the second text as the first's continuation, so it is the first's start that gives way.
-        self._tokenizer.no_truncation()
-        spaced = [f" {b}" if a[-1:].strip() and b[:1].strip() else b for a, b in zip(texts, pairs, strict=True)]
-        joined = []
-        for first, second in zip(encode(texts), encode(spaced, add_special_tokens=False), strict=True):
-            ending = second.ids[: limit - min(len(first.ids), limit // 2)]
-            context = first.ids[max(len(first.ids) + len(ending) - limit, 0) :]
-            joined.append((context + ending, [0] * len(context) + [1] * len(ending)))
-        return joined
+        encoded = zip(encode(prompts), encode(spaced, add_special_tokens=False), strict=True)
+        cut = (_cut(first.ids, second.ids, limit) for first, second in encoded)
+        return [(context + ending, [0] * len(context) + [1] * len(ending)) for context, ending in cut]
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        return ids if self._end is None or ids[-1:] == [self._end] else [*ids, self._end]
+
+    def _needs_space(self, prompt: str, completion: str) -> bool:
+        if not (prompt[-1:].strip() and completion[:1].strip()):
+            return False
+        unspaced = any(unicodedata.name(letter, "").startswith(_UNSPACED) for letter in (prompt[-1], completion[0]))
+        return not (unspaced or prompt.endswith(self._markers) or completion.startswith(self._markers))
+
+
+def _cut(context: list[int], completion: list[int], room: int) -> tuple[list[int], list[int]]:
+    """The context loses its start, down to half of the room; only then does the completion lose its end."""
+    completion = completion[: room - min(len(context), room // 2)]
+    return context[max(len(context) + len(completion) - room, 0) :], completion

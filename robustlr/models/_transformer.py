@@ -8,6 +8,7 @@ from flax import nnx
 
 from robustlr.models import _bert, _llama
 from robustlr.models._attention import Architecture, Dropout, Tokens
+from robustlr.models._sentence import Embedding, pooled
 
 HEADS = "mean", "stock", "language-model", "none"
 PREFIXES = {"bert": "bert.", "roberta": "roberta.", "llama": "model."}  # Of the backbone, in a model with a head.
@@ -22,8 +23,10 @@ _STOCK_NAMES = {
 class Transformer(nnx.Module):
     """What a head may train is under `head/`. BERT's pooler is pretrained, and so is not."""
 
-    def __init__(self, a: Architecture, kind: str, outputs: int, *, rngs: nnx.Rngs) -> None:
-        self.architecture, self.kind = a, kind
+    def __init__(
+        self, a: Architecture, kind: str, outputs: int, *, embedding: Embedding | None = None, rngs: nnx.Rngs
+    ) -> None:
+        self.architecture, self.kind, self.embedding = a, kind, embedding or Embedding()
         self.backbone = (_llama.Decoder if a.family == "llama" else _bert.Encoder)(a, rngs=rngs)
         head = {}
         if kind == "stock" and a.family == "bert":
@@ -41,15 +44,19 @@ class Transformer(nnx.Module):
         states, mask = self.backbone(tokens, drop), tokens["mask"] > 0
         if self.kind == "language-model":
             return self.backbone.words.attend(states) if a.tied else self.unembedding(states)
-        lengths = jnp.maximum(mask.sum(1, keepdims=True), 1)
         if self.kind != "stock":
-            pooled = jnp.where(mask[..., None], states, 0).sum(1) / lengths
-            return pooled if self.kind == "none" else self.head["output"](pooled)
+            return (
+                self.embedding(states, mask)
+                if self.kind == "none"
+                else self.head["output"](pooled("mean", states, mask))
+            )
         if a.family == "llama":
-            return self.head["output"](jnp.take_along_axis(states, lengths[..., None] - 1, 1)[:, 0])
+            counted = mask & (tokens["ids"] != a.padding_id) if a.skips_padding_id else mask
+            last = jnp.max(counted * jnp.arange(mask.shape[1]), 1)
+            return self.head["output"](jnp.take_along_axis(states, last[:, None, None], 1)[:, 0])
         first = states[:, 0]
-        pooled = self.pooler(first) if a.family == "bert" else self.head["hidden"](drop(first, a.dropout))
-        return self.head["output"](drop(jnp.tanh(pooled), a.dropout))
+        hidden = self.pooler(first) if a.family == "bert" else self.head["hidden"](drop(first, a.head_dropout))
+        return self.head["output"](drop(jnp.tanh(hidden), a.head_dropout))
 
 
 def module_name(family: str, path: str, prefix: str) -> str:

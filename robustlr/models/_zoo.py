@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ from flax import nnx
 from robustlr._checks import check_integer, check_number
 from robustlr.models._ode import ODECNN, ODEMLP
 from robustlr.models._preactivation import preact_resnet18, wide_resnet
-from robustlr.models._pretrained import find_checkpoint, load_weights
+from robustlr.models._pretrained import Checkpoint, find_checkpoint, load_weights
 from robustlr.models._resnet import ResNet
+from robustlr.models._size import check_depth, check_input, check_parameters
 from robustlr.models._small import CNN, MLP, ConvNet, SmoothCNN
 from robustlr.models._vgg import VGG
 from robustlr.models._vit import ViT, sizes_of
@@ -25,6 +27,8 @@ class _Entry(NamedTuple):
     build: Callable[..., Any]
     least_side: int | None  # The smallest image it takes; None for a model of any input.
     takes_width: bool = False
+    depth: int = 0  # These two are known from the name of a family's member, whose shapes may be slow to trace.
+    least_parameters: int = 0  # At width 1.
 
 
 ZOO = {
@@ -53,6 +57,7 @@ def create(
     mean: jax.typing.ArrayLike = 0.0,
     std: jax.typing.ArrayLike = 1.0,
     width: float | None = None,
+    classes: Sequence[str] | None = None,
 ) -> nnx.Module:
     """A classifier that normalises its own inputs, in training mode.
 
@@ -61,25 +66,68 @@ def create(
         name: `mlp`, `cnn`, `smooth-cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`,
             `resnet50`, `preact-resnet18`, `ode-mlp`, `ode-cnn`, a WideResNet by its depth and widening factor, such as
             `wrn-28-10`, or a ViT by its size and patch, such as `vit-b16`. For pretrained weights, the Hugging Face id
-            or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers; its
-            classifier is new unless `num_classes` is the checkpoint's own.
+            or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
         width: A multiplier on every layer's channels, for the CNNs, `preact-resnet18`, ODEs and WideResNets.
+        classes: The name of each logit. A class keeps the weights that a pretrained classifier has under its name.
+            Without names, that classifier is kept in its own order if it has `num_classes` logits.
+
+    Raises:
+        ValueError: For a model past 2 billion parameters or the machine's memory, before any of it is built; and for a
+            checkpoint with a setting that we do not compute.
     """
     check_integer("num_classes", num_classes, low=2)
     check_width(name, width)
+    if classes is not None and (isinstance(classes, str) or len(classes) != num_classes):
+        raise ValueError(f"classes must be a list of {num_classes} names, one for each logit; got {classes!r:.80}.")
     if is_pretrained(name):
-        checkpoint = find_checkpoint(name)
-        shape = pretrained_input_shape(name, input_shape)
-        return load_weights(
-            key, nnx.eval_shape(lambda: _build(key, checkpoint.architecture, shape, num_classes)), checkpoint
-        )
+        wanted = int(num_classes) if classes is None else tuple(map(str, classes))
+        return from_checkpoint(key, find_checkpoint(name), input_shape, wanted)
+    check_size(name, input_shape, num_classes, width)
     model = _build(key, name, tuple(input_shape), num_classes, width)
     model.normalize.mean[...] = jnp.full(input_shape[-1], mean, jnp.float32)
     model.normalize.std[...] = jnp.full(input_shape[-1], std, jnp.float32)
     return model
+
+
+def from_checkpoint(
+    key: jax.Array, checkpoint: Checkpoint, input_shape: Sequence[int], classes: int | Sequence[str]
+) -> nnx.Module:
+    shape = pretrained_input_shape(checkpoint.source, input_shape)
+    count = classes if isinstance(classes, int) else len(classes)
+    _check_bounds(checkpoint.architecture, shape, count, None)
+    skeleton = nnx.eval_shape(lambda: _build(key, checkpoint.architecture, shape, count))
+    check_parameters(checkpoint.source, _count(skeleton))
+    return load_weights(key, skeleton, checkpoint, classes)
+
+
+def check_size(name: str, input_shape: Sequence[int], num_classes: int, width: float | None, copies: int = 2) -> None:
+    """Refuses a zoo model that is past the limits, or of whose weights the memory cannot hold that many `copies`."""
+    _check_bounds(name, input_shape, num_classes, width)
+    count = _parameters(name, tuple(map(int, input_shape)), int(num_classes), width and float(width))
+    check_parameters(name, count, copies=copies)
+
+
+def _check_bounds(name: str, input_shape: Sequence[int], num_classes: int, width: float | None) -> None:
+    """The limits that need no tracing, which absurd sizes would hold up or break."""
+    for side in input_shape:
+        check_integer("Each size in input_shape", side)
+    check_input(input_shape)
+    entry, percent = _family_member(name) or ZOO[name], int(100 * min(width or 1, 1e9))
+    check_depth(name, entry.depth)
+    least = max(entry.least_parameters, 16 * 16)  # No model lacks a kernel of 16 by 16 channels at width 1.
+    check_parameters(name, max(least * percent**2 // 100**2, int(num_classes)))
+
+
+@functools.cache
+def _parameters(name: str, input_shape: tuple[int, ...], num_classes: int, width: float | None) -> int:
+    return _count(nnx.eval_shape(lambda: _build(jax.random.key(0), name, input_shape, num_classes, width)))
+
+
+def _count(skeleton: nnx.Module) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(nnx.state(skeleton, nnx.Param)))
 
 
 def check_width(name: str, width: float | None) -> None:
@@ -118,19 +166,22 @@ def _entry(name: str) -> _Entry | None:
 
 def _family_member(name: str) -> _Entry | None:
     if vit := sizes_of(name):
-        return _Entry(functools.partial(ViT, sizes=vit), vit.patch)
+        least = vit.width * (vit.depth * (4 * vit.width + 2 * vit.hidden) + vit.patch**2)
+        return _Entry(functools.partial(ViT, sizes=vit), vit.patch, depth=vit.depth, least_parameters=least)
     if not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
         return None
     depth, factor = map(int, sizes.groups())
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"A WideResNet's depth must be 10, 16, 22, 28 and so on; got the model {name!r}.")
-    return _Entry(functools.partial(wide_resnet, depth=depth, factor=factor), 1, takes_width=True)
+    least = ((depth - 4) // 3 - 1) * 9 * (16**2 + 32**2 + 64**2) * factor**2  # Each stage's kernels but its first.
+    build = functools.partial(wide_resnet, depth=depth, factor=factor)
+    return _Entry(build, 1, takes_width=True, depth=depth, least_parameters=least)
 
 
 def _build(
     key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, width: float | None = None
 ) -> Any:
-    build, side, takes_width = _family_member(name) or ZOO[name]
+    build, side, takes_width, *_ = _family_member(name) or ZOO[name]
     if takes_width:
         build = functools.partial(build, width=width or 1.0)
     if side is not None and (len(input_shape) != 3 or min(input_shape[:2]) < side):

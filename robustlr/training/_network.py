@@ -5,7 +5,7 @@ import importlib
 import inspect
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,10 @@ from flax import linen, nnx
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
 from robustlr.models._ode import set_solver
-from robustlr.models._zoo import check_width, create
+from robustlr.models._pretrained import find_checkpoint
+from robustlr.models._settings import READING
+from robustlr.models._size import check_input
+from robustlr.models._zoo import check_size, check_width, create, from_checkpoint, is_pretrained
 
 # Names that a module's call may have for its mode, and their values in training.
 _MODE_FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | dict.fromkeys(
@@ -71,13 +74,24 @@ def build(
     num_classes: int,
     *,
     solver: Mapping[str, Any] | None = None,
+    classes: Sequence[str] | None = None,
+    reading: int = READING,
+    copies: int = 2,
     **options: Any,
 ) -> Network:
-    """The network that `--model name` stands for. `options` are a zoo model's `mean`, `std` and `width`."""
+    """The network that `--model name` stands for. `options` are a zoo model's `mean`, `std` and `width`.
+
+    A pretrained model is read at `reading`, and keeps its classifier for the `classes` that it knows by name. A zoo
+    model is refused unless the memory can hold that many `copies` of its weights.
+    """
+    check_input(input_shape)
     check_width(name, options.get("width"))
     if is_import_path(name):
         module = _import(name)(key, input_shape, num_classes)
+    elif is_pretrained(name):
+        module = from_checkpoint(key, find_checkpoint(name, reading), input_shape, classes or num_classes)
     else:
+        check_size(name, input_shape, num_classes, options.get("width"), copies)
         module = create(key, name, input_shape, num_classes, **options)
     if solver:
         set_solver(module, **solver)

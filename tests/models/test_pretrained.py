@@ -10,11 +10,12 @@ from flax import nnx
 from scipy.special import erf, softmax
 
 import robustlr
-from robustlr.models import _pretrained, _vit, create
+from robustlr.models import _image_config, _pretrained, _vit, create
+from robustlr.training._network import build
 from tests.helpers import KEY, assert_close, normal
 
 
-def checkpoint(folder, architecture, shapes):
+def checkpoint(folder, architecture, shapes, **settings):
     rng = np.random.default_rng(0)
     tensors = {}
     for name, shape in shapes.items():
@@ -26,7 +27,7 @@ def checkpoint(folder, architecture, shapes):
             tensors[f"{name}.bias"] = rng.random(shape[0], np.float32) / 10
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     config = {"architecture": architecture, "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | settings))
     return tensors
 
 
@@ -73,22 +74,53 @@ def test_a_vit_of_timm_s_layout_loads_at_any_size(tmp_path, monkeypatch):
         h = h + linear(tensors, f"{block}.mlp.fc2", up * (1 + erf(up / 2**0.5)) / 2)
     assert_close(logits(create(KEY, str(tmp_path), x.shape[1:], 7), x), linear(tensors, "head", norm("norm", h[:1])))
 
-    assert logits(create(KEY, str(tmp_path), (32, 96, 1), 3), normal(2, 32, 96, 1)).shape == (2, 3)
+    with pytest.warns(UserWarning, match="starts anew"):
+        assert logits(create(KEY, str(tmp_path), (32, 96, 1), 3), normal(2, 32, 96, 1)).shape == (2, 3)
     with pytest.raises(ValueError, match="multiples of 32, got 40 x 64"):
         create(KEY, str(tmp_path), (40, 64, 3), 3)
     checkpoint(tmp_path, "vit_large_patch32_224", vit_shapes(8, 2, 12) | {"norm_pre": (8,)})
     with pytest.raises(ValueError, match="no plain ViT: it also has norm_pre"):
-        create(KEY, str(tmp_path), (64, 64, 3), 3)
+        create(KEY, str(tmp_path), (64, 64, 3), 7)
 
 
 def test_a_vit_of_transformers_keeps_its_preprocessing_and_names_an_unknown_activation(tmp_path):
-    config = {"model_type": "vit"} | dict.fromkeys(_pretrained._VIT_SIZES, 2)
+    config = {"model_type": "vit"} | dict.fromkeys(_image_config.VIT_SIZES, 2)
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_normalize": False, "image_std": [0.5] * 3}))
     assert _pretrained.find_checkpoint(str(tmp_path)).std == (1, 1, 1)
     (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_act": "gelu_new"}))
-    with pytest.raises(ValueError, match="hidden_act 'gelu_new'"):
+    with pytest.raises(ValueError, match="hidden_act = 'gelu_new'"):
         _pretrained.find_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("processor", "white"), [({"do_rescale": False}, 255), ({"rescale_factor": 1 / 127.5}, 2), ({}, 1)]
+)
+def test_a_processor_s_scale_is_part_of_the_normalisation(tmp_path, processor, white):
+    config = {"model_type": "vit"} | dict.fromkeys(_image_config.VIT_SIZES, 2)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor | {"image_mean": 0.25}))
+    found = _pretrained.find_checkpoint(str(tmp_path))
+    assert (1 - np.array(found.mean)) / found.std == pytest.approx([(white - 0.25) / 0.5] * 3)
+
+
+@pytest.mark.parametrize("settings", [{"model_args": {"act_layer": "silu"}}, {"global_pool": "max"}, {"new": 1}])
+def test_another_network_under_timm_s_name_is_refused_but_for_a_stored_run(tmp_path, settings):
+    checkpoint(tmp_path, "resnet18", {}, **settings)
+    with pytest.raises(ValueError, match=f"{min(settings)}.* not supported"):
+        create(KEY, str(tmp_path), (32, 32, 3), 2)
+    assert _pretrained.find_checkpoint(str(tmp_path), reading=1).architecture == "resnet18"
+
+
+def test_a_fine_tuned_classifier_follows_its_names(tmp_path, monkeypatch):
+    monkeypatch.setitem(_vit._LETTERS, "l", (8, 1, 2, 12))
+    tensors = checkpoint(tmp_path, "vit_large_patch32_224", vit_shapes(8, 1, 12), label_names=list("gfedcba"))
+    for classes, reading, rows in [("abcdefg", 2, [6, 5, 4, 3, 2, 1, 0]), ("Bg", 2, [5, 0]), ("abcdefg", 1, range(7))]:
+        head = build(KEY, str(tmp_path), (64, 64, 3), len(classes), classes=list(classes), reading=reading).params[
+            "head"
+        ]
+        assert np.array_equal(head["kernel"][...].T, tensors["head.weight"][rows])
+        assert np.array_equal(head["bias"][...], tensors["head.bias"][rows])
 
 
 @pytest.mark.slow

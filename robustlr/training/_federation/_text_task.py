@@ -11,6 +11,8 @@ import numpy as np
 from robustlr import models
 from robustlr._tree import PyTree
 from robustlr.data._pool import Pool
+from robustlr.models._settings import READING
+from robustlr.models._text import read_text_model
 from robustlr.training import _hosts
 from robustlr.training._federation._rows import Rows
 from robustlr.training._federation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
@@ -25,22 +27,24 @@ class TextTask(Task):
     """Classification, the next token, or multiple choice.
 
     A decoder learns multiple choice from the right endings alone, and answers with the ending of the best mean log
-    likelihood. An encoder scores each ending with its head.
+    likelihood. An ending need not finish its text, so only the task of the next token has an end token. An encoder
+    scores each ending with its head.
     """
 
     product = "adapter"
 
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, generates: bool) -> None:
+    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, generates: bool, reading: int = READING) -> None:
         self._config, self._classes, self._task = config, rows.classes, rows.train.task
         self._generates = generates
         head = "language-model" if self._generates else config.head
-        self._model = models.load_text_model(
-            key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens
+        self._model = read_text_model(
+            key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens, reading=reading
         )
         self.params, self.targets, self.everything = self._model.params, "query|value", "^(backbone/.*kernel|head/.*)$"
         self.head = None if self._generates else "^head/"
         self.description = {
             "architecture": config.model,
+            "reading": reading,
             "data": {"task": self._task, "classes": rows.classes, "columns": rows.train.names},
         }
 
@@ -51,7 +55,7 @@ class TextTask(Task):
             return self._choices(texts, columns["choices"]) | {"y": columns["label"].astype(np.int32)}
         if self._task == "multiple-choice":
             pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
-        tokens = self._model.tokenize(texts, pairs)
+        tokens = self._model.tokenize(texts, pairs, end=self._task == "language-model")
         if not self._generates:
             return tokens | {"y": class_numbers(pool, self._classes)}
         return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
