@@ -1,13 +1,13 @@
 """Finds the user's classes among those of a checkpoint's trained classifier."""
 
-import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from robustlr.data._labels import plain_label
 
 Names = tuple[str, ...]
 Rows = list[int | None]  # For each class, its row of the trained classifier, if it has one.
@@ -81,9 +81,7 @@ def kept_rows(source: str, own: Names, wanted: int | Sequence[str]) -> Rows:
 
 def with_rows(new: Any, trained: np.ndarray, rows: Rows) -> np.ndarray:
     """`new`, with the kept rows of `trained`. Both have their classes on the last axis."""
-    result, kept = np.array(new, np.float32), [index for index, row in enumerate(rows) if row is not None]
-    result[..., kept] = trained[..., [rows[index] for index in kept]]
-    return result
+    return np.where([row is None for row in rows], new, trained[..., [row or 0 for row in rows]].astype(np.float32))
 
 
 def warn(message: str) -> None:
@@ -97,9 +95,8 @@ def _by_place(own: Names, wanted: Sequence[str]) -> bool:
 
 
 def _plain(name: str) -> str:
-    """Without the differences that folders and tables make in a name."""
-    name = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
-    return number[1] if (number := re.fullmatch(r"(?:label |\+)?(\d+)(?:\.0*)?", name)) else name
+    """As the data's readers see it, and without the differences of case and of `_` for a space."""
+    return plain_label(name.removeprefix("LABEL_").replace("_", " ")).casefold()
 
 
 def _listed(names: Sequence[str]) -> str:

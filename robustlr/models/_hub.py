@@ -66,7 +66,7 @@ def read_json(source: str, filename: str, kind: type = dict) -> Any:
         raise ValueError(f"{where} is damaged: {error}.") from None
     if not isinstance(content, kind):
         raise ValueError(f"{where} is damaged: it holds a {type(content).__name__}, and not a {kind.__name__}.")
-    level = [content]
+    level: list[Any] = [content]
     for _ in range(MOST_NESTING):
         children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]

@@ -174,6 +174,7 @@ def read_text_model(
     check_last_layer(source, a, tensors)
     if reading > 1:
         a = settle_tying(a, tensors)
+    names: Names
     if head not in ("mean", "stock"):
         names, rows = (), None
     elif adapter and classes is not None:

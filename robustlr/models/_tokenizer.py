@@ -29,7 +29,8 @@ class Tokenizer:
         self._source, self._architecture, self._reading = source, architecture, reading
         self._tokenizer, self._prompt = read_tokenizer(source), embedding.prompt
         self._tokenizer.no_padding()
-        self._side, self._typed, self._end = "right", True, None
+        self._side, self._typed = "right", True
+        self._end: int | None = None
         self.most_tokens = architecture.most_tokens
         if reading > 1:
             with well_formed(file_of(source, SETTINGS)):

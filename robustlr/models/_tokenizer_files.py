@@ -68,10 +68,11 @@ def apply_settings(source: str, tokenizer: tokenizers.Tokenizer, settings: dict[
         tokenizer.normalizer = normalizers.Sequence([])
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     elif space is not None:
-        steps = tokenizer.pre_tokenizer
+        steps: Any = tokenizer.pre_tokenizer
         if isinstance(steps, pre_tokenizers.ByteLevel):
             steps.add_prefix_space = space
-        for step in steps if isinstance(steps, pre_tokenizers.Sequence) else [steps]:
+        several = isinstance(steps, pre_tokenizers.Sequence)
+        for step in steps if several else [steps]:
             if isinstance(step, pre_tokenizers.Metaspace):
                 step.prepend_scheme = "always" if space else "never"
 
