@@ -87,10 +87,12 @@ def meanings(parts: list[str | None]) -> list[str]:
     return [meaning.get(part) or str(part) for part in parts]
 
 
-def public_masks(public: PublicRows, parts: Sequence[str | None], sizes: Sequence[int]) -> list[np.ndarray]:
+def public_masks(
+    public: PublicRows, parts: Sequence[str | None], sizes: Sequence[int], names: Sequence[str] | None = None
+) -> list[np.ndarray]:
     """`Masks` for files that have these parts and numbers of rows."""
     told = [part for part, size in zip(parts, sizes, strict=True) for _ in range(size)]
-    return np.split(np.asarray(public(told, None), bool), np.cumsum(sizes)[:-1])
+    return np.split(np.asarray(public(told, names), bool), np.cumsum(sizes)[:-1])
 
 
 def check_train_is_named(shards: list[Shard]) -> None:

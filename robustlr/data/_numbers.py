@@ -2,14 +2,20 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from robustlr.data._cells import NUMBER, Block
 
 MARKS = {"point": ".", "comma": ","}
 
-_MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
+_MISSING = [
+    *("", "-", "--", "\u2013", "\u2014", ".", "?", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "\\n"),
+    *("#n/a", "#null!", "#div/0!", "#value!", "#num!", "#ref!"),
+]
+_LONGEST = 100  # Characters. The patterns take quadratic time.
 _CURRENCY = re.compile(r"\s*[$€£¥]\s*")
 _GROUPS = {mark: f"[{other} '\u2019\u00a0\u202f]" for mark, other in (("point", ","), ("comma", "."))}
 _FORMS = {
@@ -18,15 +24,11 @@ _FORMS = {
 }
 
 
-def is_missing(cell: Any) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
-
-
-def number(cell: Any, mark: str) -> float | None:
+def number(cell: str, mark: str) -> float | None:
     """None if `cell` is no finite number with that decimal mark."""
-    if not isinstance(cell, str):
-        return float(cell) if type(cell) in (int, float) and abs(cell) < 1e300 else None
-    text = _CURRENCY.sub("", cell.strip().replace("\u2212", "-"))
+    if len(text := cell.strip()) > _LONGEST:
+        return None
+    text = _CURRENCY.sub("", text.replace("\u2212", "-"))
     text = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text
     percent, text = text.endswith("%"), text.removesuffix("%").rstrip()
     if not _FORMS[mark].fullmatch(text):
@@ -35,15 +37,44 @@ def number(cell: Any, mark: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def readings(cells: Sequence[Any]) -> dict[str, np.ndarray]:
-    """A column's values, for each decimal mark with which all its cells are numbers."""
-    found = {}
-    for mark in MARKS:
-        values: dict[Any, float] = {}
-        for cell in set(cells):
-            if (value := number(cell, mark)) is None:
-                break
-            values[cell] = value
-        else:
-            found[mark] = np.fromiter(map(values.__getitem__, cells), float, len(cells))
-    return found
+def readings(block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """`[marks, columns, rows]` values, NaN where a cell is no number with that mark; and which cells have no value."""
+    texts, indices = block.distinct()
+    values, missing = _readings(pc.utf8_trim_whitespace(texts))
+    values = values[:, indices]
+    values[1] = np.where(block.kinds == NUMBER, values[0], values[1])
+    return values, missing[indices]
+
+
+def _readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """`number` for each text. Plain ones, which are nearly all, are converted together."""
+    values, missing = np.full((len(MARKS), len(texts)), np.nan), np.zeros(len(texts), bool)
+    left = np.arange(len(texts))
+    for own, sign in enumerate(MARKS.values()):
+        plain = _matches(texts, rf"^-?(\d+[{sign}]?\d*|[{sign}]\d+)([eE][-+]?\d+)?$")
+        places, found = left[plain], texts.filter(plain)
+        values[own, places] = _floats(found, sign, ".")
+        # With the other mark, the sign is no part of a number unless it may group thousands.
+        either = _matches(found, rf"^-?(\d+|[1-9]\d{{0,2}}[{sign}]\d{{3}})([eE][-+]?\d+)?$")
+        values[1 - own, places[either]] = _floats(found.filter(either), sign, "")
+        left, texts = left[~plain], texts.filter(~plain)
+        if not len(left):
+            break
+    missing[left] = are_missing(texts)
+    dressed = _matches(texts, r"^[^\pL]*\pN[^\pL]*([eE][^\pL]+)?$")
+    for place, text in zip(left[dressed], texts.filter(dressed).to_pylist(), strict=True):
+        values[:, place] = [number(text, mark) for mark in MARKS]
+    return np.where(np.isfinite(values), values, np.nan), missing
+
+
+def are_missing(texts: pa.Array) -> np.ndarray:
+    return pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(texts)), pa.array(_MISSING)).to_numpy(zero_copy_only=False)
+
+
+def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _floats(texts: pa.Array, sign: str, replacement: str) -> np.ndarray:
+    texts = texts if sign == replacement else pc.replace_substring(texts, sign, replacement)
+    return texts.cast(pa.float64()).to_numpy()

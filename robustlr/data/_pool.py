@@ -3,12 +3,16 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from robustlr.data import _assemble, _load
-from robustlr.data._paths import as_path
-from robustlr.data._source import PublicRows, Reading, data_files
+from robustlr.data._idx import is_idx
+from robustlr.data._npz import is_npz
+from robustlr.data._paths import as_path, entries
+from robustlr.data._source import PublicRows, Reading, Shard, data_files
+from robustlr.data._table_files import data_tables
 from robustlr.data._tables import table_kind
 
 
@@ -23,7 +27,8 @@ class Pool:
         bounds: As in `Dataset`.
         classes: Those that the source lists, in its order.
         names: The tables' own name for each column.
-        held_files: The tables whose rows are not for training.
+        held_files: The files or folders whose rows are not for training, relative to their source.
+        preprocessing: As in `Dataset`.
     """
 
     task: str
@@ -32,6 +37,7 @@ class Pool:
     classes: tuple[str, ...] = ()
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     held_files: tuple[str, ...] = ()
+    preprocessing: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.columns["part"])
@@ -41,26 +47,56 @@ class Pool:
 
 
 def table_files(source: str) -> list[tuple[Path, set[str]]]:
-    """The tables of a file or a folder, each with the parts that its name tells."""
+    """The tables of a file or a folder, each with the parts that its name tells. None if it holds other data."""
     path = as_path(source)
-    if path.is_dir():
-        return data_files(path, lambda file: table_kind(file) is not None)
-    return [(path, set())] if path.exists() and table_kind(path) else []
+    if not path.is_dir():
+        return [(path, set())] if path.exists() and table_kind(path) else []
+    tables = data_tables(data_files(path, lambda file: table_kind(file) is not None))
+    if any(table_kind(file) in ("csv", "tsv", "jsonl") for file, _ in tables):
+        return tables
+    has_arrays = data_files(path, lambda file: is_npz(file) or is_idx(file))
+    return [] if has_arrays or any(child.is_dir() and not _has_tables(child) for child in entries(path)) else tables
 
 
-def array_pool(sources: Sequence[str], public: PublicRows | None = None, stored_classes: Collection[str] = ()) -> Pool:
-    """`public` is as in `Reading`, and `stored_classes` are those of a run that has begun."""
-    sited = [
-        (site, shard) for site, source in enumerate(sources) for shard in _load.read(source, Reading(public=public))
-    ]
-    shards = _assemble.checked_together([shard for _, shard in sited])
-    for site in range(len(sources)):
-        _assemble.check_train_is_named([shard for own, shard in sited if own == site])
+def _has_tables(folder: Path) -> bool:
+    return folder.name.startswith(".") or any(map(table_kind, entries(folder)))
+
+
+def array_pool(
+    sources: Sequence[str],
+    public: PublicRows | None = None,
+    stored_classes: Collection[str] = (),
+    stored: dict[str, Any] | None = None,
+) -> Pool:
+    """`public` and `stored` are as in `Reading`, and `stored_classes` are those of a run that has begun."""
+
+    def public_at_site(told: Sequence[str | None], names: Sequence[str] | None) -> np.ndarray:
+        """Sites are split together, and one alone may have no public rows. Files are split where they are."""
+        assert public
+        alone = names is not None or len(sources) == 1
+        return public(told, names) if alone else np.array([part not in (None, "train") for part in told], bool)
+
+    reading = Reading(public=public and public_at_site, stored=stored)
+    by_site = [_load.read(source, reading) for source in sources]
+    for own in by_site:
+        _assemble.check_train_is_named(own)
+    shards = _assemble.checked_together([shard for own in by_site for shard in own])
     sizes, meant = [len(shard.y) for shard in shards], _assemble.meanings([shard.part for shard in shards])
-    masks = _assemble.public_masks(public, [shard.part for shard in shards], sizes) if public else None
+    parts, masks = np.repeat(meant, sizes), None
+    if public and all(shard.names is not None for shard in shards):
+        masks = [mask for own in by_site for mask in _public_files(public, own)]
+        parts[np.concatenate(masks) & (parts == "train")] = "test"
+    elif public:
+        masks = _assemble.public_masks(public, [shard.part for shard in shards], sizes)
     inputs, bounds = _assemble.common_inputs(shards, masks)
     labels, classes = _assemble.class_indices(shards, masks, stored_classes)
     columns = {"x": np.concatenate(list(map(np.asarray, inputs))), "label": np.array(classes)[np.concatenate(labels)]}
-    columns |= {"part": np.repeat(meant, sizes), "site": np.repeat([site for site, _ in sited], sizes)}
+    columns |= {"part": parts, "site": np.repeat([site for site, own in enumerate(by_site) for _ in own], sizes)}
     held = tuple(shard.told_by for shard, part in zip(shards, meant, strict=True) if shard.told_by and part != "train")
-    return Pool("classification", columns, bounds, classes if _assemble.lists_classes(shards) else (), held_files=held)
+    listed = classes if _assemble.lists_classes(shards) else ()
+    return Pool("classification", columns, bounds, listed, held_files=held, preprocessing=shards[0].preprocessing)
+
+
+def _public_files(public: PublicRows, shards: list[Shard]) -> list[np.ndarray]:
+    names = [name for shard in shards for name in shard.names or ()]
+    return _assemble.public_masks(public, [shard.part for shard in shards], [len(shard.y) for shard in shards], names)

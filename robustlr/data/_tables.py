@@ -1,38 +1,92 @@
-"""Reads a CSV, TSV or JSON Lines file, gzipped or not, into rows."""
+"""Reads a table of any kind: CSV, TSV, .xlsx, Parquet, JSON or JSON Lines."""
 
-import csv
-import gzip
-import io
-import itertools
+import contextlib
+import dataclasses
+import functools
 import json
 import re
-import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-_KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_QUOTED_FIELD = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
-_LONGEST_FIELD = 2**31 - 1
-_MOST_TITLE_ROWS = 50
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from robustlr.data._cells import (
+    ABSENT,
+    LONGEST_CELL,
+    NESTED,
+    NULL,
+    Block,
+    Spool,
+    check_bytes,
+    too_long,
+    whole_characters,
+)
+from robustlr.data._cells import column_name as column_name
+from robustlr.data._decoding import Decoding, text_file
+from robustlr.data._delimited import read_delimited
+from robustlr.data._json_rows import read_json
+from robustlr.data._parquet import read_parquet
+from robustlr.data._workbooks import read_workbook
+
+_TEXT_KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".txt": "txt"}
+_BINARY_KINDS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet"}
 
 
-class Table(NamedTuple):
-    """Rows by column, whose names are in lower case, and the line on which each row ends."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """A table whose cells stay on disk until they are asked for.
+
+    Attributes:
+        columns: Their names, in lower case.
+        encoding: That of a text file.
+        keyed: Whether each row names its own columns, as in JSON.
+    """
 
     path: Path
     columns: list[str]
-    rows: list[dict[str, Any]]
-    lines: list[int]
     delimiter: str | None
+    encoding: str | None
+    keyed: bool
+    _rows: int
+    _spool: Spool
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @functools.cached_property
+    def lines(self) -> np.ndarray:
+        """The line on which each row ends; in a file with no lines, its number."""
+        return np.concatenate([block.lines for block in self._spool])
+
+    def blocks(self, names: Sequence[str]) -> Iterator[tuple[slice, Block]]:
+        """Those columns, for one run of rows after another."""
+        places, start = {name: place for place, name in enumerate(self.columns)}, 0
+        for name in names:
+            if name not in places:
+                check_has(self, name)
+        chosen = [places[name] for name in names]
+        for block in self._spool if names else ():
+            yield slice(start, start := start + len(block.lines)), block.select(chosen)
+
+    def columns_in(self, rows: np.ndarray) -> set[str]:
+        """Those that the rows of a mask have."""
+        seen = np.zeros(len(self.columns), bool)
+        for span, block in self.blocks(self.columns) if rows.any() else ():
+            seen |= (block.kinds[:, rows[span]] != ABSENT).any(1)
+        return {name for name, had in zip(self.columns, seen, strict=True) if had}
+
+    def refuse(self, name: str, row: Any, problem: str, remedy: str) -> NoReturn:
+        span, block = next((span, block) for span, block in self.blocks([name]) if row < span.stop)
+        line, cell = block.lines[row - span.start], block.text[int(row - span.start)].as_py()
+        raise ValueError(f"{str(self.path)!r}, line {line}: {name:.60} {problem}, got {cell!r:.60}. {remedy}.")
 
 
 def table_kind(path: Path) -> str | None:
-    return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-
-
-def column_name(name: str) -> str:
-    return name.strip().lower()
+    name = path.name.lower()
+    return _BINARY_KINDS.get(Path(name).suffix) or _TEXT_KINDS.get(Path(name.removesuffix(".gz")).suffix)
 
 
 def read_table(
@@ -41,25 +95,54 @@ def read_table(
     largest: int | None = None,
     *,
     encoding: str | None = None,
+    likely_encoding: str | None = None,
     private: bool = False,
 ) -> Table:
-    """A table of any kind. Use its `path`, `columns` and `lines`, and read its cells with `column`.
+    """Parses a file once.
 
-    Lines above the first that names an `expected` column are titles. If some rows are `private`, nothing is guessed.
+    Args:
+        path: A file that has a `table_kind`.
+        expected: Lines above the first that names one of these columns are titles.
+        encoding: That of a text file with no byte order mark. By default UTF-8, or else it is detected.
+        likely_encoding: Tried before detection.
+        private: Whether some rows are private, so that none may decide how the others are read.
     """
-    csv.field_size_limit(_LONGEST_FIELD)
-    text, kind, delimiter = _decoded(path, largest, encoding), table_kind(path), None
-    if kind == "jsonl":
-        numbered = list(_objects(path, text))
-    else:
-        text = _without_titles(text, expected)
-        header = next((line for line in io.StringIO(text, newline=None) if line.strip()), "")
-        delimiter = "\t" if kind == "tsv" else max(",;\t|", key=header.count)
-        numbered = list(_records(path, _tab_separated(text) if kind == "tsv" else _delimited(path, text, delimiter)))
-    if not numbered:
+    kind, expected, delimiter, text = table_kind(path), frozenset(expected), None, None
+    with contextlib.ExitStack() as stack:
+        if kind in _BINARY_KINDS.values():
+            try:
+                file = stack.enter_context(path.open("rb"))
+            except OSError as error:
+                raise ValueError(f"Cannot read {str(path)!r}: {error}. Copy it again.") from None
+            check_bytes(path, file.seek(0, 2))
+            columns, blocks = read_workbook(path, file, expected) if kind == "xlsx" else read_parquet(path, file)
+        else:
+            text = text_file(path, Decoding(encoding, likely_encoding, private))
+            if kind in ("json", "jsonl"):
+                columns, blocks = read_json(text, kind, expected)
+            else:
+                columns, blocks, delimiter = read_delimited(text, kind or "csv", expected, private)
+        rows, spool = _spooled(path, blocks)
+    pa.default_memory_pool().release_unused()
+    if not rows:
         raise ValueError(f"{str(path)!r} holds no rows.")
-    lines, rows = map(list, zip(*numbered, strict=True))
-    return Table(path, list(dict.fromkeys(name for row in rows for name in row)), rows, lines, delimiter)
+    return Table(path, columns, delimiter, text.encoding if text else None, kind in ("json", "jsonl"), rows, spool)
+
+
+def _spooled(path: Path, blocks: Iterator[Block]) -> tuple[int, Spool]:
+    spool, rows, size = Spool(), 0, 0
+    for block in blocks:
+        if block.text.nbytes > LONGEST_CELL:
+            lengths = pc.utf8_length(block.text).to_numpy().reshape(block.kinds.shape).max(0)
+            if lengths.max() > LONGEST_CELL:
+                raise too_long(path, block.lines[lengths.argmax()])
+        rows, size = rows + len(block.lines), size + pc.sum(pc.utf8_length(block.text)).as_py()
+        check_bytes(path, size // 2)  # A workbook repeats one text at no cost. Numbers are longer as text.
+        try:
+            spool.add(block)
+        except OSError as error:
+            raise ValueError(f"Reading {str(path)!r} needs room for a temporary file: {error}. Set TMPDIR.") from None
+    return rows, spool
 
 
 def check_has(table: Table, name: str, remedy: str = "") -> None:
@@ -68,101 +151,34 @@ def check_has(table: Table, name: str, remedy: str = "") -> None:
 
 
 def column(table: Table, name: str, read: Callable[[Any], Any]) -> list[Any]:
-    """`read` takes one cell, and refuses it by a `TypeError` that says what it must be."""
-    check_has(table, name)
-    values = []
-    for line, row in zip(table.lines, table.rows, strict=True):
-        try:
-            values.append(read(row[name]))
-        except (KeyError, TypeError) as error:
-            problem = "is missing" if isinstance(error, KeyError) else f"must be {error}, got {row[name]!r:.60}"
-            raise ValueError(f"{str(table.path)!r}, line {line}: {name} {problem}. Mend or remove the row.") from None
-    return values
+    """`read` takes one cell: text, None, a list or a dict. It refuses it by a `TypeError` that says what it must be."""
+    return list(cells(table, name, read))
+
+
+def cells(table: Table, name: str, read: Callable[[Any], Any]) -> Iterator[Any]:
+    """`column`, one cell at a time."""
+    for _, block in table.blocks([name]):
+        for line, kind, text in zip(block.lines.tolist(), block.kinds[0].tolist(), block.text.to_pylist(), strict=True):
+            if kind == ABSENT:
+                raise ValueError(f"{str(table.path)!r}, line {line}: {name} is missing. Mend or remove the row.")
+            value = None if kind == NULL else json.loads(text) if kind == NESTED else text
+            try:
+                yield read(value)
+            except TypeError as error:
+                raise ValueError(
+                    f"{str(table.path)!r}, line {line}: {name} must be {error}, got {value!r:.60}. Mend or remove the "
+                    "row."
+                ) from None
 
 
 def cell_text(value: Any) -> str:
     if isinstance(value, list | dict):
         raise TypeError("text")
-    return "" if value is None else str(value).encode(errors="replace").decode()  # JSON allows half a character.
+    return "" if value is None else whole_characters(value)
 
 
 def label_name(value: Any) -> str:
     """A label as text, with 1, 1.0 and "1" alike."""
-    if isinstance(value, list | dict) or value is None or value != value or not str(value).strip():
+    if not isinstance(value, str) or not (label := value.strip()):
         raise TypeError("a word or a number")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", cell_text(value).strip())
-
-
-def _without_titles(text: str, expected: Collection[str]) -> str:
-    """Empty lines take their place, which keeps the others' numbers."""
-    start = 0
-    for count, line in enumerate(itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_ROWS + 1)):
-        for delimiter in ",;\t|":
-            names = {column_name(field.strip().strip('"')) for field in line.split(delimiter)} - {""}
-            if not names.isdisjoint(expected) and (len(names) > 1 or not count):
-                return "\n" * count + text[start:] if count else text
-        start += len(line)
-    return text
-
-
-def _decoded(path: Path, largest: int | None, encoding: str | None) -> str:
-    try:
-        with path.open("rb") as stored, gzip.open(stored) if path.suffix.lower() == ".gz" else stored as file:
-            content = file.read(-1 if largest is None else largest + 1)
-        if largest is not None and len(content) > largest:
-            raise ValueError(f"{str(path)!r} is over {largest // 2**20} MiB. Save so large a table as .npz shards.")
-        text = content.decode(encoding or ("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"Cannot read {str(path)!r}: {error}. Copy it again.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{str(path)!r}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    return text
-
-
-def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            try:
-                yield number, {column_name(name): value for name, value in json.loads(line).items()}
-            except (ValueError, AttributeError):
-                raise ValueError(f"{str(path)!r}, line {number}: expected one JSON object on each line.") from None
-
-
-def _records(path: Path, lines: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, dict[str, Any]]]:
-    header: list[str] = []
-    for line, fields in lines:
-        if not any(map(str.strip, fields)):
-            continue
-        if not header:
-            header = [column_name(field) for field in fields]
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise _malformed(path, line, f"the header names {twice[0]!r} twice")
-        elif any(header[len(fields) :]) or any(map(str.strip, fields[len(header) :])):
-            raise _malformed(
-                path, line, f"it has {len(fields)} fields, and the header {len(header)}: {', '.join(header):.80}"
-            )
-        elif [column_name(field) for field in fields] != header:  # Joined files repeat their header.
-            yield line, {name: field for name, field in zip(header, fields, strict=False) if name}
-
-
-def _tab_separated(text: str) -> Iterator[tuple[int, list[str]]]:
-    """One row on each line. Quotation marks are text, as in GLUE's files, unless they are a spreadsheet's."""
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        quoted = '"' in line and '"' not in _QUOTED_FIELD.sub("", line)
-        yield number, next(csv.reader([line], delimiter="\t")) if quoted else line.removesuffix("\n").split("\t")
-
-
-def _delimited(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        yield from ((reader.line_num, fields) for fields in reader)
-    except csv.Error as error:
-        raise _malformed(path, reader.line_num, str(error)) from None
-
-
-def _malformed(path: Path, line: int, problem: str) -> ValueError:
-    return ValueError(
-        f"{str(path)!r}, line {line}: {problem}. A header line must name the columns, a CSV field that holds the "
-        "delimiter must be in quotation marks, and a TSV row must be one line."
-    )
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label) if label.endswith("0") and "." in label else label

@@ -1,15 +1,20 @@
 """Finds the texts, labels and choices in tables."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from robustlr.data._assemble import meanings
+from robustlr.data._assemble import meanings, public_masks
+from robustlr.data._cells import column_name
+from robustlr.data._identifiers import is_named_like_id
+from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, table_files
 from robustlr.data._source import PublicRows
-from robustlr.data._tables import Table, cell_text, check_has, column, column_name, label_name, read_table
+from robustlr.data._table_files import columns_of, lacks_labels, read_tables
+from robustlr.data._tables import Table, cell_text, cells, check_has, label_name
+from robustlr.data._targets import read_labels
 
 TASKS = "classification", "multiple-choice", "language-model"
 
@@ -40,35 +45,58 @@ class Columns:
     encoding: str | None = None
 
 
-def text_pool(sources: Sequence[str], wanted: Columns, public: PublicRows | None = None) -> Pool:
-    tables, parts, sites = [], [], []
-    for site, source in enumerate(sources):
-        if not (files := table_files(source)):
-            raise ValueError(f"--data {source!r} is not a .csv, .tsv or .jsonl file, or a folder of them.")
-        for file, named in files:
-            if len(named) > 1 or (not named and any(others for _, others in files)):
-                raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
-            tables.append(read_table(file, [column_name(wanted.label or "label")]))
-            parts.append(min(named, default=None))
-            sites.append(site)
-    sizes, meant = [len(table.rows) for table in tables], meanings(parts)
-    task, roles = _roles(tables[meant.index("train") if "train" in meant else 0], wanted)
+def text_pool(
+    sources: Sequence[str], wanted: Columns, public: PublicRows | None = None, stored_classes: Collection[str] = ()
+) -> Pool:
+    """`public` is as in `Reading`, and `stored_classes` are those of a run that has begun."""
+    found = [(site, *each) for site, source in enumerate(sources) for each in _tables(source, wanted, bool(public))]
+    sites, tables, parts, names = map(list, zip(*found, strict=True))
+    sizes, meant = list(map(len, tables)), meanings(parts)
+    masks = public_masks(public, parts, sizes) if public else None
+    first = tables[meant.index("train") if "train" in meant else 0]
+    task, roles = _roles(first, columns_of(first, tables, masks), wanted)
     columns = {"part": np.repeat(meant, sizes), "site": np.repeat(sites, sizes)}
     for role, name in roles.items():
+        if role == "label" and task == "classification":
+            indices, classes = read_labels(tables, name, masks, as_typed=lambda labels: labels == set(stored_classes))
+            columns[role] = np.array(classes, object)[np.concatenate(indices)]
+            continue
         columns[role] = np.empty(sum(sizes), object)
         for table, part, start in zip(tables, meant, np.cumsum([0, *sizes]), strict=False):
             if part == "train" or role not in ("client", "stratum"):
-                for row, value in enumerate(column(table, name, _READERS[role]), start):
+                for row, value in enumerate(cells(table, name, _READERS[role]), start):
                     columns[role][row] = value
     if task == "multiple-choice":
         columns["label"] = _answers(tables, columns["label"], columns["choices"])
-    held = tuple(table.path.name for table, part in zip(tables, meant, strict=True) if part != "train")
+    held = tuple(name for name, part in zip(names, meant, strict=True) if part != "train")
     return Pool(task, columns, names=roles, held_files=held)
 
 
-def _roles(table: Table, wanted: Columns) -> tuple[str, dict[str, str]]:
+def _tables(source: str, wanted: Columns, private: bool) -> list[tuple[Table, str | None, str]]:
+    """Each table of a source, with the part that its name tells, and that name."""
+    if not (files := table_files(source)):
+        raise ValueError(
+            f"--data {source!r} is not a table, such as a .csv, .xlsx or .jsonl file, or a folder of them."
+        )
+    for file, named in files:
+        if len(named) > 1 or (not named and any(others for _, others in files)):
+            raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
+    label, has_labels = column_name(wanted.label or "label"), wanted.task != "language-model"
+    texts = map(column_name, wanted.text or [names[0] for names in _USUAL_TEXTS])
+    tables = read_tables(
+        [file for file, _ in files], {label} if has_labels else {label, *texts}, wanted.encoding, private
+    )
+    labelled, folder = has_labels and any(named == {"train"} for _, named in files), as_path(source)
+    return [
+        (table, min(named, default=None), file.relative_to(folder).as_posix() if named else file.name)
+        for table, (file, named) in zip(tables, files, strict=True)
+        if not lacks_labels(table, named, label, labelled)
+    ]
+
+
+def _roles(table: Table, columns: list[str], wanted: Columns) -> tuple[str, dict[str, str]]:
     """The task, and the column of each role."""
-    choices = next((name for name in _USUAL_CHOICES if name in table.columns), None)
+    choices = next((name for name in _USUAL_CHOICES if name in columns), None)
     task = wanted.task or ("multiple-choice" if choices else "classification")
     named = {"client": wanted.client, "stratum": wanted.stratum}
     named |= {} if task == "language-model" else {"label": wanted.label or "label"}
@@ -76,28 +104,30 @@ def _roles(table: Table, wanted: Columns) -> tuple[str, dict[str, str]]:
     roles = {role: column_name(name) for role, name in named.items() if name is not None}
     for name in roles.values():
         check_has(table, name, _LABEL_REMEDY if name == "label" else "")
-    others = tuple(name for name in table.columns if name not in {*roles.values(), *_USUAL_NUMBERS, "label"})
-    usual = next((names for names in _USUAL_TEXTS if set(names) <= set(others)), others if len(others) == 1 else ())
+    others = [name for name in columns if name not in {*roles.values(), *_USUAL_NUMBERS, "label"}]
+    lone = [name for name in others if len(others) == 1 or not is_named_like_id(name)]
+    usual = next((names for names in _USUAL_TEXTS if set(names) <= set(others)), lone if len(lone) == 1 else ())
     texts = tuple(map(column_name, wanted.text or usual))
     if not 1 <= len(texts) <= (1 if task == "multiple-choice" else 2):
         raise ValueError(
-            f"Name the text's column with --text, or two for pairs. {str(table.path)!r} has {', '.join(table.columns)}."
+            f"Name the text's column with --text, or two for pairs. {str(table.path)!r} has {', '.join(columns):.200}."
         )
     return task, roles | dict(zip(("text", "pair"), texts, strict=False))
 
 
 def _choices(value: Any) -> list[str]:
     if not isinstance(value, list) or len(value) < 2 or not all(isinstance(choice, str) for choice in value):
-        raise TypeError("a list of two texts or more, in a .jsonl file")
+        raise TypeError("a list of two texts or more, in a JSON or Parquet file")
     return list(map(cell_text, value))
 
 
 def _answers(tables: list[Table], labels: np.ndarray, choices: np.ndarray) -> np.ndarray:
     places = ((table.path, line) for table in tables for line in table.lines)
     for (path, line), label, offered in zip(places, labels, choices, strict=True):
-        if not (label.isdecimal() and int(label) < len(offered)):
+        if not (label.isdecimal() and len(label) < 10 and int(label) < len(offered)):
             raise ValueError(
-                f"{str(path)!r}, line {line}: the label must be a choice from 0 to {len(offered) - 1}; got {label!r}."
+                f"{str(path)!r}, line {line}: the label must be a choice from 0 to {len(offered) - 1}; "
+                f"got {label!r:.40}."
             )
     return labels.astype(int)
 

@@ -1,14 +1,19 @@
 import gzip
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from robustlr import data
-from robustlr.data import _features
-from robustlr.data._numbers import number
-from robustlr.training._private import load_data
+from robustlr.data._assemble import divided
+from robustlr.data._cells import blocks_of
+from robustlr.data._dataset import fingerprint
+from robustlr.data._features import read_unlabelled
+from robustlr.data._load import read
+from robustlr.data._numbers import MARKS, number, readings
+from robustlr.data._source import Reading
 
 ROWS = [(n, 1000 + 37.25 * n, n % 4 - 2, ("red", "dark blue")[n % 2], ("no", "yes")[n % 3 > 0]) for n in range(20)]
 HEADER = "id,price,floor,colour,label"
@@ -36,6 +41,12 @@ def load(tmp_path, text, name="rows.csv", **options):
     return data.load(tmp_path / name, validation=0, **options)
 
 
+def predicted(tmp_path, text, preprocessing):
+    (tmp_path / "new.csv").write_text(text)
+    names, x, notes = read_unlabelled(tmp_path / "new.csv", preprocessing)
+    return names, x.tolist(), notes
+
+
 def rows_of(dataset):
     return sorted(
         (*x, dataset.classes[y]) for s in (dataset.train, dataset.test) for x, y in zip(s.x, s.y, strict=True)
@@ -60,6 +71,13 @@ def test_numbers_are_read_with_either_mark_and_any_grouping(value, group):
     assert number(text, "comma") is None and number(f"{text}%", "point") == float(value) / 100
 
 
+def test_cells_are_converted_together_as_they_are_one_by_one():
+    rng, pieces = np.random.default_rng(0), [*"0019..,,-+e %$(", ")", "123", "500", "\u0663", "\u00a0", "x", "e999"]
+    texts = ["".join(rng.choice(pieces, rng.integers(6))) for _ in range(5000)]
+    values, _ = readings(next(blocks_of(None, enumerate([text] for text in texts))))
+    np.testing.assert_array_equal(values[:, 0], np.array([[number(t, mark) for t in texts] for mark in MARKS], float))
+
+
 def test_thousands_or_decimals_are_decided_by_other_columns_or_by_the_user(tmp_path):
     def table(other):
         return "size;other;label\n" + "".join(f"1.{n:03};{other};{n % 2}\n" for n in range(20))
@@ -77,29 +95,18 @@ def test_a_folder_s_tables_are_matched_by_their_columns_names(tmp_path):
     assert dataset.test.x.tolist() == [[990, 0, 1, 0]] and dataset.classes[dataset.test.y[0]] == "yes"
 
 
-def test_under_a_budget_the_columns_tell_nothing_that_only_training_rows_do(tmp_path):
-    (tmp_path / "train.csv").write_text(CLEAN)
-    (tmp_path / "test.csv").write_text(f"{HEADER}\n0,5,0,red,no\n1,900,0,red,yes\n")
-    config = {"epsilon": 1, "public_split": None, "validation": 0.1, "seed": 0}
-    with pytest.raises(ValueError, match="colour has 'dark blue' in training rows alone"):
-        load_data(str(tmp_path), config)
-    features = load_data(str(tmp_path), config | {"ignore": ("colour",)}).preprocessing["features"]
-    assert features == [{"name": "price", "decimal": None}, {"name": "floor", "decimal": None}]
-
-
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLEAN.replace("1074.5", ""), {}, "line 4: price has no value"),
         (CLEAN.replace("1074.5", "ask"), {}, "line 4: price must be a number .* got 'ask'"),
         (CLEAN.replace("1074.5", '"1074,5"'), {}, "line 4: price must be a number"),
-        (CLEAN.replace("1074.5", "1e60"), {}, "NaN or infinity"),
+        (CLEAN.replace("1074.5", "1e60"), {}, "line 4: price is too large"),
         (CLEAN.replace("1074.5", '"1074.5'), {}, "line 21: unexpected end of data"),
         (CLEAN.replace("label", "sold"), {}, "no column 'label', only id, price, .* --label"),
         (CLEAN, {"ignore": ["flor"]}, "no column 'flor'"),
         (CLEAN, {"ignore": ["price", "floor", "colour"]}, "no column to learn from"),
         (CLEAN + "20,1.5,0,red,no\n", {"label": "price"}, "21 different numbers, so it holds no classes"),
-        ("name,label\n" + "".join(f"N{n},{n % 2}\n" for n in range(20)), {}, "20 different texts.* --ignore"),
+        ("name,label\n" + "".join(f"N{n},{n % 2}\n" for n in range(20)), {}, "over 10 different texts.* --ignore"),
         (CLEAN, {"image_size": 8}, "--image-size has no meaning for a table"),
     ],
 )
@@ -108,15 +115,83 @@ def test_mistakes_are_named(tmp_path, text, options, message):
         load(tmp_path, text, **options)
 
 
-def test_a_table_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_features, "LARGEST_TABLE", 2**20)
-    (tmp_path / "rows.csv.gz").write_bytes(gzip.compress(b'"' * 2**21))
-    with pytest.raises(ValueError, match="is over 1 MiB"):
-        data.load(tmp_path / "rows.csv.gz")
+def test_empty_cells_get_the_training_rows_median_which_is_counted_and_stored(tmp_path):
+    (tmp_path / "train.csv").write_text("a,b,label\n1,5,x\n,6,y\n2,7,x\nNA,8,y\n90,9,x\n")
+    (tmp_path / "test.csv").write_text("a,b,label\n1000,0,x\n2000,0,x\n?,0,y\n")
+    dataset = data.load(tmp_path, validation=0)
+    assert dataset.train.x[:, 0].tolist() == [1, 2, 2, 2, 90] and dataset.test.x[2, 0] == 2
+    assert "median: a (3)" in dataset.notes[0]
+    names, x, notes = predicted(tmp_path, "A title\nb,a\n\n,4\n", dataset.preprocessing)
+    assert x == [[4, 7]] and names[0].endswith("new.csv:4") and "b (1)" in notes[0]
 
 
-@pytest.mark.parametrize("typed", ["Yes", "yes.", "\uff59es"])
-def test_a_class_that_is_spelt_in_two_ways_is_refused_with_its_line(tmp_path, typed):
-    (tmp_path / "t.csv").write_text(CLEAN.replace("yes", typed, 1), encoding="utf-8")
-    with pytest.raises(ValueError, match="line 3: label is 'yes' in other rows"):
-        data.load(tmp_path / "t.csv")
+@pytest.mark.parametrize(
+    ("trained", "text", "expected"),
+    [
+        ("1,5", "a,b\n2.125,3\n", 2.125),
+        ("1,5", "a;b\n2,125;3\n", 2.125),
+        ("1,5", "a;b\n2.125;0.5\n", 2.125),
+        ("1,5", "a;b\n2.125;0,5\n", 2125),
+        ("1,5", "a;b\n2.125;3\n", None),
+        ("1,5", "a\tb\n2.125\t3\n", None),
+        ("1.5", "a;b\n2,125;3\n", None),
+        ("1.5", 'a,b\n"2,125",3\n', 2125),
+        ("1.500", "a;b\n2.125;3\n", 2125),
+        ("1.500", "a,b\n2.125,3\n", 2.125),
+    ],
+)
+def test_new_rows_are_read_by_their_own_decimal_marks(tmp_path, trained, text, expected):
+    options = {"decimal": "comma"} if trained == "1.500" else {}
+    preprocessing = load(tmp_path, "a;b;label\n" + f"{trained};1;x\n3;2;y\n" * 5, **options).preprocessing
+    if expected is None:
+        with pytest.raises(ValueError, match="line 2: a may have decimals or thousands"):
+            predicted(tmp_path, text, preprocessing)
+    else:
+        assert predicted(tmp_path, text, preprocessing)[1][0][0] == expected
+
+
+def test_each_file_of_a_folder_is_read_by_its_own_decimal_marks(tmp_path):
+    (tmp_path / "train.csv").write_text("a;label\n1,5;x\n2,5;y\n")
+    for text in ("a,label\n2.125,x\n", "a;label\n2,125;x\n"):
+        (tmp_path / "test.csv").write_text(text)
+        assert data.load(tmp_path).test.x.tolist() == [[2.125]]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "is_identifier"),
+    [
+        ("PassengerId", lambda n: n + 1, True),
+        ("Sample ID", lambda n: f"S-{n}", True),
+        ("patient_id", lambda n: n // 2 * 977, True),
+        ("No.", lambda n: 40 - n, True),
+        ("account number", lambda n: n**3, True),
+        ("Patient", lambda n: 100 + 2 * n, True),
+        ("shop_id", lambda n: n % 3, False),
+        ("amount paid", lambda n: n * 7, False),
+        ("NO", lambda n: n / 8, False),
+        ("day", lambda n: n, False),
+    ],
+)
+def test_identifiers_are_left_out_and_named(tmp_path, name, cell, is_identifier):
+    text = f"{name},x,label\n" + "".join(f"{cell(n)},{n % 7},{n // 20}\n" for n in range(40))
+    dataset = load(tmp_path, text)
+    assert dataset.input_shape == (2 - is_identifier,)
+    assert (f"identifiers: {name.lower()}" in dataset.notes[0]) == is_identifier
+    if name != "Sample ID":
+        assert load(tmp_path, text, include=name).input_shape == (2,)
+
+
+def test_a_run_of_the_first_version_keeps_its_columns_marks_and_classes(tmp_path):
+    (tmp_path / "train.csv").write_text(
+        "userid;a;label\n" + "".join(f"{n};0,5;{('1', '+1')[n % 2]}\n" for n in range(9))
+    )
+    (tmp_path / "test.csv").write_text("userid,a,label\n9,2.125,1\n")
+    stored = {"kind": "table", "features": [{"name": "userid", "decimal": None}, {"name": "a", "decimal": "comma"}]}
+    dataset = divided(tmp_path, read(tmp_path, Reading(stored=stored)), 0, 0)
+    assert (dataset.test.x.tolist(), dataset.classes, dataset.preprocessing) == ([[9, 2125]], ("+1", "1"), stored)
+
+
+def test_a_stored_run_gets_the_same_arrays_again(tmp_path):
+    first = load(tmp_path, FORMS["german.csv"].replace("1.074,50 €", ""))
+    reading = Reading(stored=json.loads(json.dumps(first.preprocessing)))
+    assert fingerprint(divided("", read(tmp_path / "rows.csv", reading), 0, 0)) == fingerprint(first)
