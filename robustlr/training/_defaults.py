@@ -1,6 +1,7 @@
 """The defaults of a training run that follow from its data and its other options."""
 
 import dataclasses
+import math
 from typing import Any
 
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
@@ -12,6 +13,7 @@ from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
+_DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
 
@@ -40,8 +42,8 @@ def with_defaults(
         "learning_rate": 0.05 if sgd else rates[0] if fine_tuning and long else rates[1],
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
-        "augment": "shift-flip" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
-        "eps": default_radii(public_view(dataset) if config.epsilon else dataset, config.norm),
+        "augment": "shift" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
+        "eps": default_radii(_readable(config, dataset), config.norm),
         "rank": 32,
         "tolerance": 0.1,
         "beta": 0.075 if fine_tuning else 0.003,
@@ -81,11 +83,15 @@ def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, A
         options.pop("compression", None)
     if config.keep == "best":
         options.pop("monitor_examples", None)
+    readable = _readable(config, dataset)
     if config.preset == "compress":
-        options["eps"] = default_radii(dataset, config.norm)[1]
+        options["eps"] = default_radii(readable, config.norm)[1]
+        if config.eps and config.eps[0] > options["eps"]:  # Plain FGSM overfits at larger radii.
+            options["adversarial"] = _objective_for(config.eps[0], config.norm, readable)
     elif config.preset == "robust":
         colour = _is_colour(dataset)
-        options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(dataset, config.norm)[2]
+        options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(readable, config.norm)[2]
+        options["adversarial"] = _objective_for(config.eps[0] if config.eps else options["eps"], config.norm, readable)
         if colour and config.model in ("cnn", "smooth-cnn") and len(dataset.train) >= _LARGE_SET:  # As it was tuned.
             options |= TUNED | TUNED_RATES.get(config.optimizer, {})
             # The bounded loss would upset another term's weight, and is slow to start among many classes.
@@ -93,6 +99,17 @@ def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, A
             if not alone or config.teacher or config.penalty or len(dataset.classes) > 10:
                 del options["loss_exponent"]
     return options
+
+
+def _objective_for(eps: float, norm: str, dataset: Dataset) -> str:
+    """N-FGSM trains on points that are up to three radii away, which only a small radius can afford."""
+    per_entry = eps if norm == "linf" else eps / math.sqrt(math.prod(dataset.input_shape))
+    return "n-fgsm" if per_entry <= _DROWNING * channel_statistics(dataset.train)[1].min() else "pgd"
+
+
+def _readable(config: Config, dataset: Dataset) -> Dataset:
+    """Under a budget, no default may follow from a training row."""
+    return public_view(dataset) if config.epsilon else dataset
 
 
 def _side(dataset: Dataset) -> int:

@@ -36,5 +36,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # What `robust` adds for the zoo's two CNNs on large sets of colour images, as it was tuned on CIFAR-10.
-TUNED: dict[str, Any] = {"batch_size": 128, "augment": "flip", "loss_exponent": 0.6}
+# It was tuned with mirror images, which are the user's to ask for: they turn a left arrow into a right one.
+TUNED: dict[str, Any] = {"batch_size": 128, "augment": "none", "loss_exponent": 0.6}
 TUNED_RATES = {"adamw": {"learning_rate": 0.01}, "muon": {"learning_rate": 0.06, "weight_decay": 0.03}}

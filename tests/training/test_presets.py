@@ -42,6 +42,37 @@ def test_the_robust_preset_has_muon_from_scratch_unless_an_optimizer_is_given():
     assert chosen(pretrained=False, preset="robust", optimizer="adamw").optimizer == later.optimizer == "adamw"
 
 
+@pytest.mark.parametrize(
+    ("options", "objective"),
+    [
+        ({"preset": "robust"}, "n-fgsm"),
+        ({"preset": "robust", "eps": 0.3}, "pgd"),
+        ({"preset": "robust", "norm": "l2", "eps": 1}, "n-fgsm"),
+        ({"preset": "robust", "norm": "l2", "eps": 3}, "pgd"),
+        ({"preset": "compress"}, "fgsm"),
+        ({"preset": "compress", "eps": 0.1}, "n-fgsm"),
+        ({"preset": "compress", "eps": 0.3}, "pgd"),
+        ({"preset": "robust", "eps": 0.3, "adversarial": "n-fgsm"}, "n-fgsm"),
+    ],
+)
+def test_a_preset_s_objective_suits_the_radius(options, objective):
+    assert chosen(data.load("digits"), **options).adversarial == objective
+
+
+@pytest.mark.parametrize("preset", [None, "compress", "robust", "paper"])
+def test_no_default_mirrors_a_picture(preset):
+    small = blank_dataset(classes=2)
+    for dataset in (small, dataclasses.replace(small, train=small.train.take(np.zeros(10_000, int)))):
+        assert chosen(dataset, False, preset=preset, model=default_model(dataset, preset)).augment in ("none", "shift")
+
+
+def test_under_a_budget_no_default_follows_from_a_training_row():
+    x, y = np.random.default_rng(0).normal(size=(40, 1)).astype(np.float32), np.arange(40) % 2
+    public = data.Dataset(*[data.Split(x, y)] * 3, ("a", "b"), None)
+    other = dataclasses.replace(public, train=data.Split(np.vstack([x[1:], np.float32([[1e4]])]), y))
+    assert chosen(public, epsilon=1) == chosen(other, epsilon=1) and chosen(public).eps != chosen(other).eps
+
+
 def test_explicit_options_win():
     config = chosen(preset="robust", adversarial="pgd", adversarial_steps=3, compression=0.5, eps_warmup=0.0)
     assert (config.adversarial, config.compression, config.eps_warmup, config.eps) == ("pgd", 0.5, 0, (8 / 255,))
