@@ -75,7 +75,7 @@ class EnsembleResult:
     def accuracies(self) -> dict[str, float]:
         """The accuracy after each stage, from `"clean"` on."""
         if self.shares is not None:
-            return dict(zip(self.stages, np.mean(np.asarray(self.shares), 0, np.float64).tolist(), strict=True))
+            return {name: float(np.asarray(self.shares, float)[:, n].mean()) for n, name in enumerate(self.stages)}
         return {name: float(np.mean(np.asarray(self.survived) > n)) for n, name in enumerate(self.stages)}
 
     @property

@@ -199,7 +199,7 @@ class Problem:
 
         For a stochastic model, it replaces those that stand better than it does.
         """
-        if self.stochastic:
+        if result.share is not None:
             share = standing(logits, self.y)
             better = (result.robust & (share < result.share)) | (keep == "last")
             adversarial, share = choose(better, u, result.adversarial), choose(better, share, result.share)

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._tree import PyTree
-from robustlr.attacks import fgsm, pgd
+from robustlr.attacks import apgd, fgsm, pgd
 from robustlr.attacks._losses import LOSSES, is_correct
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, pose
 from robustlr.attacks._threat import Bounds
 from robustlr.regularizers import elle, gradalign
 
-_DROP = 0.2  # In PGD accuracy, from the best so far.
-_GAP, _BROKEN = 0.3, 0.1  # Between FGSM and PGD accuracy, when the second is below this.
+_DROP = 0.2  # In APGD accuracy, from the best so far.
+_GAP, _BROKEN = 0.3, 0.1  # Between FGSM and APGD accuracy, when the second is below this.
 _EVERYWHERE, _NO_BETTER = 0.98, 0.01
 
 
@@ -24,7 +24,9 @@ class Checkup:
     """Means over a batch, so the checkups of equal batches can be averaged with `jax.tree.map`.
 
     Attributes:
-        clean, fgsm, pgd: Accuracies. An example counts for PGD only if it withstands FGSM too.
+        clean: The accuracy.
+        fgsm: That after one step. It is a diagnostic, not robustness: catastrophic overfitting leaves it high.
+        pgd: The share that withstands that step, 20 of PGD and `steps` of Auto-PGD, all on the cross-entropy.
         linearity_error: ELLE's E. It jumps when training overfits, but a constant model has none either.
         alignment: The cosine between input gradients at each example and at a random point near it.
         answers, labels: Each class's share of the model's clean answers, and of the labels.
@@ -39,10 +41,10 @@ class Checkup:
     labels: jax.Array
 
     def verdict(self, best: float = 0.0) -> str:
-        """`"collapsed"`, `"overfitted"` or `"healthy"`, given the best PGD accuracy before. Not under `jit`.
+        """`"collapsed"`, `"overfitted"` or `"healthy"`, given the best APGD accuracy before. Not under `jit`.
 
         A model has collapsed if it gives one class almost everywhere, and is no better than that constant. It has
-        overfitted catastrophically if PGD accuracy is 0.2 below `best`, or is under 0.1 and 0.3 below FGSM's.
+        overfitted catastrophically if APGD accuracy is 0.2 below `best`, or is under 0.1 and 0.3 below FGSM's.
         """
         favourite = int(self.answers.argmax())
         constant = self.labels[favourite]
@@ -63,18 +65,20 @@ def checkup(
     *,
     norm: str,
     eps: float | jax.Array,
-    steps: int = 20,
+    steps: int = 100,
     bounds: Bounds = (0.0, 1.0),
 ) -> Checkup:
-    """Measures a model in inference mode on held-out examples. The arguments are those of `attacks.pgd`.
+    """Measures a model in inference mode on held-out examples. The arguments are those of `attacks.apgd`.
 
-    Its accuracies are for choosing a checkpoint. They are upper bounds: quote AutoAttack's.
+    Its `pgd` is for choosing a checkpoint. It is an upper bound: quote AutoAttack's.
     """
     keys = jax.random.split(key, 3)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic=False)
     x, y = problem.threat.x, problem.y
     one_step = fgsm(key, apply_fn, params, x, y, norm=norm, eps=eps, bounds=bounds).robust
-    many_steps = pgd(keys[0], apply_fn, params, x, y, norm=norm, eps=eps, steps=steps, bounds=bounds).robust
+    # Auto-PGD's long first steps can jump over the narrow ridges that an overfitted model has.
+    short_steps = pgd(keys[0], apply_fn, params, x, y, norm=norm, eps=eps, bounds=bounds).robust
+    many_steps = apgd(keys[0], apply_fn, params, x, y, norm=norm, eps=eps, steps=steps, bounds=bounds).robust
 
     def loss_fn(u: jax.Array, y: jax.Array) -> jax.Array:
         return LOSSES["cross-entropy"](problem.model(u, key), y)
@@ -82,7 +86,7 @@ def checkup(
     return Checkup(
         clean=jnp.mean(is_correct(problem.logits, y)),
         fgsm=jnp.mean(one_step),
-        pgd=jnp.mean(one_step & many_steps),
+        pgd=jnp.mean(one_step & short_steps & many_steps),
         linearity_error=elle(keys[1], loss_fn, x, y, eps=eps, norm=norm),
         alignment=1 - gradalign(keys[2], loss_fn, x, y, eps=eps, norm=norm),
         answers=jax.nn.one_hot(problem.logits.argmax(-1), problem.classes).mean(0),

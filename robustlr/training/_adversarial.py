@@ -40,7 +40,7 @@ def defaults(config: Any, dataset: Dataset) -> dict[str, Any]:
         raise ValueError(f"--eps {problem}")
     can_choose = len(dataset.validation) > 0 and config.monitor_examples != 0
     if config.keep == "best" and not can_choose:
-        raise ValueError("--keep best chooses by validation PGD, so --validation and --monitor-examples cannot be 0.")
+        raise ValueError("--keep best chooses by validation APGD, so --validation and --monitor-examples cannot be 0.")
     paper, half_batch = config.preset == ELLE_PAPER, config.adversarial == "half-batch"
     for_robustness = config.adversarial not in ("clean", "half-batch")
     chosen: dict[str, Any] = {

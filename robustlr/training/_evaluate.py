@@ -190,6 +190,10 @@ class _Driver:
         )
 
 
+def default_batch_size(x: np.ndarray) -> int:
+    return math.prod(_layout(None, x, Devices(local=True)))
+
+
 def _layout(batch_size: int | None, x: np.ndarray, devices: Devices) -> tuple[int, int]:
     """The size of a batch, and the lanes. A core is fastest when its batch stays in its cache; a GPU, when full."""
     on_cpu = devices.platform == "cpu"
@@ -229,7 +233,8 @@ def _saving(
         return
     setting, path = batches.setting, as_path(folder)
     identity = digest([setting, setting.others, setting.norm, setting.stochastic, batches.x, batches.y, *searches])
-    record = Record(path, identity, *batches.signature(), batches.devices.platform, points)
+    platform = f"{batches.devices.platform} {jax.default_matmul_precision.value}"
+    record = Record(path, identity, *batches.signature(), platform, points)
 
     def save() -> None:
         _hosts.on_first(functools.partial(record.save, board))

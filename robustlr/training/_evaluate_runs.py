@@ -130,11 +130,13 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
     name = f"{EVALUATIONS}/{row['attack']}-{row['norm']}-{eps:.9g}-{len(run.examples)}-seed{seed}"
     x, y, key = run.examples.inputs(), run.examples.y, jax.random.key(np.uint32(seed))
     options = options | {"eps": eps, "bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
-    attack = functools.partial(evaluate, key, model.apply_fn, model.params, x, y, **options)
+    # A private run's folder is made to be shared, so it gets no copy of an example, however public.
+    shows_inputs = run.config.get("epsilon") is None
+    attack = functools.partial(evaluate, key, model.apply_fn, model.params, x, y, save_points=shows_inputs, **options)
     if read_evaluation(folder, name) is None:
         say(f"{folder.path}: {ATTACK_NAMES[row['attack']]} at {threat(row)} on {len(run.examples):,} test examples.")
         result = attack()
-        if (shown := np.flatnonzero((result.survived > 0) & ~result.robust)[: _pictures.MOST]).size:
+        if shows_inputs and (shown := np.flatnonzero((result.survived > 0) & ~result.robust)[: _pictures.MOST]).size:
             points = result.adversarial[shown]
             truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], np.argmax(model(points), -1)))
             write_whole(folder.path / name / "pictures.png", _pictures.pictures(x[shown], points, truths, answers))

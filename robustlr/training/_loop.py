@@ -47,6 +47,8 @@ def fit(
         history += [] if first % per_epoch else [_summary(plan, meter, state, first, guarantee) | {"seconds": None}]
     if first:
         progress.say(f"Resuming at step {first} of {plan.steps}.")
+    if monitor and first < plan.steps:
+        monitor.recheck(folder.best, state, history)
     folder.write_metrics(history)
     began = saved = time.monotonic()
 

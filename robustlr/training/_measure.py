@@ -1,19 +1,20 @@
 """A model's accuracy on a split, clean and under attack."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robustlr import attacks
 from robustlr._tree import PyTree
+from robustlr.attacks._apgd import APGD
 from robustlr.attacks._losses import LOSSES, is_correct
+from robustlr.attacks._precision import full_precision
 from robustlr.data._dataset import Split, as_inputs
+from robustlr.training._evaluate import default_batch_size, evaluate
 from robustlr.training._plan import Plan
 from robustlr.weights._factored import factored
-
-PGD_STEPS = 20
 
 
 class Meter:
@@ -23,8 +24,8 @@ class Meter:
         self._plan = plan
         self._infer = factored(plan.network.infer)
         self._score = jax.jit(self._score_batch, out_shardings=plan.devices.replicated)
-        self._attack = jax.jit(self._attack_batch, static_argnames="one_step", out_shardings=plan.devices.replicated)
 
+    @full_precision
     def score(self, params: PyTree, state: PyTree, split: Split) -> tuple[np.ndarray, np.ndarray]:
         """Each example's loss, and whether it is classified correctly."""
         batches = self._plan.devices.batches(split, self._plan.config.batch_size)
@@ -33,56 +34,36 @@ class Meter:
         return losses, correct > 0
 
     def robustness(self, params: PyTree, state: PyTree, split: Split) -> list[dict[str, Any]]:
-        """The rows of the report's `robust_accuracy`, from radius 0 upwards.
+        """The rows of the report's `robust_accuracy`, from radius 0 upwards, under the APGD stages of `quick`.
 
-        An example counts for PGD if it withstands FGSM and PGD on both losses. One that is broken stays
-        broken at every larger radius, so it is not attacked again.
+        An example that is broken stays broken at every larger radius, so it is not attacked again. All radii have
+        one batch size, and so share their compiled programs.
         """
-        config, key = self._plan.config, self._plan.key("attacks")
-        troubled = np.zeros(len(split), bool)
-
-        def survivors(alive: np.ndarray, eps: float, *, one_step: bool, margin: bool) -> np.ndarray:
-            nonlocal key
-            indices, kept = np.flatnonzero(alive), alive.copy()
-            for x, y, real in self._plan.devices.batches(split.take(indices), config.batch_size):
-                key, batch_key = jax.random.split(key)
-                robust, nonfinite = jax.device_get(self._attack(batch_key, params, state, x, y, eps, margin, one_step))
-                here, indices = indices[:real], indices[real:]
-                kept[here] = robust[:real]
-                troubled[here] |= nonfinite[:real] > 0
-            return kept
-
-        weak = strong = self.score(params, state, split)[1]
-        rows = []
+        config, x, rows = self._plan.config, split.inputs(), []
+        model = jax.random.key(np.uint32(config.seed)), self._logits, jax.tree.map(_local, (params, state))
+        options = {"norm": config.norm, "bounds": self._plan.dataset.bounds, "ensemble": "quick", "progress": False}
+        options["batch_size"] = min(default_batch_size(x), config.batch_size)
+        alive, troubled = self.score(params, state, split)[1], np.zeros(len(split), bool)
         for eps in sorted({0.0, *config.eps}):
-            if eps:
-                weak = survivors(weak, eps, one_step=True, margin=False)
-                strong = survivors(strong & weak, eps, one_step=False, margin=True)
-                strong = survivors(strong, eps, one_step=False, margin=False)
-            for attack, steps, alive in (("fgsm", 1, weak), ("pgd", PGD_STEPS, strong)):
-                row = {"attack": attack, "norm": config.norm, "eps": eps, "accuracy": float(alive.mean())}
-                rows.append(row | {"examples": len(split), "steps": steps, "nonfinite_examples": int(troubled.sum())})
+            warnings = []
+            if eps and (index := np.flatnonzero(alive)).size:
+                result = evaluate(*model, x[index], split.y[index], eps=eps, **options)
+                alive[index] = result.robust
+                troubled[index] |= result.nonfinite_gradients > 0
+                warnings = [dataclasses.asdict(found) for found in result.warnings if found not in result.notes]
+            row = {"attack": "apgd", "norm": config.norm, "eps": eps, "accuracy": float(alive.mean())}
+            row |= {"examples": len(split), "steps": APGD.steps, "nonfinite_examples": int(troubled.sum())}
+            rows.append(row | {"warnings": warnings})
         return rows
+
+    def _logits(self, model: tuple[PyTree, PyTree], x: jax.Array) -> jax.Array:
+        return self._infer(*model, x)
 
     def _score_batch(self, params: PyTree, state: PyTree, x: jax.Array, y: jax.Array) -> jax.Array:
         logits = self._infer(params, state, as_inputs(x)).astype(jnp.float32)
         return jnp.stack([LOSSES["cross-entropy"](logits, y), is_correct(logits, y)])
 
-    def _attack_batch(
-        self,
-        key: jax.Array,
-        params: PyTree,
-        state: PyTree,
-        x: jax.Array,
-        y: jax.Array,
-        eps: float,
-        margin: bool,
-        one_step: bool,
-    ) -> tuple[jax.Array, jax.Array]:
-        def loss(logits: jax.Array, y: jax.Array) -> jax.Array:  # Chosen at run time, to compile once.
-            return jnp.where(margin, LOSSES["margin"](logits, y), LOSSES["cross-entropy"](logits, y))
 
-        problem = key, lambda params, x: self._infer(params, state, x), params, as_inputs(x), y
-        options = {"norm": self._plan.config.norm, "eps": eps, "loss": loss, "bounds": self._plan.dataset.bounds}
-        result = attacks.fgsm(*problem, **options) if one_step else attacks.pgd(*problem, steps=PGD_STEPS, **options)
-        return result.robust, result.nonfinite_gradients
+def _local(replicated: jax.Array) -> jax.Array:
+    """This host's copy."""
+    return replicated if replicated.is_fully_addressable else replicated.addressable_data(0)

@@ -1,6 +1,7 @@
 """Watches adversarial training: a checkup after each epoch, and the choice of the epoch to keep."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ from robustlr import objectives
 from robustlr._tree import PyTree
 from robustlr.data._dataset import as_inputs
 from robustlr.training._plan import Plan
+from robustlr.training._step import TrainState
+from robustlr.training._trained import restore_model
+from robustlr.training._wording import monitor_attack
 from robustlr.weights._factored import factored
 
 History = list[dict[str, Any]]
@@ -36,13 +40,25 @@ class Monitor:
         batches = enumerate(plan.devices.batches(self._examples, self._size))
         parts = [self._check(plan.key("monitor"), number, params, model_state, x, y) for number, (x, y, _) in batches]
         checkup = jax.tree.map(lambda *means: np.mean(means, 0, np.float64), *jax.device_get(parts))
-        verdict = checkup.verdict(max((row["checkup"]["pgd"] for row in history if not _collapsed(row)), default=0))
+        earlier = [robust_figure(row) for row in history if _has_apgd(row) and not _collapsed(row)]
+        verdict = checkup.verdict(max(earlier, default=0))
         if verdict == "overfitted" and done < plan.config.eps_warmup * plan.steps:
             verdict = "warming-up"  # It has not been trained for the radius that it is measured at.
         figures = {name: float(getattr(checkup, name)) for name in _FIGURES}
         figures |= {"commonest_answer": float(checkup.answers.max())}
         finite = {name: float(f"{value:.6g}") if math.isfinite(value) else None for name, value in figures.items()}
-        return finite | {"examples": len(self._examples), "verdict": verdict}
+        return finite | {"attack": "apgd", "examples": len(self._examples), "verdict": verdict}
+
+    def recheck(self, best: Path, state: TrainState, history: History) -> None:
+        """Gives a `recheck` to each epoch whose model is stored in `best` but has met only PGD-20.
+
+        That attack flatters a model, so its figure would beat the APGD figures of better epochs.
+        """
+        for row in history:
+            if not _has_apgd(row) and (path := best / str(row["epoch"])).exists():
+                stored = restore_model(path, self._plan.compacted(state), state.model_state)
+                params, model_state = self._plan.devices.replicate(stored)
+                row["recheck"] = self.examine(params, model_state, [], row["step"])
 
     def _check_batch(
         self, key: jax.Array, number: int, params: PyTree, state: PyTree, x: jax.Array, y: jax.Array
@@ -53,13 +69,13 @@ class Monitor:
 
 
 def best_epoch(plan: Plan, history: History) -> dict[str, Any] | None:
-    """The line with the highest PGD accuracy, the later of equals, among models as small as `--compression` asks.
+    """The line with the highest APGD accuracy, the later of equals, among models as small as `--compression` asks.
 
     A constant model withstands every attack on one class, so it wins only if there is no other.
     """
     most = (1 - (plan.config.compression or 0)) * plan.dense_parameters if plan.config.compression else math.inf
     rows = [row for row in history if "checkup" in row and row["parameters"] <= most]
-    return max(rows, key=lambda row: (not _collapsed(row), row["checkup"]["pgd"], row["epoch"]), default=None)
+    return max(rows, key=lambda r: (_has_apgd(r), not _collapsed(r), robust_figure(r), r["epoch"]), default=None)
 
 
 def kept_epoch(plan: Plan, history: History) -> dict[str, Any]:
@@ -76,12 +92,21 @@ def summarize(plan: Plan, history: History) -> dict[str, Any] | None:
         "overfitted_epochs": [row["epoch"] for row in history if row["checkup"]["verdict"] == "overfitted"],
         "collapsed_epochs": [row["epoch"] for row in history if _collapsed(row)],
         "best_epoch": best["epoch"],
-        "best_pgd": best["checkup"]["pgd"],
+        "attack": monitor_attack(history[-1]["checkup"]),
+        "best_pgd": robust_figure(best),
         "last_pgd": history[-1]["checkup"]["pgd"],
         "kept_epoch": kept_epoch(plan, history)["epoch"],
         "examples": best["checkup"]["examples"],
         "split": "validation" if len(plan.dataset.validation) else "training",
     }
+
+
+def robust_figure(row: dict[str, Any]) -> float:
+    return row.get("recheck", row["checkup"])["pgd"]
+
+
+def _has_apgd(row: dict[str, Any]) -> bool:
+    return monitor_attack(row.get("recheck", row["checkup"])) == "apgd"
 
 
 def _collapsed(row: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The part of report.html about the course of adversarial training."""
 
+import itertools
 from html import escape
 from typing import Any
 
@@ -7,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from robustlr.training import _html
+from robustlr.training._monitor import robust_figure
 from robustlr.training._plots import Rows, by_epoch
-from robustlr.training._wording import monitor_advice, monitor_summary
+from robustlr.training._wording import attack_label, monitor_advice, monitor_attack, monitor_summary
 
 _SHADES = {"overfitted": ("catastrophic overfitting", "#d62728"), "collapsed": ("collapse to one class", "#555555")}
 
@@ -26,16 +28,18 @@ def monitor(report: dict[str, Any], history: Rows) -> str:
     return (
         f"<h2>Adversarial training</h2>{_html.warning(advice) if advice else ''}"
         f"<p>{escape(monitor_summary(summary))} These figures are on {summary['examples']:,} {summary['split']} "
-        "examples. In catastrophic overfitting PGD accuracy falls while FGSM's stays, and the linearity error often "
+        "examples. In catastrophic overfitting that accuracy falls while FGSM's stays, and the linearity error often "
         f"jumps. In a collapse that error vanishes, as the model gives one answer everywhere.</p>{_html.row(plots)}"
     )
 
 
 def _accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
-    for name, label in (("clean", "clean"), ("fgsm", "FGSM"), ("pgd", "PGD-20")):
-        _line(axes, history, name, label)
+    _line(axes, history, "clean", "clean")
+    _line(axes, history, "fgsm", attack_label("fgsm"))
+    for attack, rows in itertools.groupby(history, lambda row: monitor_attack(row["checkup"])):
+        _line(axes, list(rows), "pgd", attack_label(attack))
     kept = next(row for row in history if row["epoch"] == summary["kept_epoch"])
-    axes.plot(kept["epoch"], kept["checkup"]["pgd"], "k*", markersize=11, label="kept")
+    axes.plot(kept["epoch"], robust_figure(kept), "k*", markersize=11, label="kept")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, 1.02)
     _finish(axes, history, f"{summary['split']} accuracy")

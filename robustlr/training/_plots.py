@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from robustlr.training._wording import ATTACK_NAMES, NORM_NAMES, interval, radius, threat
+from robustlr.training._wording import NORM_NAMES, attack_label, interval, radius, threat
 
 Rows = list[dict[str, Any]]
 
@@ -74,7 +74,7 @@ def robustness(axes: Axes, rows: Rows) -> None:
     for attack in dict.fromkeys(row["attack"] for row in rows):
         own = [row for row in rows if row["attack"] == attack]
         counts = " or ".join(f"{count:,}" for count in sorted({row["examples"] for row in own}))
-        _curve(axes, own, f"{ATTACK_NAMES[attack]}, {counts} examples")
+        _curve(axes, own, f"{attack_label(attack)}, {counts} examples")
     _by_radius(axes, rows)
     axes.legend()
 

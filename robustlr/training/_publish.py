@@ -17,7 +17,7 @@ def publish(folder: RunFolder, report: dict[str, Any]) -> None:
         if (path / "result.json").is_file():
             name = f"{EVALUATIONS}/{path.name}"
             evaluations.append(read_evaluation(folder, name))
-            if (picture := path / "pictures.png").is_file():
+            if not report["privacy"] and (picture := path / "pictures.png").is_file():
                 pictures[name] = picture.read_bytes()
     evaluations.sort(key=lambda row: [row[key] for key in ("attack", "norm", "eps", "examples", "seed")])
     rows = [row for row in report["robust_accuracy"] if "folder" not in row] + evaluations

@@ -5,41 +5,54 @@ from html import escape
 from typing import Any
 
 from robustlr.training import _html, _plots
-from robustlr.training._wording import ATTACK_NAMES, NORM_NAMES, figure, radius, stage_name, threat
+from robustlr.training._wording import (
+    ATTACK_NAMES,
+    DIAGNOSTIC,
+    NORM_NAMES,
+    WEAK_ATTACKS,
+    attack_label,
+    attack_warnings,
+    figure,
+    radius,
+    stage_name,
+    threat,
+)
 
 Rows = list[dict[str, Any]]
-
-_WEAK = ("fgsm", "pgd")
 
 
 def robustness(rows: Rows, pictures: Mapping[str, bytes]) -> str:
     """`pictures` holds a PNG for each evaluation's `folder` that has one."""
-    weak, strong = [row for row in rows if row["attack"] in _WEAK], [row for row in rows if row["attack"] not in _WEAK]
+    own, evaluations = [row for row in rows if "folder" not in row], [row for row in rows if "folder" in row]
     parts = ["<h2>Robustness</h2>"]
     if rows:
         parts.append(
             "<p><b>Every figure is an upper bound:</b> a stronger attack may find more. Ranges are 95% intervals.</p>"
         )
-    if not strong:
+    if not evaluations:
         parts.append("<p>For figures to quote, run <code>robustlr evaluate</code> on this folder.</p>")
     curves = [[row for row in rows if row["norm"] == norm] for norm in NORM_NAMES]
     figures = [_html.plot("Accuracy against radius", _plots.robustness, curve) for curve in curves if curve]
-    parts.append(_html.row(figures + ([_weak(weak)] if weak else [])))
-    parts += (_evaluation(row, pictures.get(row["folder"])) for row in strong)
+    parts += map(_html.warning, attack_warnings(own))
+    parts.append(_html.row(figures + ([_by_radius(own)] if own else [])))
+    parts += (_evaluation(row, pictures.get(row["folder"])) for row in evaluations)
     return "\n".join(parts)
 
 
-def _weak(rows: Rows) -> str:
-    accuracy = {(row["attack"], row["eps"]): f"{row['accuracy']:.1%}" for row in rows}
+def _by_radius(rows: Rows) -> str:
+    accuracy = {(row["attack"], row["eps"]): figure(row["accuracy"], row["examples"]) for row in rows}
+    attacks, last = list(dict.fromkeys(row["attack"] for row in rows)), rows[-1]
     table = _html.table(
-        [f"{NORM_NAMES[rows[0]['norm']]} radius", *(ATTACK_NAMES[attack] for attack in _WEAK)],
-        ([radius(eps), *(accuracy[attack, eps] for attack in _WEAK)] for eps in sorted({row["eps"] for row in rows})),
+        [f"{NORM_NAMES[last['norm']]} radius", *map(attack_label, attacks)],
+        ([radius(eps), *(accuracy[attack, eps] for attack in attacks)] for eps in sorted({row["eps"] for row in rows})),
     )
-    text = (
-        f"On {rows[0]['examples']:,} random test examples. One counts under PGD if it withstands FGSM, and "
-        f"{rows[-1]['steps']} steps on each of the margin and the cross-entropy. FGSM alone is weak."
-    )
-    if troubled := rows[-1]["nonfinite_examples"]:
+    name = ATTACK_NAMES[last["attack"]]
+    text = f"On {last['examples']:,} random test examples. One counts under {name} if it withstands "
+    if last["attack"] in WEAK_ATTACKS:
+        text += f"FGSM, and {last['steps']} steps on each of two losses. <b>Each figure is {DIAGNOSTIC}.</b>"
+    else:
+        text += f"{last['steps']} steps on the cross-entropy, and as many towards each of up to three wrong classes."
+    if troubled := last["nonfinite_examples"]:
         text += f" <b>{troubled} examples had non-finite gradients, which weakens these attacks.</b>"
     return f'<div style="flex: 1 1 300px">{table}<p>{text}</p></div>'
 

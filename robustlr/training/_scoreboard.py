@@ -108,7 +108,7 @@ class Record:
     Attributes:
         digest: Of everything that decides the result, but for the model's code.
         logits, gradients: Those of a few inputs, which stand in for that code.
-        platform: Where they were computed.
+        platform: Where they were computed, and at which precision.
         keeps_points: Without it nothing like an input is written, and a chained attack that was under way for an
             example starts again.
     """

@@ -3,22 +3,37 @@
 import decimal
 import math
 import re
+import unicodedata
 from typing import Any
 
 NORM_NAMES = {"linf": "Linf", "l2": "L2"}
 ATTACK_NAMES = {
     "fgsm": "FGSM",
     "pgd": "PGD",
+    "apgd": "APGD",
     "autoattack": "AutoAttack",
     "autoattack-plus": "AutoAttack (plus)",
     "quick": "Quick APGD",
 }
+WEAK_ATTACKS = "fgsm", "pgd"
+DIAGNOSTIC = "a diagnostic, not robustness"
+
+_NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 
 
 def radius(eps: float) -> str:
     """In grey levels where that is the rounder number."""
     levels, plain = f"{eps * 255:.6g}", f"{eps:.6g}"
     return f"{levels}/255" if len(levels) < len(plain) - 3 else f"{eps:.4g}"
+
+
+def attack_label(attack: str) -> str:
+    return f"{ATTACK_NAMES[attack]} (diagnostic)" if attack in WEAK_ATTACKS else ATTACK_NAMES[attack]
+
+
+def monitor_attack(figures: dict[str, Any]) -> str:
+    """The attack behind the `pgd` figures of a checkup or a report's `monitor`. Those that name none had PGD-20."""
+    return figures.get("attack", "pgd")
 
 
 def threat(row: dict[str, Any]) -> str:
@@ -57,16 +72,28 @@ def summary(report: dict[str, Any]) -> str:
     if classes := weakest_first(report):
         figures = ", ".join(f"{row['class']} {row['accuracy']:.0%}" for row in classes[:5] if row["examples"])
         lines.insert(1, f"{'Worst classes' if len(classes) > 5 else 'By class':15}{figures}")
-    if rows := [row for row in report["robust_accuracy"] if row["attack"] == "pgd" and row["eps"]]:
-        figures = ", ".join(f"{row['accuracy']:.1%} at {radius(row['eps'])}" for row in rows)
-        lines.append(
-            f"Under PGD      {figures} ({NORM_NAMES[rows[0]['norm']]}, {rows[0]['examples']} examples; upper bounds)"
-        )
+    lines += _robustness_summary(report["robust_accuracy"])
     if report["privacy"]:
         lines.append(privacy_summary(report["privacy"]))
     if report.get("monitor"):
         lines.append(f"Monitor        {monitor_summary(report['monitor'])} {monitor_advice(report)}".rstrip())
     return "\n".join(lines)
+
+
+def _robustness_summary(rows: list[dict[str, Any]]) -> list[str]:
+    """The figures of `train`'s own attack, and any reasons to doubt them."""
+    if not (rows := [row for row in rows if row["attack"] in ("apgd", "pgd") and row["eps"]]):
+        return []
+    figures, first = ", ".join(f"{row['accuracy']:.1%} at {radius(row['eps'])}" for row in rows), rows[0]
+    meaning = DIAGNOSTIC if first["attack"] in WEAK_ATTACKS else "upper bounds"
+    facts = f"{NORM_NAMES[first['norm']]}, {first['examples']} examples; {meaning}"
+    warnings = (f"Warning        {message}" for message in attack_warnings(rows))
+    return [f"Under {ATTACK_NAMES[first['attack']]:9}{figures} ({facts})", *warnings]
+
+
+def attack_warnings(rows: list[dict[str, Any]]) -> list[str]:
+    """Each kind once, as it was at the smallest radius."""
+    return list({found["name"]: found["message"] for row in rows[::-1] for found in row.get("warnings", ())}.values())
 
 
 def truncation_cost(before: float, after: float) -> str:
@@ -81,8 +108,9 @@ def weakest_first(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def csv_cell(text: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return re.sub(r"^(?=[=+@]|-\D)", "'", text)
+    """A spreadsheet would run a cell that begins like a formula, even after blanks. A plain number is none."""
+    is_formula = re.match(r"[\t\r\n]|\s*[=+\-@]", unicodedata.normalize("NFKC", text))
+    return f"'{text}" if is_formula and not re.fullmatch(_NUMBER, text) else text
 
 
 def budget(epsilon: float) -> str:
@@ -110,9 +138,9 @@ def privacy_warnings(terms: dict[str, Any]) -> list[str]:
 
 def monitor_summary(monitor: dict[str, Any]) -> str:
     return (
-        f"{monitor['split'].capitalize()} PGD accuracy was {monitor['best_pgd']:.1%} at its best, after epoch "
-        f"{monitor['best_epoch']}, and {monitor['last_pgd']:.1%} at the end. The model is that of epoch "
-        f"{monitor['kept_epoch']}."
+        f"{monitor['split'].capitalize()} accuracy under {attack_label(monitor_attack(monitor))} was "
+        f"{monitor['best_pgd']:.1%} at its best, after epoch {monitor['best_epoch']}, and {monitor['last_pgd']:.1%} at "
+        f"the end. The model is that of epoch {monitor['kept_epoch']}."
     )
 
 

@@ -1,5 +1,6 @@
 """`robustlr evaluate`, on a run folder that was stored in format 1 before the command existed."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -90,6 +91,16 @@ def test_a_figure_is_not_reused_for_a_model_whose_code_has_changed(monkeypatch):
     monkeypatch.setattr(user_models.nn, "relu", user_models.nn.gelu)
     with pytest.raises(ValueError, match="another model"):
         training.evaluate_runs("runs/a", **options)
+
+
+@pytest.mark.slow
+def test_a_private_run_s_folder_gets_no_picture_and_no_point():
+    config = training.Config(model="convnet", width=0.25, method="dense", epsilon=8, accountant="rdp", epochs=2)
+    training.train(dataclasses.replace(config, attack_examples=0), "private", progress=False)
+    ((row,),) = training.evaluate_runs("private", eps=0.5, ensemble="quick", limit=40, progress=False)
+    assert row["accuracy"] < row["stages"][0]["accuracy"]
+    assert {path.name for path in Path("private", row["folder"]).glob("[!.]*")} == {"progress.npz", "result.json"}
+    assert "image/png" not in Path("private/report.html").read_text()
 
 
 def test_intervals_are_wilson_s():

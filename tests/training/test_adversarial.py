@@ -102,6 +102,27 @@ def test_an_adversarial_run_stored_in_format_1_opens_with_its_controller_and_its
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == kept["parameters"]
 
 
+@pytest.mark.slow
+def test_a_stored_run_s_best_model_meets_apgd_before_it_competes_with_later_epochs(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/adversarial-run-1", tmp_path / "run")
+    before = metrics(folder)
+    report = train(FREE, folder, penalty_warmup=0)
+    rows = metrics(folder)
+    assert rows[0]["checkup"] == before[0]["checkup"]
+    strong = {row["epoch"]: row.get("recheck", row["checkup"]) for row in rows if "recheck" in row or row["epoch"] > 2}
+    assert 2 in strong and {checkup["attack"] for checkup in strong.values()} == {"apgd"}
+    assert report["monitor"]["best_pgd"] == max(checkup["pgd"] for checkup in strong.values())
+    assert "accuracy under APGD" in summary(report)
+
+
+def test_a_figure_from_pgd_never_beats_one_from_apgd():
+    history = [line(1, 0.9), line(2, 0.8) | {"recheck": {"attack": "apgd", "pgd": 0.6}}, line(3, 0.5)]
+    history[2]["checkup"]["attack"] = "apgd"
+    run = plan(rank=8)
+    assert [_monitor.best_epoch(run, history[:count])["epoch"] for count in (1, 3)] == [1, 2]
+    assert _monitor.best_epoch(run, history[::2])["epoch"] == 3
+
+
 def test_too_heavy_a_penalty_is_reported_as_a_collapse(tmp_path):
     options = {"model": "convnet", "width": 0.25, "method": "dense", "learning_rate": 0.1, "eps": 0.5}
     report = train(BASE, tmp_path, penalty="elle", penalty_weight=1e6, **options)

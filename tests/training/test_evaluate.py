@@ -92,6 +92,22 @@ def test_an_interrupted_evaluation_resumes_to_the_same_result(whole, attempts, b
         assert len(attempts) == unbroken
 
 
+def test_without_its_points_an_evaluation_stores_no_input_and_resumes_to_the_same_figures(whole, tmp_path, monkeypatch):
+    def stop(self, search, index, run, carried, attempt=Batches.attempt):
+        if run.max() == 5:
+            assert carried
+            raise KeyboardInterrupt
+        return attempt(self, search, index, run, carried)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_evaluate, "SAVE_SECONDS", 0)
+        patch.setattr(Batches, "attempt", stop)
+        evaluate(folder=tmp_path, save_points=False)
+    assert not np.load(tmp_path / "progress.npz")["carried"].size
+    np.testing.assert_array_equal(evaluate(folder=tmp_path, save_points=False).survived, whole.survived)
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["progress.npz"]
+
+
 def nearest_mean():
     """Weights that are the same on every machine, to the bit."""
     w = np.float32([np.round(8 * X[label == Y].mean(0).ravel()) / 8 for label in range(10)])

@@ -12,7 +12,9 @@ import robustlr
 from robustlr import data, training
 from robustlr.training import Config, _loop
 from robustlr.training._folder import RunFolder
-from tests.helpers import KEY, assert_close
+from robustlr.training._page import render
+from robustlr.training._wording import summary
+from tests.helpers import KEY, ROOT, assert_close
 
 DEVICES = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 MODELS = "tests.training.user_models"
@@ -71,14 +73,28 @@ def test_the_size_that_was_asked_for_is_reached(stack):
     assert 0.25 <= stack[1]["compression"]["rate"] < 0.27
 
 
-def test_robust_accuracy_falls_with_the_radius_and_is_no_higher_than_a_direct_attack_finds(stack):
+def test_robust_accuracy_falls_with_the_radius_and_is_what_the_quick_ensemble_finds(stack):
     folder, report = stack
-    fgsm, pgd = ([r["accuracy"] for r in report["robust_accuracy"] if r["attack"] == a] for a in ("fgsm", "pgd"))
-    assert pgd == sorted(pgd, reverse=True) and pgd[0] == fgsm[0] > pgd[-1] and np.less_equal(pgd, fgsm).all()
+    accuracies = [row["accuracy"] for row in report["robust_accuracy"]]
+    assert {row["attack"] for row in report["robust_accuracy"]} == {"apgd"} and "Under APGD" in summary(report)
+    assert accuracies == sorted(accuracies, reverse=True) and accuracies[0] > accuracies[-1]
     model, test = training.load(folder), data.load("digits").test
     chosen = test.take(np.random.default_rng(0).permutation(len(test))[:64])
-    direct = robustlr.attacks.pgd(KEY, model.apply_fn, model.params, chosen.x, chosen.y, norm="linf", eps=0.05)
-    assert direct.robust.mean() - 0.1 < pgd[2] <= direct.robust.mean()
+    problem = KEY, model.apply_fn, model.params, chosen.x, chosen.y
+    direct = training.evaluate(*problem, norm="linf", eps=0.05, ensemble="quick", progress=False)
+    assert accuracies[2] == pytest.approx(direct.accuracy, abs=0.02)
+
+
+def test_a_reason_to_doubt_the_figure_stands_beside_it_once(stack):
+    found = {"warnings": [{"name": "zero_gradient", "message": "The gradient is masked."}]}
+    report = stack[1] | {"robust_accuracy": [row | found for row in stack[1]["robust_accuracy"]]}
+    assert [text.count("gradient is masked") for text in (summary(report), render(report, [], {}))] == [1, 1]
+
+
+def test_the_pgd_figures_of_a_stored_run_are_shown_as_diagnostics():
+    report = json.loads((ROOT / "tests/stored/run-1/report.json").read_text())
+    for text in (summary(report), render(report, [], {})):
+        assert "PGD" in text and "APGD" not in text and "a diagnostic, not robustness" in text
 
 
 def test_the_page_is_self_contained_and_keeps_the_user_s_text_as_text(stack):
