@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.tables import percentages, write_table
-from robustlr.training._wording import NORM_NAMES, radius
+from robustlr.training._wording import attack_label, threat
 
 HEADER = [
     "Data",
@@ -22,7 +22,7 @@ HEADER = [
     "Test accuracy %",
     "Parameters",
     "Removed %",
-    "PGD accuracy %",
+    "Accuracy under attack %",
     "Minutes",
 ]
 
@@ -37,19 +37,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not (run / "report.json").is_file():
             parser.error(f"{run} is not a finished run: it has no report.json")
         report = json.loads((run / "report.json").read_text(encoding="utf-8"))
-        groups.setdefault(json.dumps(report["config"] | {"seed": None}), []).append(report)
+        attacks = [row["attack"] for row in _attacked(report)]
+        groups.setdefault(json.dumps([report["config"] | {"seed": None}, attacks]), []).append(report)
     print(write_table(arguments.out, HEADER, [_row(reports) for reports in groups.values()]))
+
+
+def _attacked(report: dict[str, Any]) -> list[dict[str, Any]]:
+    return [row for row in report["robust_accuracy"] if row["attack"] in ("apgd", "pgd") and row["eps"]]
 
 
 def _row(reports: list[dict[str, Any]]) -> list[str]:
     config, seconds = reports[0]["config"], [report["training_seconds"] for report in reports]
-    attacked = zip(
-        *([r for r in report["robust_accuracy"] if r["attack"] == "pgd" and r["eps"]] for report in reports),
-        strict=True,
-    )
     robust = [
-        f"{percentages([row['accuracy'] for row in rows])} at {NORM_NAMES[config['norm']]} {radius(rows[0]['eps'])}"
-        for rows in attacked
+        f"{percentages([row['accuracy'] for row in rows])} at {threat(rows[0])} by {attack_label(rows[0]['attack'])}"
+        for rows in zip(*map(_attacked, reports), strict=True)
     ]
     return [
         Path(config["data"]).stem,

@@ -42,6 +42,17 @@ def test_text_stays_text_in_every_format(tmp_path):
     assert r"50\% a\_b\textbackslash{}" in (tmp_path / "t.tex").read_text()
 
 
+def test_no_cell_ends_a_row_or_starts_a_formula(tmp_path):
+    cells = ["[x]", "*y", "--z", "a\n\nb", "-2+3", "\t=1", " @A1", "\uff1d1", "_a_b_", "-1e-3"]
+    markdown = write_table(tmp_path / "t", ["name"], [[cell] for cell in cells])
+    latex = (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
+    assert latex[2:6] == [r"{[}x] \\", r"{*}y \\", r"-{}-z \\", r"a  b \\"]
+    assert len(markdown.splitlines()) == 2 + len(cells) and r"| \_a_b\_ |" in markdown
+    with open(tmp_path / "t.csv", newline="", encoding="utf-8") as file:
+        quoted = [cell[1:] for (cell,) in csv.reader(file) if cell.startswith("'")]
+    assert quoted == ["--z", "-2+3", "\t=1", " @A1", "\uff1d1"]
+
+
 def test_runs_that_differ_only_in_seed_share_a_row(tmp_path, capsys):
     for seed, (method, accuracy) in enumerate([("dlrt", 0.8), ("dlrt", 0.9), ("dense", 0.7)]):
         report = {
@@ -54,7 +65,9 @@ def test_runs_that_differ_only_in_seed_share_a_row(tmp_path, capsys):
                 "norm": "linf",
             },
             "clean_accuracy": accuracy,
-            "robust_accuracy": [{"attack": "pgd", "eps": 1 / 255, "accuracy": 0.5}],
+            "robust_accuracy": [
+                {"attack": "pgd" if method == "dense" else "apgd", "norm": "linf", "eps": 1 / 255, "accuracy": 0.5}
+            ],
             "compression": {"parameters": 1000, "rate": 0.5},
             "training_seconds": 60,
         }
@@ -63,6 +76,7 @@ def test_runs_that_differ_only_in_seed_share_a_row(tmp_path, capsys):
     summarize.main([*(str(tmp_path / str(seed)) for seed in range(3)), "--out", str(tmp_path / "table")])
     first, second = capsys.readouterr().out.splitlines()[2:4]
     assert "| 0, 1 | 85.0 ± 7.1 |" in first and "50.0 ± 0.0 at Linf 1/255" in first and "| 2 | 70.0 |" in second
+    assert "by APGD |" in first and "by PGD (diagnostic) |" in second
 
 
 def test_the_wide_layer_learns(capsys):
@@ -251,12 +265,17 @@ def test_the_benchmarks_of_reading_and_of_onnx_write_their_tables(tmp_path):
     assert all(float(row[-1]) < 1e-4 for row in tables["onnx"]) and float(tables["onnx"][1][3]) > 1
 
 
-@pytest.mark.parametrize("scale", ["cpu", "paper"])
+@pytest.mark.parametrize("scale", ["smoke", "cpu", "paper"])
 def test_every_run_of_the_robustdlrt_studies_has_valid_options_and_each_published_row_fits_its_table(scale):
     for study in robustdlrt.SCALES[scale]().values():
         for row in study.rows:
             assert len({training.Config(**options) for options in row.candidates}) == len(row.candidates)
             assert len(row.published.split()) in (0, 2 + len(study.attacks))
+
+
+def test_a_published_figure_stands_under_its_own_attack_in_a_table_with_other_columns():
+    study = robustdlrt.SCALES["smoke"]()["main"]
+    assert study.attacks == [("black-box", 0.1), ("mixup", 0.1)] and study.rows[1].published == "95.84 94.61 - 70.12"
 
 
 @pytest.mark.parametrize("scale", ["cpu", "paper"])

@@ -66,6 +66,7 @@ def recipe(source: str, dataset: data.Dataset, steps: int) -> training.Config:
         learning_rate=2e-3,
         warmup=0.3,
         weight_decay=0.05,
+        augment="shift-flip" if dataset.input_shape[-1] == 3 else "none",
         validation=0,
         monitor_examples=0,
         attack_examples=0,

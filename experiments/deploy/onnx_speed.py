@@ -23,8 +23,8 @@ from robustlr.cli._allocator import retain_freed_memory
 
 SCALES: dict[str, dict[str, Any]] = {
     "smoke": {"model": "convnet", "image_size": 16, "batch_size": 8, "epochs": 1},
-    "cpu": {"image_size": 64, "epochs": 10},
-    "paper": {"image_size": 224, "epochs": 10},
+    "cpu": {"image_size": 64, "epochs": 10, "augment": "shift-flip"},
+    "paper": {"image_size": 224, "epochs": 10, "augment": "shift-flip"},
 }
 HEADER = ["Model", "Test %", "MB", "Times smaller", "ms at batch 1", "Times faster", "Largest difference from predict"]
 _ROUNDS, _CALLS = 7, 50

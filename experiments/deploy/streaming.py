@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/streaming"))
     arguments = parser.parse_args(argv)
     scale, rows = SCALES[arguments.scale], []
-    config = training.Config(stream=True, image_size=scale.side, attack_examples=0)
+    config = training.Config(stream=True, image_size=scale.side, augment="shift-flip", attack_examples=0)
     for copies in scale.copies:
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # So that the peak is its own.
             rows.append(pool.apply(_epoch, (config, arguments.data, copies)))

@@ -15,12 +15,13 @@ from experiments.elle import plots
 from experiments.elle.studies import SCALES, Study
 from experiments.elle.trials import Trial, Trials, attack_name
 from experiments.records import Record
-from experiments.tables import percentages, write_table
+from experiments.tables import diagnostic, monitor_label, percentages, write_table
 from robustlr.attacks._ensemble import LABELS
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import ATTACK_NAMES, radius
 
-HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Best PGD-20 %", "Last PGD-20 %", "Last FGSM %", "Ends"]
+HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Monitor's attack", "Best %", "Last %"]
+HEADER += [diagnostic("Last FGSM %"), "Ends"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,7 +48,7 @@ def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:
     if attack:
         header += ["Test %", f"{ATTACK_NAMES[LABELS[attack[0]]]} on {attack[1]:,} %"]
     if study.trials[0].whole_test:
-        header.insert(-1, "Test PGD-20 %")
+        header.insert(-1, diagnostic("Test PGD-20 %"))
     table = write_table(stem, header, [_row(key, group, study.trials[0]) for key, group in groups.items()])
     stem.with_suffix(".md").write_text(f"{study.description} {finished}\n\n{table}", encoding="utf-8")
     print(f"{stem.name}: {finished}\n{table}")
@@ -59,7 +60,14 @@ def _publish(stem: Path, study: Study, records: list[Record | None]) -> None:
 
 def _row(key: plots.Key, records: list[Record], trial: Trial) -> list[str]:
     verdicts = [record["monitor"]["verdict"] for record in records]
-    row = [key[0], key[1], radius(key[2]), key[3], str(len(records))]
+    row = [
+        key[0],
+        key[1],
+        radius(key[2]),
+        key[3],
+        str(len(records)),
+        monitor_label(record["monitor"] for record in records),
+    ]
     row += [percentages([record["monitor"][name] for record in records]) for name in ("best_pgd", "last_pgd")]
     row += [
         percentages([record["curves"]["fgsm"][-1] for record in records]),

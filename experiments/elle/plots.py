@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from experiments.records import Record
+from experiments.tables import monitor_label
 from robustlr.training._wording import radius
 
 Key = tuple[str, str, float, str]  # The data, the model, the radius and the label.
@@ -16,17 +17,18 @@ Groups = dict[Key, list[Record]]
 
 
 def curves(path: Path, groups: Groups) -> None:
-    """PGD accuracy and E by epoch: a row for each data set, model and radius, and a line for each run."""
+    """The monitor's accuracy and E by epoch: a row for each data set, model and radius, and a line for each run."""
     panels, styles = list(dict.fromkeys(key[:3] for key in groups)), _styles(groups)
     figure = Figure(figsize=(11, 0.6 + 2.8 * len(panels)), layout="constrained")
     rows = dict(zip(panels, figure.subplots(len(panels), 2, squeeze=False), strict=True))
+    attack = monitor_label(record["monitor"] for records in groups.values() for record in records)
     for key, records in groups.items():
         accuracy, error = rows[key[:3]]
         for record in records:
             epochs = np.arange(len(record["curves"]["pgd"])) + 1
             accuracy.plot(epochs, 100 * np.array(record["curves"]["pgd"]), label=key[3], **styles[key[3]])
             error.plot(epochs, np.array(record["curves"]["linearity_error"], float), **styles[key[3]])
-        accuracy.set(title=f"{key[0]}, {key[1]}, Linf {radius(key[2])}", ylabel="Validation PGD-20, %")
+        accuracy.set(title=f"{key[0]}, {key[1]}, Linf {radius(key[2])}", ylabel=f"Validation {attack}, %")
         error.set(ylabel="Local linearity error E", yscale="log")
     for accuracy, _ in rows.values():
         accuracy.set_ylim(bottom=0)

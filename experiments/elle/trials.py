@@ -21,8 +21,8 @@ class Trial:
         options: For `training.Config`.
         attack: The ensemble and the number of test images. None keeps the test split out of the record.
         attack_eps: The radius of that attack, if it is not the one that was trained at.
-        whole_test: Whether the monitor's attacks also run on the whole test split. Its own 512 images leave the
-            figure uncertain by up to two points.
+        whole_test: Whether FGSM and PGD-20 also run on the whole test split. The monitor's 512 images leave a
+            difference between seeds uncertain by up to two points.
     """
 
     dataset: str
@@ -78,8 +78,8 @@ class Trials(Runs):
             warnings = [finding["name"] for finding in row["warnings"]]
             figures[attack_name(trial.attack)] = {"accuracy": row["accuracy"], "warnings": warnings}
         if trial.whole_test:
-            monitors = [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
-            figures["pgd"] = self.attack(run, self.splits(run).test, eps=run["eps"], ensemble=monitors).accuracy
+            cheap = [attacks.fgsm, functools.partial(attacks.pgd, steps=20)]
+            figures["pgd"] = self.attack(run, self.splits(run).test, eps=run["eps"], ensemble=cheap).accuracy
         return figures
 
 

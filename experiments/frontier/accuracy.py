@@ -19,7 +19,7 @@ from experiments.frontier.plots import Results, overview
 from experiments.frontier.studies import SCALES, TUNING, Arm, Study
 from experiments.records import Record
 from experiments.runs import Options, Runs, earlier_runs
-from experiments.tables import percentages, write_table
+from experiments.tables import diagnostic, percentages, write_table
 from robustlr import attacks
 from robustlr.attacks._ensemble import LABELS
 from robustlr.training._hosts import is_first
@@ -85,10 +85,10 @@ def _trained(runs: Runs, run: Options) -> Record | None:
 
 
 def _publish(stem: Path, study: Study, results: Results) -> None:
-    attack = (
-        f"{TUNING if study.ensemble == TUNING else ATTACK_NAMES[LABELS[study.ensemble]]} at Linf {radius(study.eps)}"
-    )
-    header = ["Size", "Training", "Parameters", "Multiply-adds", "Epochs", "Minutes", "Cores", "Clean %", "Attacked %"]
+    name = diagnostic(TUNING) if study.ensemble == TUNING else ATTACK_NAMES[LABELS[study.ensemble]]
+    attack = f"{name} at Linf {radius(study.eps)}"
+    header = ["Size", "Training", "Parameters", "Multiply-adds", "Epochs", "Minutes", "Cores", "Clean %"]
+    header += [diagnostic("Attacked %") if study.ensemble == TUNING else "Attacked %"]
     header += ["The size's first row less this, with a paired 95% interval"]
     table = write_table(stem, header, [_row(study, arm, records, results) for arm, records in results])
     count = f"{sum(len(records) for _, records in results)} of {study.seeds * len(study.arms)} runs are finished."

@@ -52,7 +52,10 @@ def _photos(seeds: int, ensemble: str, **options: int) -> Study:
         "A pretrained ResNet-18 on UC Merced.",
         "ucmerced",
         1 / 255,
-        [Arm("A tenth", label, own | {"model": PHOTO_MODEL} | options) for label, own in arms.items()],
+        [
+            Arm("A tenth", label, own | {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
+            for label, own in arms.items()
+        ],
         ensemble,
         seeds=seeds,
     )
@@ -104,9 +107,9 @@ class Size(NamedTuple):
     epochs: tuple[int, int, int, int]
 
 
-def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
+def _controls(shared: Options, augment: str, dense_epochs: int, size: Size) -> list[Arm]:
     """All but the paper's recipe share the preset's objective, optimizer and augmentation."""
-    robust, small = shared | {"preset": "robust"}, {"compression": size.compression}
+    robust, small = shared | {"preset": "robust", "augment": augment}, {"compression": size.compression}
     dense = robust | {"method": "dense"}
     halfway = dense | {"epochs": max(dense_epochs // 2, 1)}
     svd = {"start": "svd", "optimizer": "muon"}
@@ -126,13 +129,13 @@ def _controls(shared: Options, dense_epochs: int, size: Size) -> list[Arm]:
 
 def _smoke() -> dict[str, Study]:
     shared = {"model": "convnet", "eps": 0.1, "batch_size": 256, "monitor_examples": 0}
-    arms = _controls(shared, 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
+    arms = _controls(shared, "none", 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
     return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
 
 
 def _second_stage(first: Options) -> Options:
     """It drops the first stage's shifts, and starts at a quarter of its rate."""
-    kept = {name: first[name] for name in ("model", "eps", "monitor_examples", "preset", "method")}
+    kept = {name: first[name] for name in ("model", "eps", "monitor_examples", "preset", "method", "augment")}
     second = {"optimizer": "muon", "learning_rate": 0.015, "eps_warmup": 0.0}
     return kept | second | {"warm_start": first | {"augment": "shift-flip"}}
 
@@ -172,7 +175,7 @@ def _cpu() -> dict[str, Study]:
     shared = {"model": "smooth-cnn", "eps": 8 / 255, "monitor_examples": 0}
     # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
     sizes = Size("300,000", 0.745, 0.5, (5, 7, 3, 2)), Size("100,000", 0.915, 0.29, (7, 12, 3, 2))
-    arms = [arm for size in sizes for arm in _controls(shared, 2, size)]
+    arms = [arm for size in sizes for arm in _controls(shared, "flip", 2, size)]
     narrow = _second_stage(arms[1].options | {"epochs": 20})
     return {
         "ucmerced": _photos(1, "quick"),
@@ -187,7 +190,7 @@ def _paper() -> dict[str, Study]:
     """No paper has these studies. They are those of `cpu` at the sizes that accelerators allow."""
     shared = {"model": "preact-resnet18", "eps": 8 / 255, "batch_size": 128}
     sizes = Size("1,100,000", 0.9, 0.31, (60, 60, 30, 60)), Size("300,000", 0.974, 0.16, (60, 60, 30, 60))
-    arms = [arm for size in sizes for arm in _controls(shared, 60, size)]
+    arms = [arm for size in sizes for arm in _controls(shared, "shift-flip", 60, size)]
     return {
         "ucmerced": _photos(5, "standard", image_size=256),
         "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", 8 / 255, arms, "standard", 10_000, seeds=3),

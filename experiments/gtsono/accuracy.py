@@ -18,7 +18,7 @@ from experiments.gtsono.studies import SCALES, Study
 from experiments.gtsono.trials import Runner, epochs_to
 from experiments.records import Record
 from experiments.runs import Options, Runs
-from experiments.tables import Table, median_and_range, percentages, write_table
+from experiments.tables import Table, diagnostic, median_and_range, percentages, write_table
 from robustlr import data
 from robustlr.training._folder import write_whole
 from robustlr.training._hosts import is_first
@@ -68,7 +68,9 @@ def _publish(
     if groups and study.choose == "speed":
         plots.losses(stem.with_suffix(".png"), groups, study.target_loss)
     elif groups:
-        plots.robust_against_clean(stem.with_suffix(".png"), groups, runner.radii(study.radii[0])[0])
+        plots.robust_against_clean(
+            stem.with_suffix(".png"), groups, runner.radii(study.radii[0])[0], weak=study.gradients_only
+        )
 
 
 def _speed(study: Study, groups: dict[str, list[Record]], seconds: dict[str, float]) -> Table:
@@ -84,10 +86,10 @@ def _speed(study: Study, groups: dict[str, list[Record]], seconds: dict[str, flo
 
 def _robustness(runner: Runner, groups: dict[str, list[Record]]) -> Table:
     study, rows = runner.study, []
-    header = ["Optimizer", "Radius in pixels", "Standardised", "Published PGD-20 %", "Seeds", "Test %"]
+    header = ["Optimizer", "Radius in pixels", "Standardised", diagnostic("Published PGD-20 %"), "Seeds", "Test %"]
     header += [
-        *(f"{name} %" for name in runner.attack_names()),
-        "Worst case %",
+        *(f"{name} %" if name == "AutoAttack" else diagnostic(f"{name} %") for name in runner.attack_names()),
+        diagnostic("Worst case %") if study.gradients_only else "Worst case %",
         "Cosine: attacked, unrelated",
         "Warnings",
     ]

@@ -9,14 +9,15 @@ from matplotlib.figure import Figure
 from experiments.records import Record
 
 
-def robust_against_clean(path: Path, groups: dict[str, list[Record]], eps: float) -> None:
+def robust_against_clean(path: Path, groups: dict[str, list[Record]], eps: float, *, weak: bool) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for arm, records in groups.items():
         points = 100 * np.array([(record["clean_accuracy"], record["attacks"][0]["worst_case"]) for record in records])
         (clean, robust), spread = points.mean(0), points.std(0, ddof=min(1, len(points) - 1))
         axes.errorbar(clean, robust, xerr=spread[0], yerr=spread[1], marker="o", elinewidth=0.7, label=arm)
-    axes.set(xlabel="clean accuracy, %", ylabel=f"accuracy under every attack at Linf {eps:.3g}, %")
+    attack = "PGD-20 (diagnostic)" if weak else "every attack"
+    axes.set(xlabel="clean accuracy, %", ylabel=f"accuracy under {attack} at Linf {eps:.3g}, %")
     _save(path, figure, axes)
 
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from experiments.multiindex import plots
 from experiments.multiindex.study import Records, Study, Workspace, held_out, mean_and_spread, over_seeds
 from experiments.records import Record
-from experiments.tables import Table
+from experiments.tables import Table, diagnostic
 from robustlr import multiindex
 
 ARMS = "full", "known-frozen", "known-tuned", "unknown-frozen", "unknown-tuned"
@@ -91,7 +91,8 @@ class Arms(Study):
             seconds = sum(record["seconds"] for record in group)
             rows.append([*row, f"{group[0]['floor']:.3f}", f"{group[0]['constant']:.3f}", f"{seconds:.0f}"])
         beside = ["Published", "Under the strong attack"] if self.attack == "sign" else []
-        return ["Link", "Radius", "Arm", "Repeats", "Risk", *beside, "Floor", "Constant", "Seconds"], rows
+        risk = diagnostic("Risk") if self.attack == "sign" else "Risk"
+        return ["Link", "Radius", "Arm", "Repeats", risk, *beside, "Floor", "Constant", "Seconds"], rows
 
     def plot(self, records: Records) -> Figure:
         groups = over_seeds(records)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from experiments.multiindex import plots
 from experiments.multiindex.study import Records, Study, Workspace
 from experiments.records import Record, digest
-from experiments.tables import Table, percentages
+from experiments.tables import Table, monitor_label, percentages
 from robustlr import training
 
 # The options of each arm but the cold one, beside its warm start.
@@ -59,7 +59,7 @@ class WarmStart(Study):
             if self.attacked:
                 ((row,),) = training.evaluate_runs(run, ensemble="quick", limit=self.attacked)
                 arms[arm]["quick"] = row["accuracy"]
-        return {"arms": arms}
+        return {"arms": arms, "attack": report["monitor"]["attack"]}
 
     def table(self, records: Records) -> Table:
         rows = []
@@ -69,7 +69,13 @@ class WarmStart(Study):
             rows.append(
                 row + [percentages([run[n] for run in runs]) if n in runs[0] else "" for n in ("clean", "quick")]
             )
-        header = ["Start", "Seeds", "Validation PGD-20 %, first epoch", "Last epoch", "Test %"]
+        header = [
+            "Start",
+            "Seeds",
+            f"Validation {monitor_label(records.values())} %, first epoch",
+            "Last epoch",
+            "Test %",
+        ]
         return [*header, f"Quick ensemble on {self.attacked:,} %"], rows
 
     def plot(self, records: Records) -> Figure:
@@ -79,5 +85,6 @@ class WarmStart(Study):
             for record in records.values():
                 axes.plot(epochs, 100 * np.array(record["arms"][arm]["pgd"]), color=f"C{index}", marker=".", label=arm)
         axes.set_xticks(epochs[:: -(-self.epochs // 10)])
-        axes.set(title=f"{self.dataset}, Linf {self.eps:g}", xlabel="Adversarial epoch", ylabel="Validation PGD-20, %")
+        axes.set(title=f"{self.dataset}, Linf {self.eps:g}", xlabel="Adversarial epoch")
+        axes.set_ylabel(f"Validation {monitor_label(records.values())}, %")
         return plots.with_legend(figure)

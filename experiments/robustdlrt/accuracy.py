@@ -15,7 +15,7 @@ from experiments.robustdlrt.plots import Results, overview
 from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Study
 from experiments.robustdlrt.trials import Runner
 from experiments.runs import Runs
-from experiments.tables import percentages, write_table
+from experiments.tables import diagnostic, percentages, write_table
 from robustlr.training._hosts import is_first
 from robustlr.training._wording import radius
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _publish(stem: Path, study: Study, results: Results) -> None:
     setting = study.setting
-    header = ["Method", "Removed %", "Clean %", *(f"{name} {eps:g}" for name, eps in study.attacks)]
+    header = ["Method", "Removed %", "Clean %", *(diagnostic(f"{name} {eps:g}") for name, eps in study.attacks)]
     header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
     header += ["Seconds an epoch"] * (setting.dataset == "imagenet")
     rows, measured = [], []

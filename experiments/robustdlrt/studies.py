@@ -5,19 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from experiments.robustdlrt import published
+from experiments.robustdlrt.published import Attack, Figures, columns, under
 from experiments.runs import Options
 from robustlr.training._methods import unused_options
 
 
-class Attack(NamedTuple):
-    """One column, by the paper's name for it. `trials.ATTACKS` says what each name does, and in which units."""
-
-    name: str
-    eps: float
-
-
 class Row(NamedTuple):
-    """Of several candidates, the one with the best PGD-20 accuracy on validation is reported."""
+    """Of several candidates, the one with the best PGD-20 accuracy on validation is reported.
+
+    `published` has the paper's figures `under` the columns of the row's own study.
+    """
 
     label: str
     candidates: list[Options]
@@ -59,12 +56,13 @@ class Setting:
         values = [float(f"{middle * factor**power:.3g}") for power in ((-1, 0, 1) if self.tuned else (0,))]
         return [self.run(method, **changes | {option: value}) for value in values]
 
-    def rows(self, figures: Sequence[str], **changes: Any) -> list[Row]:
+    def rows(self, attacks: Sequence[Attack] = (), figures: Sequence[Figures] = ({},) * 3, **changes: Any) -> list[Row]:
         """The paper's three, and plain DLRT with weight decay, tuned like the regulariser."""
         regularised = self.candidates("robust-dlrt", "beta", self.beta, 3, **changes)
         decayed = self.candidates("dlrt", "weight_decay", _DECAY, 9, **changes)
         candidates = [self.run("dense", **changes)], [self.run("dlrt", **changes)], regularised
-        return [*map(Row, ("Dense", "DLRT", "RobustDLRT"), candidates, figures), Row("DLRT, weight decay", decayed)]
+        theirs = [under(attacks, row) for row in figures]
+        return [*map(Row, ("Dense", "DLRT", "RobustDLRT"), candidates, theirs), Row("DLRT, weight decay", decayed)]
 
 
 class Study(NamedTuple):
@@ -93,13 +91,6 @@ _RIVALS: dict[str, tuple[str, Options]] = {
 }
 
 
-def _columns(**radii: Sequence[float]) -> list[Attack]:
-    return [Attack(name.replace("_", "-"), eps) for name, values in radii.items() for eps in values]
-
-
-_MAIN = _columns(l2_fgsm=(0.05, 0.1, 0.3), jitter=(0.035, 0.045), mixup=(0.025, 0.1, 0.75))
-
-
 def _rival(setting: Setting, label: str) -> Row:
     name, _, size = label.partition(", ")
     method, changes = _RIVALS[name]
@@ -110,19 +101,24 @@ def _rival(setting: Setting, label: str) -> Row:
         candidates = setting.candidates(method, "sparsity", 1.0, 10, **changes)
     else:
         candidates = [setting.run(method, **changes)]
-    return Row(label, candidates, published.RIVALS[label])
+    return Row(label, candidates, under(published.METHODS_ATTACKS, published.RIVALS[label]))
 
 
 def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[str]) -> dict[str, Study]:
     """The paper has `photos` for VGG16 on UC Merced, and `objects` for VGG16 on CIFAR-10."""
-    control = photos.rows(["", "", ""])[-1]
-    ours = [Row("RobustDLRT", photos.rows(["", "", ""])[2].candidates), control]
+    control = photos.rows()[-1]
+    ours = [Row("RobustDLRT", photos.rows()[2].candidates), control]
+    theirs = under(published.SIMULTANEOUS_ATTACKS, published.SIMULTANEOUS)
     simultaneous = [
         Row("Simultaneous", [plain := photos.run("simultaneous", compression=0.95)]),
-        Row("Simultaneous, regularised", [plain | {"beta": photos.beta}], published.SIMULTANEOUS),
+        Row("Simultaneous, regularised", [plain | {"beta": photos.beta}], theirs),
     ]
     full = [
-        Row(f"Dense, beta {beta:g}", [photos.run("full-rank", beta=beta) if beta else photos.run("dense")], figures)
+        Row(
+            f"Dense, beta {beta:g}",
+            [photos.run("full-rank", beta=beta) if beta else photos.run("dense")],
+            under(published.FULL_RANK_ATTACKS, figures),
+        )
         for beta, figures in published.FULL_RANK.items()
     ]
     betas = [float(f"{photos.beta * factor:.3g}") for factor in (1 / 9, 1 / 3, 1, 3)]
@@ -134,24 +130,29 @@ def _beside_the_main_table(photos: Setting, objects: Setting, rivals: Sequence[s
             "three forms of SGD have clipped gradients, and any tuning starts from the rate of CondLR's training from "
             "scratch.",
             objects,
-            _columns(l1_fgsm=(0.002, 0.004, 0.006), l2_pgd=(0.1, 0.2, 0.3)),
-            objects.rows(published.METHODS) + [_rival(objects, label) for label in rivals],
+            published.METHODS_ATTACKS,
+            objects.rows(published.METHODS_ATTACKS, published.METHODS) + [_rival(objects, label) for label in rivals],
         ),
-        "simultaneous": Study("Table 1.", photos, _columns(l2_fgsm=[0.1]), [*simultaneous, *ours]),
-        "black-box": Study("Table 5.", photos, _columns(black_box=(0.1, 0.5, 1.0)), photos.rows(published.BLACK_BOX)),
+        "simultaneous": Study("Table 1.", photos, published.SIMULTANEOUS_ATTACKS, [*simultaneous, *ours]),
+        "black-box": Study(
+            "Table 5.",
+            photos,
+            published.BLACK_BOX_ATTACKS,
+            photos.rows(published.BLACK_BOX_ATTACKS, published.BLACK_BOX),
+        ),
         "adversarial": Study(
             "Table 6. The paper gives no radius for training; ours is about 0.1 standard deviations.",
             photos,
-            _columns(l2_fgsm=(0.1, 0.5, 1.0)),
-            photos.rows(published.ADVERSARIAL, **_HALF_BATCH),
+            published.ADVERSARIAL_ATTACKS,
+            photos.rows(published.ADVERSARIAL_ATTACKS, published.ADVERSARIAL, **_HALF_BATCH),
         ),
         "full-rank": Study(
             "Table 10.",
             photos,
-            _columns(l2_fgsm=(0.1, 0.3)),
+            published.FULL_RANK_ATTACKS,
             [*full, Row("Dense, weight decay", [photos.run("dense", weight_decay=_DECAY)])],
         ),
-        "beta": Study("Beta against compression.", photos, _columns(l2_fgsm=[0.1]), [*sweep, control]),
+        "beta": Study("Beta against compression.", photos, columns(l2_fgsm=[0.1]), [*sweep, control]),
     }
 
 
@@ -161,27 +162,29 @@ def _noted(studies: dict[str, Study], note: str) -> dict[str, Study]:
 
 def _smoke() -> dict[str, Study]:
     setting = Setting("digits", {"model": "convnet", "epochs": 1, "rank": 4}, 0.003, 1, "quick", 8, tuned=False)
-    rows = setting.rows(published.MAIN["ucmerced", "vgg16"])
-    return {"main": Study("A check of the script.", setting, _columns(black_box=[0.1], mixup=[0.1]), rows[::2])}
+    attacks = columns(black_box=[0.1], mixup=[0.1])
+    rows = setting.rows(attacks, published.MAIN["ucmerced", "vgg16"])
+    return {"main": Study("A check of the script.", setting, attacks, rows[::2])}
 
 
 def _cpu() -> dict[str, Study]:
-    options = {"model": "timm/resnet18.a1_in1k", "epochs": 4, "rank": 48, "tolerance": 0.1}
+    options = {"model": "timm/resnet18.a1_in1k", "epochs": 4, "rank": 48, "tolerance": 0.1, "augment": "shift-flip"}
     setting = Setting("ucmerced", options, 0.075, 1, "quick", 200, tuned=False)
-    main = Study("Table 2.", setting, _MAIN, setting.rows(published.MAIN["ucmerced", "vgg16"]))
+    attacks = published.MAIN_ATTACKS
+    main = Study("Table 2.", setting, attacks, setting.rows(attacks, published.MAIN["ucmerced", "vgg16"]))
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
     note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
     small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
     objects = Setting("cifar10", small, 0.075, 3, "standard", 500)
-    rows = objects.rows(["", "", ""])
+    rows = objects.rows()
     # Weight decay reaches the dense first and last layers, so the regulariser gets a row in which it does too.
     everywhere = Row("RobustDLRT, all layers", [run | {"regularize_ends": True} for run in rows[2].candidates])
     return _noted(studies, note) | {
         "autoattack": Study(
             "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",
             objects,
-            _columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
+            columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
             [*rows[:3], everywhere, rows[3]],
         )
     }
@@ -213,13 +216,14 @@ def _paper() -> dict[str, Study]:
     studies = {}
     for (dataset, model), figures in published.MAIN.items():
         setting, large = _paper_setting(dataset, model), dataset == "imagenet"
+        attacks = published.IMAGENET_ATTACKS if large else published.MAIN_ATTACKS
         studies[f"{dataset}-{model}"] = Study(
             "Table 3. Its epochs take 26:07 minutes on an A100, and 27:51 with the regulariser."
             if large
             else "Table 2.",
             setting,
-            _MAIN[:5] if large else _MAIN,
-            setting.rows(figures),
+            attacks,
+            setting.rows(attacks, figures),
         )
     photos, objects = (_paper_setting(dataset, "vgg16") for dataset in ("ucmerced", "cifar10"))
     studies |= _beside_the_main_table(photos, objects, list(published.RIVALS))

@@ -13,6 +13,7 @@ from experiments.records import Record
 from experiments.robustdlrt.studies import STRONG_EPS, Attack, Row, Study
 from experiments.runs import Options, Runs
 from robustlr import attacks, data, training
+from robustlr.attacks._precision import full_precision
 from robustlr.data._dataset import channel_statistics
 
 _BATCH = 50
@@ -110,6 +111,7 @@ class Runner:
         return self.runs.recorded(run, f"{attack.name}-{attack.eps:g}-{count}", measure)
 
 
+@full_precision
 def _accuracies(model: training.Trained, examples: data.Split, change: Callable[..., Any]) -> Record:
     """Top-1 and top-5, on the inputs that `change(x, y)` gives."""
     places = []
