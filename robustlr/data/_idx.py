@@ -36,8 +36,8 @@ def read_idx(folder: Path) -> list[Shard]:
         if missing := {"images", "labels"} - set(files):
             raise ValueError(f"{str(min(files.values()))!r} has no file of {min(missing)} beside it.")
         origin = f"{str(files['images'])!r} and its labels"
-        name = files["images"].relative_to(folder).as_posix()
-        told_by = name if part and "t10k" not in name.lower() else None
+        told = files["images"].relative_to(folder).as_posix()
+        told_by = told if part and "t10k" not in told.lower() else None
         shards.append(Shard(part, _array(files["images"]), _array(files["labels"]), origin, None, told_by=told_by))
     return shards
 

@@ -70,7 +70,7 @@ def _local_files(folder: Path) -> list[str]:
             raise ValueError(f"{str(folder)!r} has folders over {_DEEPEST} deep, in {prefix!r:.80}. Move them away.")
         if visits[real] > _MOST_VISITS:
             raise ValueError(f"Links in {str(folder)!r} reach {str(real)!r} over {_MOST_VISITS} times. Remove them.")
-        below = []
+        below: list[str] = []
         try:
             with os.scandir(place) as found:
                 for entry in found:

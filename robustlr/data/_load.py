@@ -13,17 +13,23 @@ from robustlr.data._dataset import Dataset
 from robustlr.data._features import read_features
 from robustlr.data._folders import read_folder
 from robustlr.data._idx import is_idx, read_idx
-from robustlr.data._listing import list_pictures
-from robustlr.data._npz import is_archive_of_arrays, is_npz, read_arrays, read_shards
+from robustlr.data._listed import Listed, listed_by, listed_in
+from robustlr.data._listing import Listing, list_pictures
+from robustlr.data._lookup import are_stores
+from robustlr.data._npz import is_archive_of_arrays, is_npz, read_shards
 from robustlr.data._numbers import MARKS
 from robustlr.data._paths import as_path
 from robustlr.data._picture_files import SUFFIXES
-from robustlr.data._pictures import LARGEST_SIDE
+from robustlr.data._pictures import LARGEST_SIDE, crops
 from robustlr.data._source import Reading, Shard, data_files
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
 
-_SOURCES = "'digits', tfds:NAME, an .npz, .csv, .tsv or .jsonl file, or a folder of those, of IDX files or of pictures"
+_SOURCES = (
+    "'digits', tfds:NAME, an .npz file, a table (.csv, .tsv, .txt, .xlsx, .parquet, .json or .jsonl), or a folder of "
+    "those, of IDX files or of pictures"
+)
+_WORKBOOKS = {".xls", ".xlsb", ".ods", ".numbers"}
 _ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"}
 
 
@@ -47,7 +53,8 @@ def load(
 
     Args:
         source: `"digits"` for scikit-learn's 8 x 8 digits; `"tfds:NAME"`; an .npz file or a table, or a folder of
-            them; a folder of IDX files; or one of pictures, with a subfolder for each class.
+            them; a folder of IDX files; or one of pictures, with a subfolder for each class or a table of their names
+            and labels.
         validation: The share of the training examples to hold out.
         seed: Decides the random splits.
         image_size: The side that pictures are scaled to, whole. By default their own, up to 128.
@@ -87,20 +94,26 @@ def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
     if not exists(source):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} does not exist.")
     path = as_path(source)
-    if path.is_dir():
-        return _read_folder(path, reading)
-    if table_kind(path):
-        return read_features([(path, set())], reading)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise ValueError(f"{str(source)!r} is a workbook. Save its sheet as CSV, in UTF-8.")
+    if path.is_dir() and (reader := _reader_of_arrays(path)):
+        return _as_arrays("arrays", reader, reading)
+    if path.is_dir() or table_kind(path):
+        return _read_pictures_or_tables(path, reading)
     if not is_npz(path) and not is_archive_of_arrays(path):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} is none of those.{_advice(path)}")
     return _as_arrays("arrays", lambda: read_shards(path), reading)
 
 
+def holds_pictures(source: str, reading: Reading) -> bool:
+    """Whether a source with tables in it is read as pictures, and so holds no text to learn from."""
+    listed = _listed(path := as_path(source), reading)
+    return bool(listed.examples) or _are_filed(path, listed.listing, reading)
+
+
 def _advice(path: Path) -> str:
     if is_idx(path) or path.suffix.lower() in SUFFIXES:
         return " Name the folder that holds all the data."
+    if path.suffix.lower() in _WORKBOOKS:
+        return " Save this workbook as .xlsx or CSV."
     return " Unpack it first." if path.suffix.lower() in _ARCHIVES else ""
 
 
@@ -119,24 +132,56 @@ def exists(source: str | os.PathLike[str]) -> bool:
     return name == "digits" or name.startswith(PREFIX) or (bool(name) and as_path(name).exists())
 
 
-def _read_folder(path: Path, reading: Reading) -> list[Shard]:
-    for wanted, reader in ((is_npz, read_shards), (is_idx, read_idx)):
-        if (files := data_files(path, wanted)) and not (wanted is is_npz and _are_strays(path, files)):
-            return _as_arrays("arrays", functools.partial(reader, path), reading)
-    listing, tables = list_pictures(path), data_files(path, lambda file: table_kind(file) is not None)
-    # Tables may have some plots beside them, and pictures a list.
-    if listing.pictures and (not tables or _have_classes(listing.pictures)):
-        return read_folder(listing, reading)
-    if tables:
-        return read_features(tables, reading)
-    listing.check_none_is_lost()
-    raise ValueError(f"The data folder {str(path)!r} holds no .npz file, IDX file, table or picture.")
+def _reader_of_arrays(folder: Path) -> Callable[[], list[Shard]] | None:
+    if (archives := data_files(folder, is_npz)) and not _are_strays(folder, archives):
+        return functools.partial(read_shards, folder)
+    return functools.partial(read_idx, folder) if data_files(folder, is_idx) else None
 
 
 def _are_strays(folder: Path, archives: list[tuple[Path, set[str]]]) -> bool:
-    """Whether these .npz files hold no examples, and lie beside pictures by class."""
-    return _have_classes(list_pictures(folder).pictures) and not any(read_arrays(file)[0] for file, _ in archives)
+    """Whether these .npz files hold no examples, and lie beside pictures that may have labels."""
+    if any(is_archive_of_arrays(file) for file, _ in archives):
+        return False
+    pictures = list_pictures(folder).pictures
+    return _in_several_folders(pictures) or bool(pictures and _tables(folder))
 
 
-def _have_classes(pictures: list[str]) -> bool:
+def _read_pictures_or_tables(path: Path, reading: Reading) -> list[Shard]:
+    if (listed := _listed(path, reading)).examples:
+        return listed.read(reading)
+    if _are_filed(path, listed.listing, reading):
+        return read_folder(listed.listing, reading)
+    if not (tables := _tables(path)):
+        listed.listing.check_none_is_lost()
+        raise ValueError(f"The data folder {str(path)!r} holds no .npz file, IDX file, table or picture.")
+    return [shard._replace(notes=shard.notes + listed.notes) for shard in read_features(tables, reading)]
+
+
+def _listed(path: Path, reading: Reading) -> Listed:
+    """A stored run's source stays of the kind that it was."""
+    if (reading.stored or {}).get("kind") == "table":
+        return Listed(Listing(path, [], []), [])
+    if not path.is_dir():
+        return listed_by(path, reading)
+    listing = list_pictures(path)
+    if not listing.pictures or (crops(reading.stored) and _in_several_folders(listing.pictures)):
+        return Listed(listing, [])
+    return listed_in(listing, reading)
+
+
+def _are_filed(path: Path, listing: Listing, reading: Reading) -> bool:
+    """Whether a folder's pictures are to have its subfolders as classes. Tables may have some plots beside them."""
+    if not path.is_dir() or not listing.pictures:
+        return False
+    if not any(table_kind(file) != "txt" for file, _ in _tables(path)):
+        return True
+    folders = {os.path.dirname(name) for name in listing.pictures} - {""}
+    return len(folders) > 1 and (crops(reading.stored) or not are_stores(folders))
+
+
+def _tables(path: Path) -> list[tuple[Path, set[str]]]:
+    return data_files(path, lambda file: table_kind(file) is not None) if path.is_dir() else [(path, set())]
+
+
+def _in_several_folders(pictures: list[str]) -> bool:
     return len({os.path.dirname(name) for name in pictures} - {""}) > 1

@@ -1,7 +1,9 @@
 """Opens a picture file within the limits, and names what is wrong with it."""
 
 import contextlib
+import ctypes
 import io
+import platform
 import struct
 import threading
 from collections.abc import Iterator
@@ -20,6 +22,8 @@ _FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"
 _DAMAGE = OSError, EOFError, SyntaxError, ValueError, TypeError, RuntimeError, struct.error
 _MOST_PREVIEWS = 32
 _PIXELS_AT_ONCE = 2**25
+_LARGE = 2**23  # Pixels.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 class Picture(NamedTuple):
@@ -56,6 +60,8 @@ class _Room:
         try:
             yield
         finally:
+            if pixels >= _LARGE and _GLIBC:  # Or each thread would keep what it has freed.
+                _GLIBC.malloc_trim(0)
             with self._change:
                 self._free += pixels
                 self._change.notify_all()
@@ -71,8 +77,11 @@ def open_header(picture: Picture) -> Any:
 
 
 @contextlib.contextmanager
-def opened(picture: Picture) -> Iterator[Any]:
-    """The picture, not yet decoded. An error in the block becomes a `ValueError` that names the file."""
+def opened(picture: Picture, side: int | None = None) -> Iterator[Any]:
+    """The picture, not yet decoded. An error in the block becomes a `ValueError` that names the file.
+
+    A JPEG will be decoded at the smallest of its scales that has that `side`.
+    """
     too_large = f"it has over {MOST_PIXELS // 10**6} million pixels"
     try:
         with open_header(picture) as image:
@@ -80,7 +89,11 @@ def opened(picture: Picture) -> Iterator[Any]:
                 raise ValueError(too_large)
             if max(image.size) > LONGEST_SIDE:
                 raise ValueError(f"it has a side of over {LONGEST_SIDE:,} pixels")
-            with _room.taken(image.width * image.height), contextlib.closing(image):  # Closing frees the pixels.
+            whole = image.width * image.height
+            if side:
+                image.draft(None, (side, side))
+            pixels = whole if image.info.get("progressive") else image.width * image.height
+            with _room.taken(pixels), contextlib.closing(image):  # Closing frees the pixels.
                 yield image
         return
     except Image.DecompressionBombError:

@@ -68,11 +68,11 @@ class Recipe:
         """uint8 of `shape`."""
         (height, width, channels), picture = self.shape, picture.fetched()
         mode = "L" if channels == 1 else "RGB"
-        with opened(picture) as image:
-            image.draft(None, (2 * max(height, width),) * 2)
+        with opened(picture, 2 * max(height, width)) as image:
             if self.fit == "crop":
                 return np.asarray(_cropped(image, mode, (width, height))).reshape(self.shape)
             check_is_one_picture(image)
+            image.filename = ""  # Or Pillow maps an uncompressed file into memory, which scrambles a turned TIFF.
             strips = eight_bits(image, picture, self.whites)
             if image.has_transparency_data and image.mode[0] != "I" and not picture.packs_floats:
                 strips = opaque(strips, image, mode)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from robustlr.data._labels import check_class_count
 from robustlr.data._picture_files import Picture
 from robustlr.data._picture_sets import read_pictures
 from robustlr.data._records import open_records
@@ -16,8 +17,6 @@ from robustlr.data._source import PARTS, Reading, Shard, some
 from robustlr.data._stream import select
 
 PREFIX = "tfds:"
-
-_MOST_CLASSES = 100_000
 
 
 def read_tfds(name: str, reading: Reading) -> list[Shard]:
@@ -32,8 +31,7 @@ def read_tfds(name: str, reading: Reading) -> list[Shard]:
     label = _key(name, features, tfds.features.ClassLabel, reading.label or supervised[1], "class label")
     if reading.label not in (None, label):
         raise ValueError(f"--label must be a class label of {PREFIX}{name}, such as {label}; got {reading.label!r}.")
-    if features[label].num_classes > _MOST_CLASSES:
-        raise ValueError(f"{PREFIX}{name} has over {_MOST_CLASSES:,} classes in {label}. Name another with --label.")
+    check_class_count(features[label].num_classes or 0, f"{PREFIX}{name}")
 
     def fields(record: bytes) -> Any:
         return tf_example_pb2.Example.FromString(record).features.feature

@@ -151,7 +151,7 @@ def _colour_layout(image: Any) -> str | None:
     """Pillow's name for how the file lays out its 16-bit colours, if it has such."""
     arguments = image.tile[0].args if image.tile else None
     layout = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
-    return layout if _DEEP_COLOUR.fullmatch(str(layout)) else None
+    return str(layout) if _DEEP_COLOUR.fullmatch(str(layout)) else None
 
 
 def _low_bytes(picture: Picture, layout: str) -> Image.Image:

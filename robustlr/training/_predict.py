@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import softmax
 
-from robustlr._checks import check_integer
+from robustlr._checks import check_choice, check_integer
 from robustlr.data._dataset import as_inputs
 from robustlr.data._listing import printable
-from robustlr.data._source import some
+from robustlr.data._numbers import MARKS
+from robustlr.data._source import Reading, some
 from robustlr.data._unlabelled import read_inputs
 from robustlr.training._trained import Trained, load
 
@@ -31,11 +32,13 @@ class Predictions:
         names: A picture's path, a table's path and line, or an array's path and index.
         logits: `[examples, classes]`.
         classes: The name of each logit.
+        notes: What the readers filled in or left out.
     """
 
     names: tuple[str, ...]
     logits: np.ndarray
     classes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -47,30 +50,43 @@ class Predictions:
         return tuple(self.classes[index] for index in self.logits.argmax(-1))
 
 
-def predict(model: Path | Trained, files: Path | Sequence[Path], *, batch_size: int = 64) -> Predictions:
+def predict(
+    model: Path | Trained,
+    files: Path | Sequence[Path],
+    *,
+    batch_size: int = 64,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Predictions:
     """Reads `files` as the model's training data was read, and classifies them: `robustlr predict` in Python.
 
     Args:
         model: A run folder or an export, or what `load` made of one.
         files: Pictures or folders of them; tables; or .npz files with the array `x`.
         batch_size: The examples that are read and classified at once.
+        decimal, encoding: Those of the tables, as in `robustlr.data.load`.
     """
     check_integer("--batch-size", batch_size)
+    if decimal is not None:
+        check_choice("--decimal", decimal, MARKS)
     model = model if isinstance(model, Trained) else load(model)
     files = [files] if isinstance(files, str | os.PathLike) else files
-    entries = read_inputs(files, model.input_shape, model.preprocessing, pixels=model.bounds is not None)
+    reading = Reading(decimal=decimal, encoding=encoding, stored=model.preprocessing)
+    entries = read_inputs(files, model.input_shape, reading, pixels=model.bounds is not None)
     if not entries:
         raise ValueError("files must name at least one file, got none.")
-    size, logits = min(batch_size, max(len(x) for _, x in entries)), []
-    for _, x in entries:
+    size, logits = min(batch_size, max(len(entry.x) for entry in entries)), []
+    for _, x, _ in entries:
         for start in range(0, len(x), size):
             batch = as_inputs(x[start : start + size])
             padded = batch[np.minimum(np.arange(size), len(batch) - 1)]  # So that one program serves.
             logits.append(np.asarray(model(padded), np.float32)[: len(batch)])
-    answers = Predictions(tuple(name for names, _ in entries for name in names), np.concatenate(logits), model.classes)
+    names = tuple(name for entry in entries for name in entry.names)
+    notes = tuple(note for entry in entries for note in entry.notes)
+    answers = Predictions(names, np.concatenate(logits), model.classes, notes)
     if (lost := np.flatnonzero(~np.isfinite(answers.logits.max(-1)))).size:
         raise ValueError(
-            f"The model's logits are not finite for {some([repr(answers.names[row]) for row in lost])}. Are the "
+            f"The model's logits are not finite for {some([repr(names[row]) for row in lost])}. Are the "
             "inputs on the scale of the training data?"
         )
     return answers

@@ -136,6 +136,8 @@ def test_a_wrong_conversion_is_not_written(photos, tmp_path, monkeypatch):
 def test_an_export_of_the_first_format_still_loads(tmp_path):
     stored = training.load(ROOT / "tests/stored/export-1")
     assert training.predict(stored, write_folder(tmp_path, range(3))).labels == CLASSES
+    (tmp_path / "bus/photo.xcf").touch()
+    assert "bus/photo.xcf" in training.predict(stored, tmp_path).notes[0]
     wide = drawn(0, 8, 24)
     Image.fromarray(wide).save("wide.png")
     assert_close(training.predict(stored, "wide.png").logits, stored(wide[None, :, 8:16] / np.float32(255)))
@@ -153,6 +155,8 @@ def test_a_table_s_model_takes_rows_without_labels_in_any_order_of_columns(tmp_p
     assert main(["predict", "run", "new.csv"]) == 0
     answers = [row[:2] for row in csv.reader(capsys.readouterr().out.splitlines()[1:])]
     assert answers == [["new.csv:2", "yes"], ["new.csv:3", "'=no"]]
+    (tmp_path / "new.csv").write_text("kind,size\na,\nb,1\n", encoding="utf-16-le")
+    assert "size (1)" in training.predict("run", "new.csv", encoding="utf-16-le").notes[0]
     (tmp_path / "new.csv").write_text("kind,size\nc,1\n")
     assert main(["predict", "run", "new.csv"]) == 2 and "line 2: kind is new, got 'c'" in capsys.readouterr().err
 
@@ -161,7 +165,7 @@ def test_a_table_s_model_takes_rows_without_labels_in_any_order_of_columns(tmp_p
     ("command", "message"),
     [
         ("predict RUN absent.png", "'absent.png' does not exist"),
-        ("predict RUN model.json", "Cannot read 'model.json': it is no picture"),
+        ("predict RUN README", "Cannot read 'README': it is no picture"),
         ("predict RUN rows.csv", "was not trained on one"),
         ("predict model.json rows.csv", "no file of `robustlr export`"),
         ("predict RUN rows.csv --top 0", "--top must be"),
@@ -172,5 +176,6 @@ def test_a_table_s_model_takes_rows_without_labels_in_any_order_of_columns(tmp_p
 def test_a_mistake_gets_one_line(photos, tmp_path, capsys, command, message):
     (tmp_path / "model.json").write_text("{}")
     (tmp_path / "rows.csv").write_text("a\n1\n")
+    (tmp_path / "README").write_text("words")
     assert main([str(photos[0] / "run") if word == "RUN" else word for word in command.split()]) == 2
     assert message in capsys.readouterr().err and (tmp_path / "model.json").read_text() == "{}"

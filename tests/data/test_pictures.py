@@ -36,6 +36,7 @@ FORMS = {
     "cmyk.jpg": (COLOUR.convert("CMYK"), {"quality": 100}, PIXELS, 3),
     "on-its-side.png": (*turned(6, Image.Transpose.ROTATE_90), PIXELS, 0),
     "on-its-side.tif": (*turned(8, Image.Transpose.ROTATE_270), PIXELS, 0),
+    "grey-on-its-side.tif": (GREY.transpose(Image.Transpose.ROTATE_90), {"tiffinfo": {0x0112: 6}}, AS_GREY, 0),
     "upside-down.jpg": (*turned(3, Image.Transpose.ROTATE_180), PIXELS, 6),
     "large.jpg": (Image.fromarray(drawn(0, 480, 640)), {}, PIXELS, 6),
 }
