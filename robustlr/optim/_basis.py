@@ -80,6 +80,30 @@ def plan_truncation(
     return dict(zip(paths, map(Rotation, lefts, rights, kept), strict=True))
 
 
+def aligned(rotation: Rotation) -> Rotation:
+    """The same truncation, with the kept columns of each basis turned back towards those that they replace.
+
+    Singular vectors change sign, order and mixture from one cycle to the next, while their span hardly moves. With
+    P[:r, :r]^T = Q T, the columns P[:, :r] Q have that span and the triangular leading block T^T, which is then close
+    to the identity. So the factors change as little as the kernel does, and can be averaged.
+    """
+    left, right, ranks = rotation
+    return Rotation(_turned_back(left, ranks[0]), _turned_back(right, ranks[1]), ranks)
+
+
+@jax.jit
+@precise
+def _turned_back(vectors: jax.Array, rank: jax.Array) -> jax.Array:
+    def among_first(size: int) -> jax.Array:
+        kept = jnp.arange(size) < rank
+        block = jnp.where(kept[:, None] & kept, vectors[:size, :size].T, jnp.eye(size, dtype=vectors.dtype))
+        return vectors.at[:, :size].set(vectors[:, :size] @ orthonormalize(block))
+
+    # The rank is usually within half the capacity, where the QR costs an eighth.
+    half = (len(vectors) + 1) // 2
+    return jax.lax.cond(rank <= half, lambda: among_first(half), lambda: among_first(len(vectors)))
+
+
 def allocate(
     layouts: Sequence[Layout], values: jax.Array, lowest: jax.Array, highest: jax.Array, budget: jax.Array
 ) -> jax.Array:
@@ -130,6 +154,16 @@ def relative_tails(values: jax.Array) -> jax.Array:
     scaled = values / jnp.where(largest > 0, largest, 1)
     tails = jnp.sqrt(jax.lax.cumsum(jnp.square(scaled), axis=values.ndim - 1, reverse=True))
     return jnp.where(largest > 0, tails / jnp.maximum(tails[..., :1], 1), -1)
+
+
+@jax.jit
+@precise
+def reorthonormalize(weight: Factors) -> Factors:
+    """The same kernel on orthonormal bases. The core keeps its active block."""
+    U, V = orthonormalize(weight.U), orthonormalize(weight.V)
+    return dataclasses.replace(
+        weight, U=U, S=project(weight.S, jnp.tril(weight.U.T @ U), jnp.tril(weight.V.T @ V)), V=V
+    )
 
 
 @jax.jit

@@ -10,8 +10,9 @@ import optax
 from robustlr._checks import Scalar, check_number, is_concrete
 from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, replace_leaves
+from robustlr.optim._callers import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
-from robustlr.optim._preconditions import check_params
+from robustlr.optim._preconditions import check_params, check_state_shapes, trained_factors
 from robustlr.optim._state import MomentumState
 from robustlr.weights._lowrank import Factors, active_ranks, factors_in
 from robustlr.weights._structured import is_structured
@@ -24,7 +25,7 @@ def condlr(
 
     Each basis steps at right angles to itself and is made orthonormal again. The core's singular values are then
     clamped around their mean. The authors flatten a convolution to a matrix; here it keeps its two bases, and its
-    core is unfolded by output channel. It comes last in a chain.
+    core is unfolded by output channel. It comes last in a chain: what would change its updates is refused.
 
     Args:
         learning_rate: A number or a schedule.
@@ -44,9 +45,17 @@ def condlr(
     def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, MomentumState]:
         if params is None:
             raise ValueError("condlr needs the parameters: call update(grads, state, params).")
+        weights = trained_factors(params)
+        check_state_shapes(state.trace, params)
+        check_applied_whole(
+            "condlr",
+            weights,
+            because="The bases would not stay orthonormal, nor the cores within their band.",
+            remedy="Put clipping and decay before it, and give a schedule as its learning_rate.",
+        )
         rate, trace = rate_at(learning_rate, state.count), optax.tree.add_scale(grads, momentum, state.trace)
         directions, updates = factors_in(trace), {}
-        for path, weight in factors_in(params).items():
+        for path, weight in weights.items():
             moved, directions[path] = _step(weight, directions[path], rate, band)
             updates[path] = jax.tree.map(jnp.subtract, moved, weight)
         after = MomentumState(optax.safe_increment(state.count), replace_leaves(trace, directions, is_structured))

@@ -13,16 +13,23 @@ from robustlr._checks import Scalar, check_choice, check_integer, check_number, 
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _moments
-from robustlr.optim._basis import augment, mask, plan_truncation, rotate
-from robustlr.optim._preconditions import check_params, check_rank_bounds, check_reachable, check_state_fits
-from robustlr.optim._state import DLRTState, Limits, Weights
+from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
+from robustlr.optim._callers import check_applied_whole
+from robustlr.optim._preconditions import (
+    check_params,
+    check_rank_bounds,
+    check_reachable,
+    check_state_fits,
+    check_state_shapes,
+    trained_factors,
+)
+from robustlr.optim._state import DLRTState, Limits, UnalignedState, Weights
 from robustlr.regularizers._spectral import _gram_deviation, spectral
 from robustlr.weights._lowrank import (
     Factors,
     active_ranks,
     cores_of,
     default_min_rank,
-    factors_in,
     layout_of,
 )
 from robustlr.weights._structured import is_structured
@@ -40,6 +47,7 @@ def dlrt(
     moments: str = "transport",
     idle_pass: bool = False,
     also_regularize: Collection[str] = (),
+    align: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Rank-adaptive low-rank training with a spectral regulariser (Schotthöfer, Yang and Schnake, 2025).
 
@@ -47,8 +55,8 @@ def dlrt(
     first call of a cycle also augments each basis with its gradient, which doubles the ranks. The last one
     truncates the cores. Shapes never change, so this compiles once; see `resize` and `compact`.
 
-    Put `dlrt` last in a chain. Never average its parameters or updates (EMA, lookahead), because the bases
-    rotate: average `densify(params)`.
+    Its updates turn the bases, and must be applied as they are: a later transform in a chain, or a wrapper such as
+    `optax.lookahead`, that changes them is refused. The parameters may be averaged over steps.
 
     `update(grads, state, params, *, basis_gradients=True, **extra)` hands `extra` to `inner`. Only a cycle's
     first call needs the gradients of the bases. To spare them, differentiate through `freeze_bases(params)`
@@ -69,9 +77,13 @@ def dlrt(
         idle_pass: Whether the augmenting call trains nothing, as in the paper.
         also_regularize: Paths of dense kernels, outputs last, to penalise too. The authors' code does so
             for the first and the last layer.
+        align: Whether a truncation keeps the bases close to the old ones, which an average of the parameters needs.
+            False leaves the singular vectors as the bases, as in the paper.
     """
     if not isinstance(inner, optax.GradientTransformation):
         raise TypeError(f"inner must be an Optax optimizer such as optax.adamw(1e-3), got {inner!r}.")
+    if getattr(inner.update, "__module__", None) == __name__:
+        raise ValueError("inner is itself a dlrt. Wrap the optimizer once, as in dlrt(optax.adamw(1e-3)).")
     if tolerance is not None and compression is not None:
         raise ValueError("Pass tolerance or compression, not both: each decides the ranks.")
     if tolerance is None:
@@ -97,7 +109,7 @@ def dlrt(
         if moments != "reset":
             _moments.check_transportable(inner, cores, list(weights))
         ranks = {path: active_ranks(weight) for path, weight in weights.items()}
-        state = DLRTState(
+        state = (DLRTState if align else UnalignedState)(
             step=jnp.zeros((), jnp.int32),
             phase=jnp.zeros((), jnp.int32),
             truncated=jnp.zeros((), bool),
@@ -120,8 +132,16 @@ def dlrt(
             raise ValueError("dlrt needs the parameters: call update(grads, state, params).")
         if not isinstance(basis_gradients, bool):
             raise TypeError("basis_gradients must be a Python bool. Under jit, make it a static argument.")
-        weights, gradients = factors_in(params), factors_in(grads)
+        weights, gradients = trained_factors(params), trained_factors(grads)
         check_state_fits(weights, state)
+        check_applied_whole(
+            "dlrt",
+            weights,
+            because="The bases would not stay orthonormal.",
+            remedy="Put scaling, clipping, decay and momentum inside it, as in dlrt(optax.chain(...)).",
+        )
+        if moments == "reset":
+            check_state_shapes(state.inner_state, jax.eval_shape(inner.init, cores_of(params)))
         augmenting = (state.phase == 0) & basis_gradients
         truncating = state.phase >= coefficient_steps
 
@@ -152,7 +172,8 @@ def dlrt(
             state = state._replace(
                 inner_state=_moments.reset(inner, state.inner_state, cores, list(weights), truncating)
             )
-        return replace_leaves(updates, jax.tree.map(jnp.subtract, moved, weights)), state
+        of_factors = replace_leaves(grads, jax.tree.map(jnp.subtract, moved, weights), is_structured)
+        return replace_leaves(of_factors, steps), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -161,6 +182,8 @@ def truncate(weights: Weights, state: DLRTState) -> tuple[Weights, DLRTState]:
     """Ends the cycle. Cores that are already truncated are only held to the budget."""
     tolerance = jnp.where(state.truncated, 0, state.tolerance)
     rotations = plan_truncation(weights, state.ranks, state.limits, tolerance, state.budget)
+    if not isinstance(state, UnalignedState):
+        rotations = {path: aligned(rotation) for path, rotation in rotations.items()}
     return {path: rotate(w, rotations[path]) for path, w in weights.items()}, state._replace(
         phase=jnp.zeros_like(state.phase),
         truncated=jnp.ones_like(state.truncated),
@@ -225,7 +248,7 @@ def _limits(weight: Factors, ranks: jax.Array, min_rank: int | None, max_rank: i
 
 def _sizes(params: PyTree) -> tuple[int, int]:
     """The dense model's parameter count, and how many of those are not factorised."""
-    leaves = jax.tree.leaves(params, is_leaf=is_structured)
+    leaves = [leaf for leaf in jax.tree.leaves(params, is_leaf=is_structured) if jax.tree.leaves(leaf)]
     total = sum(math.prod(jnp.shape(leaf) if not is_structured(leaf) else leaf.shape) for leaf in leaves)
     return total, sum(jnp.size(leaf) for leaf in leaves if not is_structured(leaf))
 

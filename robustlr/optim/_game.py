@@ -1,12 +1,14 @@
 """The game between weights u and an adversary v that adds to them."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import optax
 
 from robustlr._checks import Scalar, check_number, is_concrete
+from robustlr.optim._callers import check_applied_whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,16 @@ def check_regularization(r_u: Scalar, r_v: Scalar, *, may_vanish: bool = False) 
     check_number("r_v", r_v)
     if is_concrete(r_u, r_v) and r_v <= r_u and not (may_vanish and r_u == 0):
         raise ValueError(f"r_v must be above r_u, or the game rewards large weights; got {r_v:g} and {r_u:g}.")
+
+
+def check_players_in_step(name: str, opposed: Collection[str]) -> None:
+    """Refuses what would change the step of u + v for the parameters `opposed`, as that of v is already taken."""
+    check_applied_whole(
+        name,
+        opposed,
+        because="The adversary in its state would no longer match the parameters.",
+        remedy="Put clipping before it, and give a schedule as its learning_rate.",
+    )
 
 
 def check_rate(learning_rate: optax.ScalarOrSchedule) -> None:

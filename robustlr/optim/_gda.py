@@ -9,7 +9,7 @@ import optax
 from robustlr._checks import Scalar, check_trainable
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Mask, masked_paths
-from robustlr.optim._game import check_rate, check_regularization, rate_at
+from robustlr.optim._game import check_players_in_step, check_rate, check_regularization, rate_at
 
 DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
 
@@ -31,7 +31,8 @@ def gda(
     """Simultaneous gradient steps in the game of `gtsono`: down in u, and up in v.
 
     The parameters hold w = u + v. For w this is SGD with the momentum 1 - learning_rate (r_u + r_v) and the rate
-    learning_rate^2 (r_v - r_u), so it needs a far larger `r_v` than `gtsono` does. It comes last in a chain.
+    learning_rate^2 (r_v - r_u), so it needs a far larger `r_v` than `gtsono` does. It comes last in a chain:
+    what would change its updates is refused.
 
     Args:
         learning_rate: A number or a schedule, for both players.
@@ -51,9 +52,12 @@ def gda(
         if params is None:
             raise ValueError("gda needs the parameters: call update(grads, state, params).")
         rate, weights = rate_at(learning_rate, state.count), named_leaves(params)
+        check_players_in_step("gda", state.adversary)
         updates, adversary = {}, {}
         for path, gradient in named_leaves(grads).items():
             w, v = weights[path], state.adversary.get(path)
+            if v is not None and v.shape != w.shape:
+                raise ValueError(f"state was made for the shape {v.shape} at {path!r}, got {w.shape}. Call init again.")
             if v is None:
                 direction = gradient + r_u * w
             else:

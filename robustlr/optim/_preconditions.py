@@ -1,4 +1,4 @@
-"""What `dlrt` requires of its options, parameters and state."""
+"""What `dlrt` and its baselines require of their options, parameters and state."""
 
 from collections.abc import Collection
 
@@ -22,11 +22,23 @@ def check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
         raise ValueError(f"min_rank must be at most max_rank, got {min_rank} and {max_rank}.")
 
 
+def trained_factors(params: PyTree) -> Weights:
+    """The factorised weights, but for those whose arrays `optax.masked` or `optax.partition` has taken out."""
+    weights = {path: weight for path, weight in factors_in(params).items() if jax.tree.leaves(weight)}
+    for path, weight in weights.items():
+        if len(jax.tree.leaves(weight)) < 3:
+            raise ValueError(f"A mask or a label separates the factors of {path!r}. Give U, S and V the same one.")
+    return weights
+
+
 def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
     check_trainable(params)
-    weights = factors_in(params)
+    weights = trained_factors(params)
     if not weights:
-        raise ValueError("params has no LowRank or Tucker weight. Call robustlr.factorize or initialize first.")
+        raise ValueError(
+            "params has no LowRank or Tucker weight. Call robustlr.factorize or initialize first. "
+            "An optimizer inside dlrt sees only cores, so it cannot be another dlrt or a condlr."
+        )
     for path, weight in weights.items():
         layout = layout_of(weight)
         rows, columns = weight.S.shape[-2:]
@@ -71,6 +83,17 @@ def check_reachable(weights: Weights, limits: dict[str, Limits], budget: jax.Arr
             f"compression is out of reach: even at min_rank the model is {least - int(budget):,} "
             "parameters too large. Ask for less, or factorise more kernels."
         )
+
+
+def check_state_shapes(kept: PyTree, expected: PyTree) -> None:
+    """Refuses statistics that were made for parameters of other shapes, which might broadcast silently."""
+    found, needed = ({path: jnp.shape(x) for path, x in named_leaves(tree).items()} for tree in (kept, expected))
+    for path in sorted(found.keys() & needed.keys()):
+        if found[path] != needed[path]:
+            raise ValueError(
+                f"state was made for other parameters: at {path!r} it has the shape {found[path]}, where these need "
+                f"{needed[path]}. Call init again, or go on with both results of resize."
+            )
 
 
 def check_state_fits(weights: Weights, state: DLRTState) -> None:

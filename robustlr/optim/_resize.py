@@ -1,6 +1,7 @@
 """Changes the shapes of trained weights to suit their ranks. These functions do not run under `jit`."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ import optax
 from robustlr._checks import check_number, is_concrete
 from robustlr._linalg import fit_to
 from robustlr._tree import PyTree, path_name, replace_leaves
+from robustlr.optim._basis import reorthonormalize
 from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
 from robustlr.optim._preconditions import check_state_fits
-from robustlr.optim._state import DLRTState, find_states, is_dlrt_state
+from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
 from robustlr.weights._lowrank import Factors, Ranks, factors_in, with_capacity
 from robustlr.weights._structured import is_structured
 
@@ -28,7 +30,7 @@ def compact(params: PyTree, state: optax.OptState) -> PyTree:
     shapes, so it does not run under `jit`.
 
     Args:
-        params: The parameters that `dlrt` trains.
+        params: The parameters that `dlrt` trains, or an average of them over steps.
         state: The state of `dlrt`, or of any transform that wraps it.
     """
     _check_concrete("compact", params, state)
@@ -76,9 +78,8 @@ def resize(
         return _fit(moment, (*moment.shape[:-2], *columns[path]))
 
     def fit(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        if isinstance(node, Factors):  # A wrapper's own copy, such as the gradients that MultiSteps sums.
-            owner = max((p for p in columns if f"/{path_name(path)}".endswith(f"/{p}") or not p), key=len)
-            return jax.tree.map(jnp.zeros_like, factors_in(params)[owner])
+        if isinstance(node, Factors):
+            return _fit_copy(path_name(path), node, factors_in(params), columns)
         if not is_dlrt_state(node):
             return node
         restarted = next(fresh).inner_state
@@ -100,6 +101,8 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
             return node
         own = {path: w for path, w in weights.items() if path in node.ranks}
         check_state_fits(own, bare := _unboxed(node))
+        if not isinstance(node, UnalignedState):  # They may be an average, whose bases are not quite orthonormal.
+            own = {path: reorthonormalize(weight) for path, weight in own.items()}
         truncated, bare = _truncate(own, bare)
         weights.update(truncated)
         return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(bare))
@@ -129,6 +132,16 @@ def _unboxed(state: DLRTState) -> DLRTState:
         return None if node is None else jax.tree.leaves(node)[0]
 
     return unbox(state._replace(inner_state=None))._replace(inner_state=state.inner_state)
+
+
+def _fit_copy(place: str, copy: Factors, weights: dict[str, Factors], resized: Collection[str]) -> Factors:
+    """What another transform keeps of a weight, such as its average or a sum of its gradients, at the new capacity."""
+    owner = max((path for path in weights if f"/{place}".endswith(f"/{path}") or not path), key=len, default=None)
+    if owner is None or owner not in resized or not jax.tree.leaves(copy):
+        return copy
+    if "acc_grads" in place.split("/"):  # MultiSteps has taken these in the bases of the cycle that is over.
+        return jax.tree.map(jnp.zeros_like, weights[owner])
+    return jax.tree.map(lambda kept, factor: _fit(kept, factor.shape), copy, weights[owner])
 
 
 def _fit(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

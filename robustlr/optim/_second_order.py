@@ -12,7 +12,7 @@ from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Block, Mask, find_blocks, masked_paths
 from robustlr.optim._curvature import Curvature
 from robustlr.optim._eigenbasis import LayerState
-from robustlr.optim._game import Game, check_rate, rate_at
+from robustlr.optim._game import Game, check_players_in_step, check_rate, rate_at
 from robustlr.weights._lowrank import factors_in
 
 # Of a layer's state, its gradient in the eigenbasis and its weights: the direction for w, and that for v or None.
@@ -81,8 +81,8 @@ def gtsono(
 
     It takes Newton steps towards the saddle of loss(u + v) + r_u |u|^2 / 2 - r_v |v|^2 / 2, minimised over u and
     maximised over v. The parameters hold w = u + v, and the state holds v; see `adversary`. It is used as `snopt` is,
-    and comes last in a chain. With the default damping, w follows `snopt(learning_rate, **matched_snopt())` exactly,
-    so the game alone adds no robustness.
+    and comes last in a chain: what would change its updates is refused. With the default damping, w follows
+    `snopt(learning_rate, **matched_snopt())` exactly, so the game alone adds no robustness.
 
     Args:
         learning_rate: A number or a schedule, for both players.
@@ -157,6 +157,8 @@ def _kronecker(
             raise ValueError("snopt and gtsono need the parameters: call update(grads, state, params).")
         blocks, weights, gradients = find_blocks(params), named_leaves(params), named_leaves(grads)
         _check_fits("state", {path: layer.table.shape for path, layer in state.layers.items()}, blocks)
+        if with_adversary := [path for path, layer in state.layers.items() if layer.adversary is not None]:
+            check_players_in_step("gtsono", with_adversary)
         if curvature is not None:
             state = _refresh(state, curvature, blocks)
         rate, layers = rate_at(learning_rate, state.count), {}

@@ -32,6 +32,10 @@ class DLRTState(NamedTuple):
     inner_state: optax.OptState
 
 
+class UnalignedState(DLRTState):
+    """The state of `dlrt(..., align=False)`. The type tells `resize` of that choice, and the fields are the same."""
+
+
 class MomentumState(NamedTuple):
     """The state of `condlr` and `stiefel`."""
 

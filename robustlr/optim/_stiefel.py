@@ -11,8 +11,11 @@ from robustlr._checks import Scalar, check_choice, check_number, check_trainable
 from robustlr._linalg import orthonormalize, precise, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Mask, masked_paths
+from robustlr.optim._callers import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
+from robustlr.optim._preconditions import check_state_shapes
 from robustlr.optim._state import MomentumState
+from robustlr.weights._structured import is_structured
 
 _ITERATIONS = 4
 _CLEAN_EVERY = 100  # Steps between the projections that undo the Cayley iteration's drift.
@@ -24,7 +27,8 @@ def stiefel(
     """Cayley SGD (Li, Li and Todorovic, 2020) or projected SGD, as CondLR's comparison has them.
 
     Each kernel, unfolded by output channel, keeps orthonormal columns, or rows if it is wide. The first step takes
-    the nearest such matrix. Other parameters take plain momentum SGD. It comes last in a chain.
+    the nearest such matrix. Other parameters take plain momentum SGD. It comes last in a chain: what would change
+    its updates is refused.
 
     Args:
         learning_rate: A number or a schedule. A kernel's rate is capped, so that the iteration converges.
@@ -38,12 +42,18 @@ def stiefel(
 
     def init(params: PyTree) -> MomentumState:
         check_trainable(params)
-        masked_paths(mask, params, named_leaves(params))
+        plain = named_leaves(params, is_structured)
+        if parts := [path for path in masked_paths(mask, params, named_leaves(params)) if path not in plain]:
+            raise ValueError(
+                f"stiefel is for dense kernels, but {parts[0]!r} is part of a factorised or adapted one. "
+                "Leave it out with mask, or train it with optim.dlrt or optim.condlr."
+            )
         return MomentumState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params))
 
     def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, MomentumState]:
         if params is None:
             raise ValueError("stiefel needs the parameters: call update(grads, state, params).")
+        check_state_shapes(state.trace, params)
         rate, trace = rate_at(learning_rate, state.count), optax.tree.add_scale(grads, momentum, state.trace)
         step = functools.partial(_step, rate=rate, cleans=state.count % _CLEAN_EVERY == 0, retraction=retraction)
         leaves, directions, updates = named_leaves(params), named_leaves(trace), {}
@@ -51,6 +61,12 @@ def stiefel(
             if leaves[path].ndim > 1:
                 moved, directions[path] = step(leaves[path], directions[path])
                 updates[path] = moved - leaves[path]
+        check_applied_whole(
+            "stiefel",
+            updates,
+            because="The kernels would not stay orthonormal.",
+            remedy="Put clipping and decay before it, and give a schedule as its learning_rate.",
+        )
         after = MomentumState(optax.safe_increment(state.count), replace_leaves(trace, directions))
         return replace_leaves(optax.tree.scale(-rate, trace), updates), after
 

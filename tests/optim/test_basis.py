@@ -30,7 +30,7 @@ def test_the_worked_truncation(tolerance, rank):
     values = np.array([4, 2, 0.4, 0.3])
     weight = low_rank(orthonormal(4, 4) @ np.diag(values) @ orthonormal(4, 4, seed=5), 13, 9, capacity=6)
     kept = truncated(weight, tolerance=tolerance, min_rank=1)
-    assert_close(np.abs(kept.S), np.diag(values[:rank]))
+    assert_close(np.linalg.svd(kept.S, compute_uv=False), values[:rank])
     assert_close(np.linalg.norm(kept.dense() - weight.dense()), np.linalg.norm(values[rank:]))
     assert_orthonormal(kept)
 
