@@ -22,6 +22,20 @@ def split(module: Any) -> tuple[Any, Any, Any]:
     return graphdef, states[0], states[1]
 
 
+def _set_optimizer_value(variable: nnx.OptVariable, value: Any, **options: Any) -> None:
+    """Keeps the type of an optimizer's statistics for a structured weight, or for a stack of them.
+
+    `nnx.Optimizer` holds those in one variable, and writes each step's back as a `State` of their arrays. The next
+    step would find them in another structure than the gradients.
+    """
+    if isinstance(value, nnx.State) and stands_in(held := variable.get_raw_value()):
+        value = replace_leaves(held, named_leaves(value))
+    nnx.Variable.set_raw_value(variable, value, **options)
+
+
+nnx.OptVariable.set_raw_value = _set_optimizer_value  # type: ignore[method-assign, assignment]
+
+
 class Factored(nnx.Module):
     """A copy of an NNX module with factorised kernels. Call it, and its methods, as you would the module.
 
