@@ -9,15 +9,18 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number, check_trainable
-from robustlr._linalg import orthonormalize, precise, svd, widen
+from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
 from robustlr.weights._calibration import calibration_inputs
 from robustlr.weights._layers import Where, plan, reasons_for
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
+from robustlr.weights._statistics import row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._structured import densify, is_structured, unstack
 from robustlr.weights._survey import Usage, kernels, survey
+
+_FILLER = 1e-3  # As a share of the mean eigenvalue: above rounding, and below what the data show.
 
 
 def adapt(
@@ -46,7 +49,8 @@ def adapt(
             from the base into the adapter.
         dora: Whether to make `DoRA` weights.
         calibration: Real inputs, as in `factorize`. A then holds the leading directions of each kernel's inputs,
-            and so gives them away: under differential privacy, use public data.
+            and so gives them away: under differential privacy, use public data. Where the inputs span fewer than
+            `rank` directions, the rest are random.
     """
     check_trainable(params)
     check_integer("rank", rank)
@@ -60,8 +64,6 @@ def adapt(
     layers = plan(list(usages.values()), None, where)
     if not (chosen := [layer.path for layer in layers if layer.reason is None]):
         raise ValueError(f"No kernel was adapted ({reasons_for(layers)}). Choose kernels with `where`.")
-    if calibration is not None and (stacked := [path for path in chosen if usages[path].stack is not None]):
-        raise ValueError(f"calibration cannot see the inputs of {stacked[0]!r}, which is inside a scan.")
 
     params = unstack(params, chosen)
     leaves, scale = named_leaves(params, is_structured), 1.0 if alpha is None else float(alpha) / rank
@@ -70,7 +72,9 @@ def adapt(
         for index, path in enumerate(chosen)
     }
     if calibration is not None:
-        moments = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), adapters)
+        stacks = {stack for path in chosen if (stack := usages[path].stack) is not None}
+        moments, nonfinite = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), adapters, stacks)
+        warn_of_nonfinite(nonfinite)
         adapters = {path: _along(adapter, moments[path]) for path, adapter in adapters.items()}
     return replace_leaves(params, {path: STARTS[start](adapter) for path, adapter in adapters.items()}, is_structured)
 
@@ -112,27 +116,32 @@ def _fresh(key: jax.Array, base: Any, usage: Usage, rank: int, scale: float, dor
     return DoRA(base, A, B, jnp.linalg.norm(base_matrix(adapter), axis=1), scale=scale, _layout=layout)
 
 
+@precise
 def _along(adapter: LoRA, moment: jax.Array) -> LoRA:
-    directions = jnp.linalg.eigh(moment)[1][:, ::-1]
+    """The adapter with the leading eigenvectors as A. Its own random rows fill in for those that the data lack."""
+    filler = _FILLER * jnp.where(moment.any(), jnp.trace(moment) / len(moment), 1)
+    directions = jnp.linalg.eigh(moment + filler * adapter.A.T @ adapter.A)[1][:, ::-1]
     return dataclasses.replace(adapter, A=directions[:, : len(adapter.A)].T.astype(adapter.A.dtype))
 
 
 def _input_moments(
-    apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any], paths: Collection[str]
-) -> dict[str, jax.Array]:
-    """The uncentred second moment of each kernel's inputs, at its first use."""
+    apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any], paths: Collection[str], stacks: Collection[str]
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    """The uncentred second moment of each kernel's inputs at its first use, and the count of non-finite rows."""
 
-    def measure(params: PyTree, *inputs: Any) -> dict[str, jax.Array]:
+    def measure(params: PyTree, *inputs: Any) -> Any:
         moments: dict[str, jax.Array] = {}
+        nonfinite: dict[str, jax.Array] = {}
 
         def record(site: Site, x: jax.Array, weight: Any) -> None:
             if site.path is not None and site.path in paths and site.path not in moments:
                 if site.repeats > 1:
                     raise ValueError(f"calibration cannot see the inputs of {site.path!r}, which is inside a scan.")
-                rows = site.patches(widen(x))
+                weights, nonfinite[site.path] = row_weights(x)
+                rows = site.patches(weighted(x, weights))
                 moments[site.path] = jnp.matmul(rows.T, rows, precision="highest")
 
-        intercept(apply_fn, record, keep_remat=False)(densify(params), *inputs)
-        return moments
+        intercept(apply_fn, record, keep_remat=False, unroll=stacks)(densify(params), *inputs)
+        return moments, nonfinite
 
     return over_arrays(jax.jit, measure, params, *inputs)

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from robustlr.weights._calibration import calibrate, calibration_inputs
 from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
 from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, with_capacity
+from robustlr.weights._statistics import warn_of_nonfinite
 from robustlr.weights._structured import is_structured, unstack
 from robustlr.weights._survey import Usage, kernels, survey
 
@@ -54,7 +57,8 @@ def factorize(
         calibration: A few hundred real inputs: an array in place of the one input of its kind, or a tuple
             in place of all `inputs`. Each layer is then fitted to the dense model's outputs on them, which
             stays closer to them than the default, a truncated SVD. Put the model in inference mode.
-            Kernels that are used more than once per call, or stacked, take the SVD.
+            The fewer rows reach a layer, the closer it stays to the SVD. Rows with activations that are not
+            finite are left out, and kernels that are used more than once per call take the SVD, each with a warning.
 
     Returns:
         `params` with the chosen kernels replaced. Factors are float32 or wider.
@@ -71,18 +75,18 @@ def factorize(
         if is_concrete(finite := jnp.isfinite(leaves[path]).all()) and not finite:
             raise ValueError(f"params must be finite, got NaN or infinity in {path!r}.")
 
-    fitted = {
-        path: ranks
-        for path, (usage, ranks, _) in chosen.items()
-        if calibration is not None and usage.stack is None and sum(site.repeats for site in usage.sites) == 1
-    }
+    data = None if calibration is None else calibration_inputs(calibration, inputs)
+    fitted = {} if data is None else _used_once(chosen)
     weights = {
         path: _truncated_svd(leaves[path], usage.layout, ranks)
         for path, (usage, ranks, _) in chosen.items()
         if path not in fitted
     }
-    if calibration is not None:
-        weights |= calibrate(apply_fn, params, calibration_inputs(calibration, inputs), fitted, weights)
+    if data is not None and fitted:
+        stacks = {stack for path in fitted if (stack := chosen[path].usage.stack) is not None}
+        calibrated, nonfinite = calibrate(apply_fn, params, data, fitted, weights, stacks)
+        warn_of_nonfinite(nonfinite)
+        weights |= calibrated
     return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
 
 
@@ -148,6 +152,23 @@ def _choose(
             "robustlr.layers lists them all."
         )
     return usages, chosen
+
+
+def _used_once(chosen: dict[str, _Choice]) -> dict[str, Ranks]:
+    """The ranks of the kernels that calibration can fit. It warns of the others."""
+    depths = Counter(choice.usage.stack for choice in chosen.values())
+    once = {
+        path: ranks
+        for path, (usage, ranks, _) in chosen.items()
+        if sum(site.repeats for site in usage.sites) == (1 if usage.stack is None else depths[usage.stack])
+    }
+    if shared := [path for path in chosen if path not in once]:
+        warnings.warn(
+            f"calibration cannot fit a kernel that is used more than once in a call. {len(shared)} of {len(chosen)}, "
+            f"such as {shared[0]!r}, take the plain SVD.",
+            stacklevel=3,
+        )
+    return once
 
 
 def _capacity(capacity: Rank | None, layer: Layer, ranks: Ranks) -> Ranks:

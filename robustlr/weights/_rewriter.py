@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._convolution import CHOICE_NAME
 from robustlr.weights._driven import Driven, driven, read_driven
 from robustlr.weights._layout import View
+from robustlr.weights._scans import scan_counts, written_out
 from robustlr.weights._site import Site, Use, convolution_use, product_use
 from robustlr.weights._structured import Stacked, is_structured, misuse, stands_in
 
@@ -33,6 +34,7 @@ def intercept(
     *,
     on_other_use: Callable[[str, str], None] = lambda path, primitive: None,
     keep_remat: bool = True,
+    unroll: Collection[str] = (),
 ) -> Callable[..., Any]:
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
@@ -46,6 +48,8 @@ def intercept(
             output as `[..., n_out]`, or None to leave the operation as it was.
         on_other_use: Told the path and the primitive when a plain parameter is used in any other way.
         keep_remat: False dissolves `remat` blocks, so that a handler may keep values from inside them.
+        unroll: Paths of plain parameters. A scan that takes one is written out, to the same end, and the layers that
+            it slices from one have the paths `PATH/0`, `PATH/1` and so on.
     """
 
     @functools.wraps(fn, updated=())
@@ -60,7 +64,7 @@ def intercept(
             return fn(jax.tree.unflatten(treedef, dense), *args, **kwargs)
 
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(_stand_in(f.weight) for f in followed))
-        replay = _Replay(handler, on_other_use, keep_remat)
+        replay = _Replay(handler, on_other_use, keep_remat, unroll)
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_as_result, replay.run(closed, followed)))
 
     return wrapped
@@ -122,6 +126,7 @@ class _Replay:
     handler: Handler
     on_other_use: Callable[[str, str], None]
     keep_remat: bool
+    unroll: Collection[str]
     repeats: int = 1
     undoing: bool = False  # Inside an earlier rewrite's choice of convolution.
 
@@ -216,15 +221,19 @@ class _Replay:
 
     def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         p = eqn.params
-        n_consts, n_carry = _scan_counts(p)
+        n_consts, n_carry = scan_counts(p)
         consts, stacked = operands[:n_consts], operands[n_consts + n_carry :]
-        inner = dataclasses.replace(self, repeats=self.repeats * p["length"])
+        unrolled = any(isinstance(x, _Followed) and x.path in self.unroll for x in operands)
+        inner = self if unrolled else dataclasses.replace(self, repeats=self.repeats * p["length"])
         returned: dict[int, Any] = {}  # Parameters that are stacked again as they were, as `nnx.scan` does.
 
-        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            # Slices of a stacked kernel are followed under its name.
+        def body(carry: list[Any], slices: list[Any], index: int | None = None) -> tuple[list[Any], list[Any]]:
+            def name(path: str) -> str:
+                """Slices of a stacked kernel are followed under its name, unless they are told apart."""
+                return f"{path}/{index}".lstrip("/") if path in self.unroll else path
+
             slices = [
-                _follow(x.path, piece) if isinstance(x, _Followed) else piece
+                _follow(name(x.path), piece) if isinstance(x, _Followed) else piece
                 for x, piece in zip(stacked, slices, strict=True)
             ]
             results = inner.run(p["jaxpr"], [*consts, *carry, *slices])
@@ -234,8 +243,11 @@ class _Replay:
             return [inner._release(x, eqn) for x in results[:n_carry]], ys
 
         first = [self._release(x, eqn) for x in operands[n_consts : n_consts + n_carry]]
-        options = {key: p[key] for key in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(body, first, [self._to_slice(x, eqn) for x in stacked], **options)
+        xs, options = [self._to_slice(x, eqn) for x in stacked], {key: p[key] for key in ("length", "reverse")}
+        if unrolled:
+            carry, ys = written_out(body, first, xs, **options)
+        else:
+            carry, ys = lax.scan(body, first, xs, unroll=p["unroll"], **options)
         return [*carry, *(returned.get(k, y) for k, y in enumerate(ys))]
 
     def _to_slice(self, x: Any, eqn: core.JaxprEqn) -> Any:
@@ -251,14 +263,6 @@ class _Replay:
             return [inner._release(x, eqn) for x in inner.run(call.body, [*call.constants, *args])]
 
         return driven(call.driver, body, *(jnp.asarray(self._release(x, eqn)) for x in call.args), repeats=call.repeats)
-
-
-def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in params:  # jax 0.10.
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
 
 
 def _rearrange(eqn: core.JaxprEqn, x: _Followed) -> list[Any] | None:

@@ -1,5 +1,7 @@
 """Kernels that a scan takes from one array, beside the same model with its loop written out."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -72,8 +74,21 @@ def test_adapters():
     params = robustlr.combine(params, {path: array + 0.1 for path, array in trained.items()})
     assert {"w/0/B", "w/2/B"} <= set(trained)
     assert_close(robustlr.factored(scanned)(params, X), scanned(robustlr.densify(params), X))
-    with pytest.raises(ValueError, match="'w/0', which is inside a scan"):
-        robustlr.adapt(KEY, scanned, DENSE, X, rank=2, calibration=X)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        functools.partial(robustlr.factorize, rank=by_depth),
+        functools.partial(robustlr.adapt, KEY, rank=2),
+    ],
+    ids=["factorize", "adapt"],
+)
+def test_calibration_equals_that_of_separate_layers(start):
+    options = {"where": everything, "calibration": normal(99, 20) * 0.7 ** jnp.arange(20)}
+    dense = jax.tree.map(lambda array: array[:2], DENSE)
+    stacked, apart = start(scanned, dense, X, **options), start(unrolled, dense | {"w": list(dense["w"])}, X, **options)
+    assert_close(jax.tree.leaves(stacked), jax.tree.leaves(apart))
 
 
 class Blocks(nnx.Module):
@@ -102,3 +117,21 @@ def test_a_stack_is_taken_whole_or_not_at_all():
     assert "other than single kernels" in layer.reason and layer.multiply_adds == 4 * 5 * 400
     with pytest.raises(ValueError, match="'w' is used by `dot_general`"):
         robustlr.factored(lambda p: X @ p["w"])(robustlr.factorize(scanned, DENSE, X, rank=2))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [robustlr.optim.dlrt(optax.adam(0.01)), optax.MultiSteps(robustlr.optim.dlrt(optax.sgd(0.1)), 2), optax.adam(0.01)],
+    ids=["dlrt", "MultiSteps", "adam"],
+)
+def test_an_nnx_optimizer_keeps_the_structure_of_its_state(transform):
+    model = models.Factored(Blocks(), X, rank=4)
+    optimizer = nnx.Optimizer(model, transform, wrt=nnx.Param)
+    before = jax.tree.structure(optimizer.opt_state)
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(X).sum())(model))
+        assert all(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(optimizer.opt_state))
+        return optimizer
+
+    assert jax.tree.structure(nnx.eval_shape(step, model, optimizer).opt_state) == before
