@@ -1,5 +1,6 @@
 """Federated training as pure functions: who holds which rows, who takes part, and the steps of a round."""
 
+from robustlr.federated._aggregation import finite_clients as finite_clients
 from robustlr.federated._federation import Federation
 from robustlr.federated._fedlrt import FeDLRT
 from robustlr.federated._message import Message

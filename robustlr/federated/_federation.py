@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ import optax
 from robustlr._checks import check_choice, check_integer, check_trainable
 from robustlr._linalg import orthonormalize, precise
 from robustlr._tree import PyTree, replace_leaves
-from robustlr.federated._message import Gradient, Message, descend, gathered, mean, restricted
+from robustlr.federated._aggregation import Updates, gathered, mean
+from robustlr.federated._message import Gradient, Message, descend, restricted
 from robustlr.federated._rules import RULES, Round, Rule
 from robustlr.privacy._gradient import ExampleLoss
 from robustlr.weights._adapters import LoRA, adapters_in
@@ -104,15 +105,19 @@ class Federation:
 
     @precise
     def server_step(
-        self, key: jax.Array, params: PyTree, message: Message, updates: Sequence[Leaves] | Leaves, weights: Any = None
+        self, key: jax.Array, params: PyTree, message: Message, updates: Updates, weights: Any = None
     ) -> Message:
         """The next message, from the clients' `updates` and their `weights`: usually their rows, by default equal.
 
         The updates are a list, or one update with a leading axis of clients. The step only post-processes them, so
         it costs no privacy and `key` need not be secret.
+
+        A client whose update is not finite is left out; `finite_clients` tells which, and outside `jit` so does a
+        warning. Weights that are negative, not finite or all 0 are refused, or count as 0 if they are traced. With no
+        client left, the model stays as it is.
         """
         rule, before = self._rule, self.model(params, message)
-        stacked, weights = gathered(updates, weights, list(self._requested(before, message.phase)))
+        stacked, weights, _ = gathered(updates, weights, self._requested(before, message.phase))
         model = combine(before, {path: mean(arrays, weights) for path, arrays in stacked.items()})
         adapters, number = adapters_in(model), message.round + 1
         if rule.finish is not None and self._period:

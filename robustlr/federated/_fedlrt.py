@@ -1,7 +1,6 @@
 """FeDLRT (Schotthöfer and Laiu, 2024): federated rank-adaptive training on bases that all clients share."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +9,8 @@ import optax
 
 from robustlr._checks import check_choice, check_number, check_trainable
 from robustlr._tree import PyTree, named_leaves
-from robustlr.federated._message import Gradient, Message, descend, gathered, mean, restricted
+from robustlr.federated._aggregation import Updates, gathered, mean
+from robustlr.federated._message import Gradient, Message, descend, restricted
 from robustlr.optim._basis import augment, mask, plan_truncation, rotate
 from robustlr.optim._state import Limits
 from robustlr.privacy._gradient import ExampleLoss
@@ -97,16 +97,19 @@ class FeDLRT:
         return descend(key, corrected, trained, optimizer, steps)
 
     def server_step(
-        self, key: jax.Array, params: PyTree, message: Message, updates: Sequence[Leaves] | Leaves, weights: Any = None
+        self, key: jax.Array, params: PyTree, message: Message, updates: Updates, weights: Any = None
     ) -> Message:
         """As in `Federation`. The same clients take part in all exchanges of a round."""
         model, phase = self.model(params, message), self._phases[message.phase]
-        stacked, weights = gathered(updates, weights, list(self._requested(model, message)))
+        requested = self._requested(model, message)
+        idle = requested if phase == "cores" else optax.tree.zeros_like(requested)  # The others send gradients.
+        stacked, weights, heard = gathered(updates, weights, idle)
         means = {path: mean(arrays, weights) for path, arrays in stacked.items()}
         factors, ranks = factors_in(model), _ranks(model, message)
         if phase == "cores":
             model = combine(model, means)
-            arrays = self._truncated(params, factors_in(model), ranks) | plain_leaves(model, self._also)
+            tolerance = jnp.where(heard, self._tolerance, 0)  # Or rounds without clients would wear the model away.
+            arrays = _truncated(params, factors_in(model), ranks, tolerance) | plain_leaves(model, self._also)
             return Message(arrays, message.round + 1)
         arrays = dict(message.arrays)
         if f"{next(iter(factors))}/S" in means:
@@ -124,16 +127,17 @@ class FeDLRT:
         leaves = {f"{path}/{part}": getattr(w, part) for path, w in factors_in(model).items() for part in parts}
         return leaves | (plain_leaves(model, self._also) if phase == "cores" else {})
 
-    def _truncated(self, start: PyTree, factors: dict[str, Factors], ranks: Leaves) -> Leaves:
-        limits = {}
-        for path, weight in factors_in(start).items():
-            highest = active_ranks(weight)
-            lowest = jnp.minimum(default_min_rank(layout_of(weight)), highest)
-            limits[path] = Limits(lowest, highest, jnp.array(weight.S.shape[-2:]))
-        factors = {path: dataclasses.replace(w, S=mask(w.S, ranks[path])) for path, w in factors.items()}
-        rotations = plan_truncation(factors, ranks, limits, jnp.asarray(self._tolerance), None)
-        kept = {path: rotation.ranks for path, rotation in rotations.items()}
-        return _packed({path: rotate(w, rotations[path]) for path, w in factors.items()}, kept)
+
+def _truncated(start: PyTree, factors: dict[str, Factors], ranks: Leaves, tolerance: jax.Array) -> Leaves:
+    limits = {}
+    for path, weight in factors_in(start).items():
+        highest = active_ranks(weight)
+        lowest = jnp.minimum(default_min_rank(layout_of(weight)), highest)
+        limits[path] = Limits(lowest, highest, jnp.array(weight.S.shape[-2:]))
+    factors = {path: dataclasses.replace(w, S=mask(w.S, ranks[path])) for path, w in factors.items()}
+    rotations = plan_truncation(factors, ranks, limits, tolerance, None)
+    kept = {path: rotation.ranks for path, rotation in rotations.items()}
+    return _packed({path: rotate(w, rotations[path]) for path, w in factors.items()}, kept)
 
 
 def _packed(factors: dict[str, Factors], ranks: Leaves) -> Leaves:

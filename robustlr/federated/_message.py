@@ -1,15 +1,14 @@
 """What passes between the server and its clients, and what both kinds of federation do with it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from robustlr._checks import check_integer, is_concrete
+from robustlr._checks import check_integer
 from robustlr._tree import PyTree, varying_with
 from robustlr.privacy._gradient import ExampleLoss
 from robustlr.weights._trainable import Leaves, combine
@@ -58,21 +57,3 @@ def descend(
     first = varying_with((trained, optimizer.init(trained)), jax.random.key_data(key))
     (trained, _), infos = jax.lax.scan(step, first, jax.random.split(key, steps))
     return trained, infos
-
-
-def gathered(updates: Sequence[Leaves] | Leaves, weights: Any, expected: Sequence[str]) -> tuple[Leaves, jax.Array]:
-    """The updates with a leading axis of clients, and weights that sum to 1."""
-    each = [updates] if isinstance(updates, Mapping) else updates
-    if not each or any(not isinstance(update, Mapping) or set(update) != set(expected) for update in each):
-        raise ValueError("updates must be a list of what client_step returned first for this message, and not empty.")
-    stacked = updates if isinstance(updates, Mapping) else jax.tree.map(lambda *arrays: jnp.stack(arrays), *updates)
-    count = len(stacked[expected[0]])
-    weights = np.ones(count) if weights is None else weights
-    if jnp.shape(jnp.asarray(weights)) != (count,) or (is_concrete(weights) and not min(weights) >= 0 < sum(weights)):
-        raise ValueError(f"weights must be {count} numbers, none negative and not all 0; got {weights}.")
-    weights = jnp.asarray(weights, float)
-    return stacked, weights / weights.sum()
-
-
-def mean(stacked: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.tensordot(weights, stacked, 1, precision="highest").astype(stacked.dtype)
