@@ -36,19 +36,22 @@ class Meter:
     def robustness(self, params: PyTree, state: PyTree, split: Split) -> list[dict[str, Any]]:
         """The rows of the report's `robust_accuracy`, from radius 0 upwards, under the APGD stages of `quick`.
 
-        An example that is broken stays broken at every larger radius, so it is not attacked again. All radii have
-        one batch size, and so share their compiled programs.
+        An example that has no gradient for them to follow meets Square too. One that is broken stays broken at every
+        larger radius, and is not attacked again. All radii have one batch size, and so share their compiled programs.
         """
         config, x, rows = self._plan.config, split.inputs(), []
         model = jax.random.key(np.uint32(config.seed)), self._logits, jax.tree.map(_local, (params, state))
-        options = {"norm": config.norm, "bounds": self._plan.dataset.bounds, "ensemble": "quick", "progress": False}
+        options = {"norm": config.norm, "bounds": self._plan.dataset.bounds, "channels_first": False, "progress": False}
         options["batch_size"] = min(default_batch_size(x), config.batch_size)
         alive, troubled = self.score(params, state, split)[1], np.zeros(len(split), bool)
         for eps in sorted({0.0, *config.eps}):
             warnings = []
             if eps and (index := np.flatnonzero(alive)).size:
-                result = evaluate(*model, x[index], split.y[index], eps=eps, **options)
+                result = evaluate(*model, x[index], split.y[index], eps=eps, ensemble="quick", **options)
                 alive[index] = result.robust
+                if (masked := index[result.robust & result.diagnostics.zero_gradient]).size:
+                    blind = evaluate(*model, x[masked], split.y[masked], eps=eps, ensemble=["square"], **options)
+                    alive[masked] = blind.robust
                 troubled[index] |= result.nonfinite_gradients > 0
                 warnings = [dataclasses.asdict(found) for found in result.warnings if found not in result.notes]
             row = {"attack": "apgd", "norm": config.norm, "eps": eps, "accuracy": float(alive.mean())}

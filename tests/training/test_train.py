@@ -7,6 +7,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import robustlr
 from robustlr import data, training
@@ -22,6 +23,12 @@ SMALL = Config(
     model=f"{MODELS}:small", epochs=3, rank=8, tolerance=0.6, learning_rate=0.01, augment="shift", attack_examples=0
 )
 STACK = Config(model=f"{MODELS}:stack", epochs=4, compression=0.25, learning_rate=0.01, attack_examples=64)
+
+
+def rounding(key, input_shape, num_classes):
+    return nnx.Sequential(
+        lambda x: jax.numpy.round(16 * x).reshape(len(x), -1) / 16, nnx.Linear(64, 10, rngs=nnx.Rngs(key))
+    )
 
 
 def train(config, out, **changes):
@@ -85,10 +92,14 @@ def test_robust_accuracy_falls_with_the_radius_and_is_what_the_quick_ensemble_fi
     assert accuracies[2] == pytest.approx(direct.accuracy, abs=0.02)
 
 
-def test_a_reason_to_doubt_the_figure_stands_beside_it_once(stack):
-    found = {"warnings": [{"name": "zero_gradient", "message": "The gradient is masked."}]}
-    report = stack[1] | {"robust_accuracy": [row | found for row in stack[1]["robust_accuracy"]]}
-    assert [text.count("gradient is masked") for text in (summary(report), render(report, [], {}))] == [1, 1]
+@pytest.mark.slow
+def test_a_model_that_masks_its_gradients_is_broken_all_the_same_and_warned_of_once(tmp_path):
+    config = Config(model=f"{__name__}:rounding", method="dense", epochs=1, learning_rate=0.05, attack_examples=16)
+    report = train(config, tmp_path, eps=(0.01, 0.4))
+    clean, _, attacked = (row["accuracy"] for row in report["robust_accuracy"])
+    assert clean > 0.5 and attacked == 0
+    for text in (summary(report), (tmp_path / "report.html").read_text()):
+        assert text.count("the gradient is masked") == 1
 
 
 def test_the_pgd_figures_of_a_stored_run_are_shown_as_diagnostics():
