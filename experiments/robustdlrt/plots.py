@@ -59,7 +59,7 @@ def _by_attack(axes: Axes, results: Results, attacks: Sequence[Attack]) -> None:
             places = [place for place, column in enumerate(columns) if column[0] == name]
             axes.plot(places, means[places], ".-", color=f"C{index}")
     axes.set_xticks(range(len(columns)), [label for _, label in columns], rotation=40, ha="right", fontsize="small")
-    axes.set_ylabel("Accuracy under weak attacks (diagnostic), %")
+    axes.set_ylabel("Accuracy (diagnostic), %")
 
 
 def _against_beta(axes: Axes, results: Results) -> None:
