@@ -1,5 +1,6 @@
 """The form in which the cells of every kind of table are held, a block of rows at a time, and the limits on them."""
 
+import contextlib
 import datetime
 import json
 import tempfile
@@ -76,6 +77,17 @@ class Spool:
             lines = np.frombuffer(self._file.read(4 * rows), np.int32)
             batch = pa.ipc.read_record_batch(pa.decompress(self._file.read(packed), size, "lz4"), self._SCHEMA)
             yield Block(lines, batch["kinds"].to_numpy().reshape(-1, rows), batch["text"])
+
+
+@contextlib.contextmanager
+def lean_memory() -> Iterator[None]:
+    """Arrow's own allocator keeps tens of megabytes for blocks of a few. Each buffer remembers where it came from."""
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(usual)
 
 
 def column_name(name: str) -> str:

@@ -103,11 +103,13 @@ def _codec(encoding: str) -> str:
 
 
 def _scanned(path: Path, encoding: str) -> TextFile:
+    """JSON may have all its rows on one line, so its reader limits their length itself."""
     lines = run = 0
+    has_lines = not path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
     with unzipped(path) as file, io.TextIOWrapper(file, encoding) as text:
         while piece := text.read(_PIECE):
             first, last = piece.find("\n"), piece.rfind("\n")
-            if run + (len(piece) if first < 0 else first) > LONGEST_LINE and ".json" not in path.name.lower():
+            if run + (len(piece) if first < 0 else first) > LONGEST_LINE and has_lines:
                 raise too_long(path, lines + 1)
             run = run + len(piece) if first < 0 else len(piece) - last - 1
             check_shape(path, (lines := lines + piece.count("\n")) - 1, 1)

@@ -152,7 +152,7 @@ def _find_header(file: TextFile, kind: str, expected: Collection[str]) -> tuple[
     if kind == "txt" and expected:
         raise ValueError(
             f"{str(file.path)!r} is no table: none of its first lines is a header with the column {min(expected)!r}. "
-            "Add one, or name the target's column with --label."
+            "Add one, or name the column with --label or --text."
         )
     return fallback or (file.lines, ",")
 

@@ -35,7 +35,7 @@ def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray]
     if len(values) < _FEWEST_ROWS or (values != np.round(values)).any():
         return False
     values.sort()
-    distinct, name = 1 + np.count_nonzero(values[1:] != values[:-1]), name[-80:]
+    distinct, name = 1 + int(np.count_nonzero(values[1:] != values[:-1])), name[-80:]
     if _IDS.fullmatch(name) or _JOINED_IDS.fullmatch(name):
         return distinct > min(len(values) // 2, _MOST_GROUPS)
     close_together = not are_numbers or values[-1] - values[0] < 10 * len(values)

@@ -1,17 +1,21 @@
 """Turns the cells of a table into a model's inputs: numbers as they are, and words one-hot."""
 
+import collections
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from robustlr.data._cells import Block
+from robustlr.data._identifiers import is_named_like_id
 from robustlr.data._numbers import MARKS, readings
 from robustlr.data._source import some
 from robustlr.data._tables import Table
 
 LARGEST_ARRAY = 2**31  # Bytes, of all rows' inputs.
+MOST_CATEGORIES = 256
 
 Feature = dict[
     str, Any
@@ -32,14 +36,38 @@ def starts(features: Sequence[Feature]) -> np.ndarray:
 
 
 def check_size(tables: Sequence[Table], features: Sequence[Feature]) -> None:
-    rows, inputs = sum(map(len, tables)), int(starts(features)[-1])
-    if 4 * rows * inputs > LARGEST_ARRAY:
-        widest = sorted(filter(is_words, features), key=lambda feature: -len(feature["categories"]))
-        remedy = f"leave out columns of many words, such as {widest[0]['name']:.60}" if widest else "fewer columns"
+    widths = dict(zip((feature["name"] for feature in features), np.diff(starts(features)).tolist(), strict=True))
+    _check_size(tables[0].path, sum(map(len, tables)), widths)
+
+
+def _check_size(path: Path, rows: int, widths: dict[str, int]) -> None:
+    if 4 * rows * (inputs := sum(widths.values())) > LARGEST_ARRAY:
+        widest = max(widths, key=widths.__getitem__)
+        remedy = f"leave out columns of many words, such as {widest:.60}" if widths[widest] > 1 else "fewer columns"
         raise ValueError(
-            f"{str(tables[0].path)!r} makes {rows:,} rows of {inputs:,} inputs, {4 * rows * inputs / 2**30:.1f} GiB, "
-            f"and the limit is {LARGEST_ARRAY / 2**30:g} GiB. Use fewer rows, or {remedy}."
+            f"{str(path)!r} makes at least {rows:,} rows of {inputs:,} inputs, which is over the limit of "
+            f"{LARGEST_ARRAY / 2**30:g} GiB. Use fewer rows, or {remedy}."
         )
+
+
+class SizeWatch:
+    """Refuses tables as soon as they have too many rows for the words of their first ones."""
+
+    def __init__(self, unused: Collection[str]) -> None:
+        self._unused, self._rows = unused, 0
+        self._widths: dict[str, int] | None = None
+
+    def __call__(self, path: Path, columns: list[str], block: Block) -> None:
+        if self._widths is None:
+            values, missing = readings(block)
+            are_words = 2 * (np.isnan(values).all(0) & ~missing).sum(1) > len(block.lines)
+            words = {(columns[n], category(text)) for n, text in words_in(block)[0] if are_words[n]}
+            counts = collections.Counter(name for name, _ in words if name not in self._unused)
+            self._widths = {
+                name: n for name, n in counts.items() if n <= MOST_CATEGORIES and not is_named_like_id(name)
+            }
+        self._rows += len(block.lines)
+        _check_size(path, self._rows, self._widths)
 
 
 def words_in(block: Block, rows: Any = slice(None)) -> tuple[Iterator[tuple[int, str]], np.ndarray]:
@@ -86,5 +114,5 @@ def fill(table: Table, x: np.ndarray, features: Sequence[Feature], counted: np.n
                 table.refuse(feature["name"], empty.argmax(), "has no value", "Mend or remove the row")
             x[empty, place] = feature["fill"]
             if count := np.count_nonzero(empty if counted is None else empty & counted):
-                counts[feature["name"]] = count
+                counts[feature["name"]] = int(count)
     return counts

@@ -20,6 +20,7 @@ from robustlr.data._decoding import TextFile
 
 _GAP = re.compile(r"\s*,?\s*")
 _PIECE = 2**18
+_MOST_BRACKETS = 2**20  # In what is parsed at once. An empty list takes twenty times its text's size.
 
 
 def read_json(file: TextFile, kind: str, expected: Collection[str]) -> tuple[list[str], Iterator[Block]]:
@@ -45,7 +46,9 @@ def read_json(file: TextFile, kind: str, expected: Collection[str]) -> tuple[lis
 def _records(file: TextFile, kind: str, expected: Collection[str]) -> Iterator[tuple[int, Any]]:
     """Rows that are not on lines of their own are numbered from 1."""
     with file.open() as text:
-        head = text.read(LONGEST_LINE + 1 if kind == "json" else _PIECE).lstrip()
+        head = text.read(_PIECE).lstrip()
+        if head.startswith("{") and "\n" not in head:
+            head += text.readline(LONGEST_LINE) + text.read(_PIECE)
     is_list, one_on_a_line = head.startswith("["), kind == "jsonl" or re.match(r"{[^\r\n]*}[ \t]*[\r\n]\s*{", head)
     del head
     with file.open() as text:
@@ -67,12 +70,21 @@ def _records(file: TextFile, kind: str, expected: Collection[str]) -> Iterator[t
 
 
 def _parsed(path: Path, line: int, text: str) -> Any:
+    _check_brackets(path, line, text)
     try:
         return json.loads(text.rstrip())
     except RecursionError:
         raise too_deep(path, line) from None
     except ValueError as error:
         raise _not_json(path, line + getattr(error, "lineno", 1) - 1, error) from None
+
+
+def _check_brackets(path: Path, line: int, text: str) -> None:
+    if len(text) > _MOST_BRACKETS and text.count("[") + text.count("{") > _MOST_BRACKETS:
+        raise ValueError(
+            f"{str(path)!r}, line {line}: one value has over {_MOST_BRACKETS:,} lists and objects, the limit. Save "
+            "flat rows as JSON Lines."
+        )
 
 
 def _not_json(path: Path, line: int, error: Exception | str) -> ValueError:
@@ -94,10 +106,13 @@ def _items(path: Path, text: IO[str]) -> Iterator[tuple[int, Any]]:
         except RecursionError:
             raise too_deep(path, number) from None
         except ValueError as error:
+            cut_short = getattr(error, "pos", 0) > len(held) - 16 or "Unterminated" in str(error)
             held, place = held[place:], 0
-            if len(held) > LONGEST_LINE or not (more := text.read(max(len(held), _PIECE))):
-                raise _not_json(path, number, error if len(held) <= LONGEST_LINE else "A row never ends") from None
-            held += more
+            if not cut_short or not (more := text.read(max(len(held) // 2, _PIECE))):
+                raise _not_json(path, number, error) from None
+            if len(held) > LONGEST_LINE:
+                raise too_long(path, number) from None
+            _check_brackets(path, number, held := held + more)
         else:
             yield number, item
             number += 1

@@ -92,6 +92,11 @@ def only_mark(surveys: Sequence[Survey]) -> str | None:
     return proven.pop() if len(proven) == 1 else None
 
 
+def has_groups(surveys: Sequence[Survey], mark: str) -> bool:
+    """Whether some cell with two readings has thousands, if it is read with that mark."""
+    return any(each.doubts.keys() - {mark} for each in surveys)
+
+
 def choose_marks(
     table: Table,
     own: dict[str, Survey],

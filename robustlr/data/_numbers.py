@@ -16,6 +16,7 @@ _MISSING = [
     *("#n/a", "#null!", "#div/0!", "#value!", "#num!", "#ref!"),
 ]
 _LONGEST = 100  # Characters. The patterns take quadratic time.
+_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c\uff05\uffe5", "--+.,%¥")  # The last six are East Asian.
 _CURRENCY = re.compile(r"\s*[$€£¥]\s*")
 _GROUPS = {mark: f"[{other} '\u2019\u00a0\u202f]" for mark, other in (("point", ","), ("comma", "."))}
 _FORMS = {
@@ -28,8 +29,9 @@ def number(cell: str, mark: str) -> float | None:
     """None if `cell` is no finite number with that decimal mark."""
     if len(text := cell.strip()) > _LONGEST:
         return None
-    text = _CURRENCY.sub("", text.replace("\u2212", "-"))
+    text = _CURRENCY.sub("", text.translate(_SIGNS))
     text = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text
+    text = f"-{text[:-1]}" if text.endswith("-") else text  # As ledgers write it.
     percent, text = text.endswith("%"), text.removesuffix("%").rstrip()
     if not _FORMS[mark].fullmatch(text):
         return None

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robustlr.data._source import PARTS
-from robustlr.data._tables import Table, read_table, table_kind
+from robustlr.data._tables import Table, Watch, read_table, table_kind
 
 Files = list[tuple[Path, set[str]]]  # Each with the parts that its name tells.
 
@@ -45,12 +45,16 @@ def relative_name(file: Path, files: Files) -> str:
     return "/".join(file.parts[depth - 1 :])
 
 
-def read_tables(paths: Sequence[Path], expected: Collection[str], encoding: str | None, private: bool) -> list[Table]:
+def read_tables(
+    paths: Sequence[Path], expected: Collection[str], encoding: str | None, private: bool, watch: Watch | None = None
+) -> list[Table]:
     """The encoding that is detected in one file holds for the next."""
     tables: list[Table] = []
     for path in paths:
         likely = code_page(tables)
-        tables.append(read_table(path, expected, encoding=encoding, likely_encoding=likely, private=private))
+        tables.append(
+            read_table(path, expected, encoding=encoding, likely_encoding=likely, private=private, watch=watch)
+        )
     return tables
 
 

@@ -21,6 +21,7 @@ from robustlr.data._cells import (
     Block,
     Spool,
     check_bytes,
+    lean_memory,
     too_long,
     whole_characters,
 )
@@ -33,6 +34,8 @@ from robustlr.data._workbooks import read_workbook
 
 _TEXT_KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".txt": "txt"}
 _BINARY_KINDS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet"}
+
+Watch = Callable[[Path, list[str], Block], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,14 +92,15 @@ def table_kind(path: Path) -> str | None:
     return _BINARY_KINDS.get(Path(name).suffix) or _TEXT_KINDS.get(Path(name.removesuffix(".gz")).suffix)
 
 
+@lean_memory()
 def read_table(
     path: Path,
     expected: Collection[str] = (),
-    largest: int | None = None,
     *,
     encoding: str | None = None,
     likely_encoding: str | None = None,
     private: bool = False,
+    watch: Watch | None = None,
 ) -> Table:
     """Parses a file once.
 
@@ -106,6 +110,7 @@ def read_table(
         encoding: That of a text file with no byte order mark. By default UTF-8, or else it is detected.
         likely_encoding: Tried before detection.
         private: Whether some rows are private, so that none may decide how the others are read.
+        watch: Sees the columns and each block as it is parsed, and may refuse the table early.
     """
     kind, expected, delimiter, text = table_kind(path), frozenset(expected), None, None
     with contextlib.ExitStack() as stack:
@@ -122,14 +127,14 @@ def read_table(
                 columns, blocks = read_json(text, kind, expected)
             else:
                 columns, blocks, delimiter = read_delimited(text, kind or "csv", expected, private)
-        rows, spool = _spooled(path, blocks)
+        rows, spool = _spooled(path, columns, blocks, watch)
     pa.default_memory_pool().release_unused()
     if not rows:
         raise ValueError(f"{str(path)!r} holds no rows.")
     return Table(path, columns, delimiter, text.encoding if text else None, kind in ("json", "jsonl"), rows, spool)
 
 
-def _spooled(path: Path, blocks: Iterator[Block]) -> tuple[int, Spool]:
+def _spooled(path: Path, columns: list[str], blocks: Iterator[Block], watch: Watch | None) -> tuple[int, Spool]:
     spool, rows, size = Spool(), 0, 0
     for block in blocks:
         if block.text.nbytes > LONGEST_CELL:
@@ -138,6 +143,8 @@ def _spooled(path: Path, blocks: Iterator[Block]) -> tuple[int, Spool]:
                 raise too_long(path, block.lines[lengths.argmax()])
         rows, size = rows + len(block.lines), size + pc.sum(pc.utf8_length(block.text)).as_py()
         check_bytes(path, size // 2)  # A workbook repeats one text at no cost. Numbers are longer as text.
+        if watch:
+            watch(path, columns, block)
         try:
             spool.add(block)
         except OSError as error:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from robustlr.data._labels import LONGEST_LABEL, MOST_CLASSES, check_class_count, class_names
+from robustlr.data._cells import NESTED
+from robustlr.data._labels import LONGEST_LABEL, check_class_count, class_names
 from robustlr.data._numbers import MARKS, number
-from robustlr.data._tables import Table, cells, label_name
+from robustlr.data._tables import Table, label_name
 
 _MOST_FRACTIONS = 20
 
@@ -22,18 +23,11 @@ def read_labels(
     """
     numbers: dict[str, int] = {}
 
-    def numbered(cell: object) -> int:
-        if len(label := label_name(cell)) > LONGEST_LABEL:
-            raise TypeError(f"at most {LONGEST_LABEL:,} characters long, the limit")
-        if len(numbers) > MOST_CLASSES:
-            check_class_count(len(numbers), repr(str(tables[0].path)))
-        return numbers.setdefault(label, len(numbers))
-
     def where(label: str) -> str:
         table, own = next(pair for pair in zip(tables, indices, strict=True) if numbers[label] in pair[1])
         return f"{str(table.path)!r}, line {table.lines[np.argmax(own == numbers[label])]}"
 
-    indices = [np.fromiter(cells(table, name, numbered), np.int32, len(table)) for table in tables]
+    indices = [_numbered(table, name, numbers) for table in tables]
     labels, counts = list(numbers), collections.Counter[str]()
     for own in indices:
         counts.update(dict(zip(labels, np.bincount(own, minlength=len(labels)).tolist(), strict=True)))
@@ -47,6 +41,24 @@ def read_labels(
     order = {label: place for place, label in enumerate(classes)}
     renumbered = np.array([order[names[label]] for label in labels], np.int32)
     return [renumbered[own] for own in indices], classes
+
+
+def _numbered(table: Table, name: str, numbers: dict[str, int]) -> np.ndarray:
+    """The number of each row's label. New labels are added to `numbers`."""
+    found = np.empty(len(table), np.int32)
+    for span, block in table.blocks([name]):
+        texts, (indices,) = block.distinct()
+        typed = [text.strip() for text in texts.to_pylist()]
+        lengths = np.array(list(map(len, typed)))[indices]
+        for rows, problem in (
+            ((lengths == 0) | (block.kinds[0] == NESTED), "must be a word or a number"),
+            (lengths > LONGEST_LABEL, f"must be at most {LONGEST_LABEL:,} characters long, the limit"),
+        ):
+            if rows.any():
+                table.refuse(name, span.start + rows.argmax(), problem, "Mend or remove the row")
+        found[span] = np.array([numbers.setdefault(label_name(text), len(numbers)) for text in typed])[indices]
+        check_class_count(len(numbers), repr(str(table.path)))
+    return found
 
 
 def are_whole(labels: Sequence[str]) -> bool:

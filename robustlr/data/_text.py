@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, table_files
 from robustlr.data._source import PublicRows
 from robustlr.data._table_files import columns_of, lacks_labels, read_tables
-from robustlr.data._tables import Table, cell_text, cells, check_has, label_name
+from robustlr.data._tables import Table, cell_text, cells, check_has, label_name, table_kind
 from robustlr.data._targets import read_labels
 
 TASKS = "classification", "multiple-choice", "language-model"
@@ -82,9 +83,9 @@ def _tables(source: str, wanted: Columns, private: bool) -> list[tuple[Table, st
         if len(named) > 1 or (not named and any(others for _, others in files)):
             raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
     label, has_labels = column_name(wanted.label or "label"), wanted.task != "language-model"
-    texts = map(column_name, wanted.text or [names[0] for names in _USUAL_TEXTS])
+    paths = [file for file, _ in files]
     tables = read_tables(
-        [file for file, _ in files], {label} if has_labels else {label, *texts}, wanted.encoding, private
+        paths, {label} if has_labels else _header_words(paths, wanted, private), wanted.encoding, private
     )
     labelled, folder = has_labels and any(named == {"train"} for _, named in files), as_path(source)
     return [
@@ -92,6 +93,13 @@ def _tables(source: str, wanted: Columns, private: bool) -> list[tuple[Table, st
         for table, (file, named) in zip(tables, files, strict=True)
         if not lacks_labels(table, named, label, labelled)
     ]
+
+
+def _header_words(paths: list[Path], wanted: Columns, private: bool) -> set[str]:
+    """For a table with no labels. A CSV file may call its one column anything, and a row could pass for its header."""
+    if wanted.text or {table_kind(path) for path in paths}.isdisjoint({"csv", "tsv"}):
+        return set(map(column_name, wanted.text or [names[0] for names in _USUAL_TEXTS]))
+    return set() if private else {"label"}
 
 
 def _roles(table: Table, columns: list[str], wanted: Columns) -> tuple[str, dict[str, str]]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from robustlr.data._cells import LONGEST_CELL, Block, blocks_of, check_bytes, check_shape
+from robustlr.data._cells import LONGEST_CELL, LONGEST_LINE, Block, blocks_of, check_bytes, check_shape, too_long
 from robustlr.data._delimited import MOST_TITLE_ROWS, checked_header, is_header, is_record
 from robustlr.data._source import some
 
@@ -88,7 +88,10 @@ def _rows(path: Path, sheet: Any) -> Rows:
             if line > _MOST_ROWS:
                 raise ValueError(f"{str(path)!r} has over {_MOST_ROWS:,} rows, the limit of a sheet. Save it as CSV.")
             check_shape(path, line, width := max(width, len(row)))
-            if row.count(None) < len(row) and any(value is not None and str(value).strip() for value in row):
+            values = [value for value in row if value is not None] if row.count(None) < len(row) else []
+            if sum(len(value) for value in values if isinstance(value, str)) > LONGEST_LINE:
+                raise too_long(path, line)
+            if any(str(value).strip() for value in values):
                 yield line, list(row)
 
 

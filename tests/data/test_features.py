@@ -31,6 +31,9 @@ FORMS = {
     "german.csv": "\n".join(["sep=;", "Preise, netto", HEADER.replace(",", ";"), *map(german, ROWS)]),
     "grouped.csv": "\n".join([HEADER, *(f'{a},"${b:,.2f}",{c},"{d}",{e}' for a, b, c, d, e in ROWS)]),
     "tabs.tsv": "A title\n" + CLEAN.replace(",", "\t").replace("-", "\u2212"),
+    "ledger.csv": CLEAN.replace("-1", "1-")
+    .replace("-2", "(2)")
+    .replace("1074.5", "\uff11\uff10\uff17\uff14\uff0e\uff15"),
     "index.csv": CLEAN.removeprefix("id"),
     "objects.jsonl": "\n".join(json.dumps(dict(zip(HEADER.split(","), row, strict=True))) for row in ROWS),
 }
@@ -155,6 +158,11 @@ def test_each_file_of_a_folder_is_read_by_its_own_decimal_marks(tmp_path):
     for text in ("a,label\n2.125,x\n", "a;label\n2,125;x\n"):
         (tmp_path / "test.csv").write_text(text)
         assert data.load(tmp_path).test.x.tolist() == [[2.125]]
+    (tmp_path / "test.csv").write_text("a;label\n2.125;x\n")
+    with pytest.raises(ValueError, match="test.csv', line 2: a may have decimals or thousands"):
+        data.load(tmp_path)
+    (tmp_path / "train.csv").write_text("a;label\n1,5;x\n2.500;y\n")
+    assert data.load(tmp_path).test.x.tolist() == [[2125]]
 
 
 @pytest.mark.parametrize(

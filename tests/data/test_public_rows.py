@@ -4,9 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from robustlr.data._assemble import divided
 from robustlr.data._load import read
+from robustlr.data._pool import array_pool, table_files
 from robustlr.data._source import Reading, Shard
 from robustlr.data._text import Columns, text_pool
 
@@ -65,6 +67,16 @@ def test_lines_that_other_rows_could_join_or_part_are_refused(tmp_path):
     (tmp_path / "a.tsv").write_text('label\ttext\n0\t"two\n1\tlines"\n' + "0\ta\n1\tb\n" * 4)
     with pytest.raises(ValueError, match="line 3: this may be one row or several"):
         text_pool([str(tmp_path / "a.tsv")], Columns(), last_five)
+
+
+def test_a_pool_of_pictures_holds_out_those_that_chose_their_size(tmp_path):
+    for n in range(10):
+        (tmp_path / "ab"[n % 2]).mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8) if n < 4 else (16, 16), (n, 0, 0)).save(tmp_path / "ab"[n % 2] / f"{n}.png")
+    (tmp_path / "notes.json").write_text("{}")
+    pool = array_pool([str(tmp_path)], lambda told, names: np.array([name < "4" for name in names]))
+    assert pool.columns["x"].shape[1:3] == (8, 8) and not table_files(str(tmp_path))
+    assert sorted(pool.columns["x"][pool.columns["part"] == "test", 4, 4, 0]) == [0, 1, 2, 3]
 
 
 def test_public_arrays_decide_the_scale_and_the_classes_names():

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from robustlr import data
-from robustlr.data import _cells, _inputs, _targets
+from robustlr.data import _cells, _inputs, _labels
 from robustlr.data._dataset import fingerprint
 from robustlr.data._tables import cell_text, column, read_table
 
@@ -105,7 +105,7 @@ def two_sheets(path):
 
 def far_corner(path):
     book = openpyxl.Workbook()
-    book.active.append(["x", "label"]), book.active.cell(2**20, 2**14, 1), book.save(path)
+    book.active.append(["x", "label"]), book.active.cell(2**15, 2**14, 1), book.save(path)
 
 
 def zip_bomb(path):
@@ -136,6 +136,7 @@ REFUSED = {
     "short.csv": (lambda: b"label,x,y\na,1,2\nb,3\n", "line 3: it has 2 fields"),
     "deep.jsonl": (lambda: b'{"x":' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested over 32 deep"),
     "deep.json": (lambda: b'[{"x":' + b"[" * 33 + b"]" * 33 + b"}]", "nested over 32 deep"),
+    "lists.json": (lambda: b'[{"x": [' + b"[]," * 2**21, "over 1,048,576 lists and objects"),
     "cut.json": (lambda: b'[{"x": 1, "label": 1}, {"x": 2, "la', "line 2: expected one JSON object"),
     "prose.txt": (lambda: b"Once upon a time,\nthere was", "is no table"),
 }
@@ -151,7 +152,7 @@ def test_a_damaged_file_or_one_past_a_limit_is_refused(tmp_path, monkeypatch, na
 
 
 def test_too_many_classes_are_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("x,label\n" + "".join(f"1,{n}\n" for n in range(_targets.MOST_CLASSES + 2)))
+    (tmp_path / "a.csv").write_text("x,label\n" + "".join(f"1,{n}\n" for n in range(_labels.MOST_CLASSES + 2)))
     with pytest.raises(ValueError, match="over 65,536 different labels"):
         data.load(tmp_path / "a.csv")
 
@@ -164,5 +165,5 @@ def test_one_hot_inputs_are_copied_once_and_limited(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert peak < 2.3 * 10_000 * 499 * 4
     monkeypatch.setattr(_inputs, "LARGEST_ARRAY", 2**24)
-    with pytest.raises(ValueError, match="10,000 rows of 499 inputs.* such as a"):
+    with pytest.raises(ValueError, match="rows of 499 inputs.* such as a"):
         data.load(tmp_path / "a.csv")
