@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -38,7 +37,6 @@ def study_arguments(
     add_host_options(parser)
     arguments = parser.parse_args(argv)
     retain_freed_memory()
-    logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         join_if_asked(vars(arguments))
         if in_bucket(arguments.out):

@@ -12,6 +12,9 @@ from robustlr._tree import PyTree
 
 Scalar = float | jax.Array  # An option that may be traced.
 
+# True while a private gradient is traced. An error or a warning at run time would then tell of a row in its batch.
+on_private_rows = jax.make_user_context(default_value=False)
+
 
 def is_concrete(*trees: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(trees))
@@ -29,13 +32,15 @@ def check_number(name: str, value: Any, *, low: float = 0, below: float = math.i
         raise ValueError(f"{name} must be {expected}, got {value}.")
 
 
-def check_integer(name: str, value: Any, *, low: int = 1) -> None:
+def check_integer(name: str, value: Any, *, low: int = 1, most: float = math.inf) -> None:
     if not is_concrete(value):
         return
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
+    if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iu"):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, got {value}.")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {int(value):,}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -60,13 +65,7 @@ def check_not_a_module(params: PyTree) -> None:
 def check_trainable(params: PyTree) -> None:
     """Refuses trees that hold state, which an optimizer would silently train."""
     check_not_a_module(params)
-    if isinstance(params, Mapping) and "params" in params:
-        others = [key for key, value in params.items() if key != "params" and isinstance(value, Mapping)]
-        if others:
-            raise ValueError(
-                f"params must hold only what is trained, got a Linen variables dict with {others}. "
-                "Pass variables['params'], and give the other collections to apply_fn as an argument."
-            )
+    _check_no_collections(params, outermost=True)
 
     def is_state(node: Any) -> bool:
         return _is_flax(node, "BatchStat", "RngState")
@@ -76,6 +75,20 @@ def check_trainable(params: PyTree) -> None:
             "params must hold only what is trained, got NNX state with BatchNorm statistics or random keys. "
             "Separate them with nnx.split(model, nnx.Param, ...)."
         )
+
+
+def _check_no_collections(node: PyTree, *, outermost: bool = False) -> None:
+    """Deeper in a tree, "params" may be any layer's name, so only Linen's own collections count there."""
+    if isinstance(node, Mapping) and "params" in node:
+        others = [key for key, value in node.items() if key != "params" and isinstance(value, Mapping)]
+        if others and (outermost or {"batch_stats", "cache"} & set(others)):
+            raise ValueError(
+                f"params must hold only what is trained, got a Linen variables dict with {others}. "
+                "Pass variables['params'], and give the other collections to apply_fn as an argument."
+            )
+    if isinstance(node, Mapping | list | tuple):
+        for child in node.values() if isinstance(node, Mapping) else node:
+            _check_no_collections(child)
 
 
 def draws_noise(fn: Callable[..., Any], *args: Any) -> bool:

@@ -33,6 +33,11 @@ def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_state_apart(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def compile_quickly(monkeypatch):
     """Subprocesses compile as this one does."""

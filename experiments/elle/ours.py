@@ -19,7 +19,10 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     network = build(KEY, workload.model, x.shape[1:], CLASSES)
     params, optimizer = network.params, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
     if low_rank:
-        params, optimizer = factors(network, workload, x), robustlr.optim.dlrt(optimizer, coefficient_steps=CYCLE - 1)
+        params, optimizer = (
+            factors(network, workload, x),
+            robustlr.optim.dlrt(optimizer, coefficient_steps=CYCLE - 1, align=False),
+        )
     method, penalty = (name, None) if name in ("fgsm", "pgd") else ("fgsm", name)
     objective = Objective(method, eps=8 / 255, penalty=penalty, weight=penalty and 0.1)  # type: ignore[arg-type]
     forward, steady = robustlr.factored(network.train), robustlr.factored(network.steady)

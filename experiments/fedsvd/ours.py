@@ -12,6 +12,7 @@ import robustlr
 from experiments.speed.ours import KEY, device, peak_device_bytes
 from experiments.speed.workloads import Timed
 from robustlr import training
+from robustlr.privacy import secret_key
 from robustlr.training._federation._clients import _step
 from robustlr.training._federation._plan import make_plan
 
@@ -26,10 +27,10 @@ def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> T
         Path(folder, "dev.jsonl").write_text('{"text": "a", "label": 0}\n{"text": "b", "label": 1}\n')
         plan = make_plan(training.FederateConfig(data=(folder,), model=workload.model, epsilon=6, **options))
     microbatch, lengths = plan.task.batching(plan.arrays["train"])
-    held = jax.device_put((plan.params, plan.arrays["train"], lengths, KEY, plan.first, None))
+    held = jax.device_put((plan.params, plan.arrays["train"], lengths, secret_key(), plan.first, None))
     step = jax.jit(lambda *args: _step(plan, microbatch, *args))
     batches = np.arange(len(texts), dtype=np.int32).reshape(workload.steps, -1)
-    terms = np.array([1, 1, 0.1], np.float32)  # At a sample rate of 1, the batch is the peer's.
+    terms = np.array([1, workload.batch, 1, 0.1], np.float32)  # At a sample rate of 1, the batch is the peer's.
     return lambda: [jax.block_until_ready(step(*held, rows, terms)) for rows in batches]
 
 

@@ -29,7 +29,8 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     params = network.params if case == "dense" else factors(network, workload, x)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     if case != "dense":
-        optimizer = robustlr.optim.dlrt(optimizer, beta=0.0 if case == "dlrt" else 0.075, coefficient_steps=CYCLE - 1)
+        beta, align = 0.0 if case == "dlrt" else 0.075, case == "own-loop"  # The trainer averages nothing.
+        optimizer = robustlr.optim.dlrt(optimizer, beta=beta, coefficient_steps=CYCLE - 1, align=align)
     batch = jax.device_put((x, y))
     if case in ("input-gradient", "pgd"):
         return _attack(case, network, params, *batch)

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,26 @@ from robustlr.training._federation._page import summary as federated_summary
 from robustlr.training._predict import as_csv
 from robustlr.training._wording import summary
 
+_LESS_MEMORY = " Lower --batch-size or --microbatch, or take a smaller model."
+_NO_NEWS = (
+    r"_SignalingThread\.run\(\) raised",  # Orbax logs a traceback, and then raises the error that `main` reports.
+    r"jax\.\w+_callback failed",  # So does JAX.
+    r"Excluding this order from the epsilon",  # The accountant's other orders still give a bound.
+)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 2 for a mistake in the input, and 1 for a run that failed."""
     options = vars(parser().parse_args(argv))
     retain_freed_memory()
     sys.path.append(os.getcwd())  # For --model package.module:function.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs its defaults, and the errors that it raises.
-    logging.getLogger("jax._src.callback").setLevel(logging.CRITICAL)  # It logs the errors that it also raises.
+    for library in ("absl", "jax._src.callback"):
+        logging.getLogger(library).addFilter(_is_news)
     try:
         join_if_asked(options)
-        result = _COMMANDS[options.pop("command")](**options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = _COMMANDS[options.pop("command")](**options)
         if _hosts.is_first():
             print(result)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -41,9 +51,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail(RuntimeError(complaint.replace("max_steps", "--solver-max-steps")), 1)
         if _hosts.count() > 1 and re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
             return _fail(error, 1, " Another process has failed. Start them all again to resume.")
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return _fail(RuntimeError(str(error).splitlines()[0]), 1, _LESS_MEMORY)
         if isinstance(error, RuntimeError):
             raise
         return _fail(error, 2)
+    except MemoryError as error:
+        return _fail(MemoryError(f"Out of memory. {error}"), 1, _LESS_MEMORY)
     except FloatingPointError as error:
         return _fail(error, 1)
     except OSError as error:
@@ -52,6 +66,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("robustlr: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130
     return 0
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(re.search(pattern, record.getMessage()) for pattern in _NO_NEWS)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"robustlr: warning: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def _train(out: str, tensorboard: bool = False, **options: Any) -> str:
@@ -80,7 +102,10 @@ def _evaluate(runs: list[str], out: str | None = None, **options: Any) -> str:
 
 def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
     check_integer("--top", top)
-    return as_csv(training.predict(run, files, **options), top)
+    answers, encoding = training.predict(run, files, **options), sys.stdout.encoding or "utf-8"
+    for note in answers.notes:
+        print(note, file=sys.stderr)
+    return as_csv(answers, top).encode(encoding, "backslashreplace").decode(encoding)  # One name must not lose all.
 
 
 def _export(run: str, out: str | None = None, format: list[str] | None = None, **options: Any) -> str:

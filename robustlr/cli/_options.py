@@ -63,7 +63,7 @@ def _run_options(command: argparse.ArgumentParser, config: type, out: str) -> No
             form = form | {"nargs": "+", "action": "extend"} if many else _RADII
         if field.default is not None:
             text += f" (default: {' '.join(field.default) if many else field.default})"  # type: ignore[arg-type]
-        group = privacy if field.name in (*private, "no_privacy") else command
+        group = privacy if field.name in (*private, "no_privacy", "public_labels") else command
         group.add_argument(flag(field.name), help=text, **form)
 
 
@@ -89,6 +89,8 @@ def _predict(command: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="a picture or a folder of them, a table, or an .npz file with x")
     add("--top", type=int, metavar="N", help="how many classes to list for each example (default: 1)")
     add("--batch-size", type=int, metavar="N", help="examples per step (default: 64)")
+    add("--decimal", choices=("point", "comma"), help="the mark of a table whose numbers could be read with either")
+    add("--encoding", metavar="NAME", help="that of a text table, such as cp1250 (default: detected)")
 
 
 def _export(command: argparse.ArgumentParser) -> None:

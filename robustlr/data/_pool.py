@@ -67,8 +67,11 @@ def array_pool(
     public: PublicRows | None = None,
     stored_classes: Collection[str] = (),
     stored: dict[str, Any] | None = None,
+    *,
+    label: str | None = None,
+    encoding: str | None = None,
 ) -> Pool:
-    """`public` and `stored` are as in `Reading`, and `stored_classes` are those of a run that has begun."""
+    """`stored_classes` are those of a run that has begun, and the other options are as in `Reading`."""
 
     def public_at_site(told: Sequence[str | None], names: Sequence[str] | None) -> np.ndarray:
         """Sites are split together, and one alone may have no public rows. Files are split where they are."""
@@ -76,8 +79,10 @@ def array_pool(
         alone = names is not None or len(sources) == 1
         return public(told, names) if alone else np.array([part not in (None, "train") for part in told], bool)
 
-    reading = Reading(public=public and public_at_site, stored=stored)
-    by_site = [_load.read(source, reading) for source in sources]
+    reading = Reading(label=label, encoding=encoding, public=public and public_at_site, stored=stored)
+    by_site = [_load.read(sources[0], reading)]
+    reading = dataclasses.replace(reading, stored=by_site[0][0].preprocessing or stored)  # One recipe for all pictures.
+    by_site += [_load.read(source, reading) for source in sources[1:]]
     for own in by_site:
         _assemble.check_train_is_named(own)
     shards = _assemble.checked_together([shard for own in by_site for shard in own])

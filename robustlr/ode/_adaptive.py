@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from robustlr._checks import on_private_rows
 from robustlr._tree import PyTree
 from robustlr.ode._fixed import Field
 from robustlr.weights._driven import Body, driven
@@ -44,8 +45,10 @@ def integrate(
         finite = jnp.array([jnp.isfinite(slope).all() for slope in body(start, end, tolerance, *leaves)]).all()
         failed = solution.result != diffrax.RESULTS.successful
         message = f"{_OUT_OF_STEPS} Raise max_steps ({max_steps}) or the tolerance, or take a fixed-step solver."
-        ends = _complain([path[-1] for path in solution.ys], failed & finite, message)
-        return [leaf + jnp.where(finite, 0, jnp.nan).astype(leaf.dtype) for leaf in ends]
+        ends = [path[-1] for path in solution.ys]
+        if not on_private_rows.value:
+            ends = _complain(ends, failed & finite, message)
+        return [leaf + jnp.where(finite & ~failed, 0, jnp.nan).astype(leaf.dtype) for leaf in ends]
 
     weights = getattr(getattr(solver, "tableau", None), "b_sol", None)
     stages = 2 if weights is None else len(weights)

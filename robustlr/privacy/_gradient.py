@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from robustlr._checks import check_integer, check_number, check_trainable, is_concrete
+from robustlr._checks import check_integer, check_number, check_trainable, is_concrete, on_private_rows
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, varying_with
 from robustlr.privacy._accounting import check_rate
@@ -130,7 +130,8 @@ def _poisson_batch(
 def _clipped_sums(
     clip: float, loss_fn: ExampleLoss, params: PyTree, batch: PyTree, keys: jax.Array, real: jax.Array
 ) -> tuple[PyTree, GradientInfo]:
-    losses, grads = jax.vmap(jax.value_and_grad(_scalar(loss_fn)), (None, 0, 0))(params, batch, keys)
+    with on_private_rows(True):
+        losses, grads = jax.vmap(jax.value_and_grad(_scalar(loss_fn)), (None, 0, 0))(params, batch, keys)
     grads = jax.tree.map(widen, grads)
     norms = jnp.sqrt(sum(jnp.square(g).reshape(len(g), -1).sum(1) for g in jax.tree.leaves(grads)))
     kept = real & jnp.isfinite(norms)

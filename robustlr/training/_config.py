@@ -13,6 +13,8 @@ from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._optimizers import FIRST_ORDER
 from robustlr.training._options import (
     EARLIER_RUNS,
+    LARGEST_SEED,
+    MOST_INNER_STEPS,
     PRIVATE_ONLY,
     PrivacyOptions,
     Unchosen,
@@ -63,16 +65,16 @@ class Config(PrivacyOptions):
         positive=True,
     )
     solver: str | None = option(str, "a neural ODE's solver (default: rk4)", choices=SOLVERS)
-    solver_steps: int | None = option(int, "the steps of euler, midpoint or rk4 (default: 2)")
+    solver_steps: int | None = option(int, "the steps of euler, midpoint or rk4 (default: 2)", most=MOST_INNER_STEPS)
     solver_tolerance: float | None = option(float, "the tolerance of the other solvers (default: 0.001)", positive=True)
-    solver_max_steps: int | None = option(int, "the most steps that those may try (default: 64)")
+    solver_max_steps: int | None = option(int, "the most steps that those may try (default: 64)", most=MOST_INNER_STEPS)
     method: str = option(
         str, "how to train; those after dense are baselines", "robust-dlrt", choices=tuple(_methods.OPTIONS)
     )
     preset: str | None = option(
         str, "defaults for a small model, a robust one, RobustDLRT's code or ELLE's weights", choices=tuple(PRESETS)
     )
-    seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0)
+    seed: int = option(int, "decides the splits, the initial weights and the batches", 0, low=0, most=LARGEST_SEED)
     warm_start: str | None = option(str, "a finished run, whose model this one starts from")
     freeze: tuple[str, ...] | None = option(
         str, "parameters to leave as they are, by regular expressions to find in their paths", many=True
@@ -90,7 +92,7 @@ class Config(PrivacyOptions):
     beta: float | None = option(float, "the spectral regulariser's weight (default: 0.075; from scratch: 0.003)")
     start: str | None = option(
         str,
-        "the first factors (default: calibration for a pretrained model, else scratch)",
+        "the first factors (default: scratch for the zoo; else calibration, which keeps the model's weights)",
         choices=("scratch", "svd", "calibration"),
     )
     coefficient_steps: int | None = option(int, "the steps between augmentation and truncation (default: 9)")
@@ -104,7 +106,9 @@ class Config(PrivacyOptions):
     sparsity: float | None = option(float, "the weight of svd-prune's penalty on the singular values (default: 0.01)")
 
     adversarial: str | None = option(str, "train against this attack, at the radius --eps", choices=tuple(METHODS))
-    adversarial_steps: int | None = option(int, "the steps of pgd and trades (default: 10), or free's replays (8)")
+    adversarial_steps: int | None = option(
+        int, "the steps of pgd and trades (default: 10), or free's replays (8)", most=MOST_INNER_STEPS
+    )
     adversarial_weight: float | None = option(float, "the second term's weight in trades (6), gat (10) and nuat (4.5)")
     adversarial_mode: str | None = option(
         str,

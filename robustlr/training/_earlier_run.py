@@ -9,7 +9,7 @@ from robustlr.data._source import READING
 from robustlr.training import _network
 from robustlr.training._config import Config
 from robustlr.training._digest import digest
-from robustlr.training._folder import RunFolder
+from robustlr.training._folder import RunFolder, decisive
 from robustlr.training._options import filled, flag
 from robustlr.training._private import data_digest, load_data
 from robustlr.training._trained import open_run
@@ -45,6 +45,11 @@ class EarlierRun:
         defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before["beta"] else {})
         return defaults if config.rank else defaults | {"tolerance": before["tolerance"] or 0.0}
 
+    def reads_alike(self, config: Config) -> bool:
+        """Whether `config` has its options for reading data."""
+        options = decisive(config)
+        return all(self.description["config"].get(name) == options.get(name) for name in READING)
+
     def check_suits(self, config: Config, dataset: data.Dataset) -> None:
         before, facts = self.description["config"], self.description["data"]
         named = f"{flag(self.option)} {getattr(config, self.option)!r}"
@@ -59,7 +64,7 @@ class EarlierRun:
                     f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
                 )
         split = {name: before.get(name) for name in ("seed", "validation", "epsilon", "public_split", *READING)}
-        if data_digest(dataset, {}) != facts["sha256"] and _digest_of(config.data, split) == facts["sha256"]:
+        if data_digest(dataset, {}) != facts["sha256"] and _digest_of(config.data, split, self) == facts["sha256"]:
             remedy = f"Give --seed {split['seed']} --validation {split['validation']:g}, as it had"
             raise ValueError(
                 f"{named} split this data differently, so it may have trained on examples "
@@ -101,10 +106,10 @@ def _columns(preprocessing: dict[str, Any] | None) -> list[Any]:
     return [{each["name"]: each["categories"]} if "categories" in each else each["name"] for each in features]
 
 
-def _digest_of(source: str, split: dict[str, Any]) -> str | None:
+def _digest_of(source: str, split: dict[str, Any], run: EarlierRun) -> str | None:
     """That of the data under another run's split, if it can be split that way."""
     try:
-        return data_digest(load_data(source, split), split)
+        return data_digest(load_data(source, split, run.description), split)
     except ValueError:
         return None
 

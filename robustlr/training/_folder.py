@@ -17,10 +17,19 @@ from robustlr.training import _hosts, _storage
 from robustlr.training._lock import locked
 from robustlr.training._options import EARLIER_RUNS, Unchosen, flag
 from robustlr.training._tensorboard import TensorBoard
+from robustlr.training._upgrade import upgraded
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
-MAY_CHANGE = "data", "microbatch"  # On resuming: the data may move, and memory may have run out.
+MAY_CHANGE = "data", "public_parts", "microbatch"  # On resuming: the data may move, and memory may have run out.
+
+
+def decisive(config: Any) -> dict[str, Any]:
+    """The options that are set and may not change, as JSON reads them back."""
+    options = dataclasses.asdict(config).items()
+    return json.loads(
+        json.dumps({name: value for name, value in options if value is not None and name not in MAY_CHANGE})
+    )
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -61,6 +70,11 @@ class RunFolder:
         _storage.check_version(version, FORMAT_VERSION, path)
         return content
 
+    def description(self) -> dict[str, Any] | None:
+        """run.json, with the options that it lacks."""
+        stored = self.read_json("run.json")
+        return stored and upgraded(stored)
+
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
 
@@ -81,7 +95,7 @@ class RunFolder:
         """
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
-        stored = self.read_json("run.json")
+        stored = self.description()
         if stored is None:
             if any(not entry.name.startswith(".") for entry in entries(self.path)):
                 raise ValueError(f"{str(self.path)!r} holds files that are not a run. Choose an empty or new --out.")
@@ -140,13 +154,25 @@ class RunFolder:
                 damaged.append(path)
                 continue
             for bad in damaged:
-                aside = f"{bad.name}.damaged-{sum('.damaged-' in entry.name for entry in entries(self.checkpoints))}"
-                _hosts.on_first(functools.partial(rename_folder, bad, aside))
-                say(f"The checkpoint {bad.name} is damaged. It is kept as {self.checkpoints / aside}.")
+                say(f"The checkpoint {bad.name} is damaged. It is kept as {_set_aside(bad)}.")
             return step, _storage.fill(template(), checkpoint), checkpoint.notes["history"]
         if damaged:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
         return None
+
+    def is_finished(self, product: Path, read: Callable[[Path], object], say: Callable[[str], None]) -> bool:
+        """Whether the run has its reports, and a model that reads back. A damaged one makes way for a new one."""
+        try:
+            if product.exists():
+                _hosts.on_first(lambda: read(product))
+        except ValueError as error:
+            if not _numbered(self.checkpoints):
+                raise ValueError(
+                    f"{str(product)!r} cannot be read, and the run has no checkpoint to rebuild it from. Put either "
+                    "back, or remove it to train again."
+                ) from error
+            say(f"The run's {product.name} is damaged. It is kept as {_set_aside(product)}, and rebuilt.")
+        return all(path.exists() for path in (product, self.path / "report.html", self.path / "report.json"))
 
     def _foreign(self, difference: str) -> ValueError:
         return ValueError(
@@ -158,6 +184,12 @@ class RunFolder:
 def _numbered(folder: Path) -> list[int]:
     """The steps or epochs that it has a subfolder for, newest first."""
     return _hosts.decided(lambda: sorted((int(p.name) for p in entries(folder) if p.name.isdecimal()), reverse=True))
+
+
+def _set_aside(folder: Path) -> Path:
+    name = f"{folder.name}.damaged-{sum('.damaged-' in entry.name for entry in entries(folder.parent))}"
+    _hosts.on_first(functools.partial(rename_folder, folder, name))
+    return folder.with_name(name)
 
 
 def _remove(folder: Path) -> None:

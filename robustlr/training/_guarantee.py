@@ -128,20 +128,5 @@ def plan_ledger(config: Any, sample_rates: list[float], limits: list[int]) -> Le
     return Ledger.plan(sample_rates=sample_rates, limits=limits, **terms) if config.epsilon else None
 
 
-def needs_public_rows(source: str) -> ValueError:
-    return ValueError(
-        f"--epsilon protects every training row, and {source!r} has no public ones to measure on. Add a dev or test "
-        "part that may be public, or pass --public-split to declare a random fifth of the rows public."
-    )
-
-
-def check_classes_are_public(private: Iterable[Any], public: Iterable[Any]) -> None:
-    if hidden := set(private) - set(public):
-        raise ValueError(
-            f"The label {str(min(hidden))!r} is in training rows only, so the list of classes would give them away. "
-            "Add a public dev or test row with it, an invented one if need be, or remove those rows."
-        )
-
-
 def _terms(ledger: Ledger) -> Any:
     return ledger.epsilon, ledger.delta, [(account.sample_rate, account.limit) for account in ledger.accounts]

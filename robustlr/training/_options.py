@@ -11,8 +11,13 @@ from robustlr.privacy._accounting import ACCOUNTANTS
 T = TypeVar("T")
 
 EARLIER_RUNS = "warm_start", "teacher"  # The options that name a finished run.
-PRIVATE_ONLY = "delta", "accountant", "public_split", "unsafe_diagnostics"
+PRIVATE_ONLY = "delta", "accountant", "public_split", "public_parts", "unsafe_diagnostics"
 PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
+MOST_COUNT = 10**6  # For every whole-number option that sets no limit of its own.
+MOST_INNER_STEPS = 10**4  # Within one step of training: an attack's, or a solver's.
+MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
+MOST_RADII = 100
+LARGEST_SEED = 2**32 - 1
 
 
 class Unchosen(str):
@@ -36,6 +41,9 @@ class PrivacyOptions:
     delta: float | None = option(float, "the guarantee's delta (default: 1e-5)", low=1e-12, below=1)
     accountant: str | None = option(str, "how epsilon is bounded (default: pld)", choices=ACCOUNTANTS)
     public_split: bool | None = option(bool, "declare the rows that a random split holds out to be public")
+    public_parts: tuple[str, ...] | None = option(
+        str, "declare held-out files or folders public, where their names are not just dev or test", many=True
+    )
     unsafe_diagnostics: bool | None = option(
         bool, "also record training losses, times and label counts, which are NOT private"
     )
@@ -54,8 +62,6 @@ def check_fields(config: Any) -> None:
         else:
             value = _checked(flag(field.name), value, **limits)
         object.__setattr__(config, field.name, value)
-    if config.seed >= 2**32:
-        raise ValueError(f"--seed must be below 2^32, got {config.seed}.")
 
 
 def refuse(config: Any, names: Iterable[str], reason: str) -> None:
@@ -74,11 +80,12 @@ def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = Non
     if choices:
         check_choice(name, value, choices)
     elif kind is int:
-        check_integer(name, value, **limits)
+        check_integer(name, value, **{"most": MOST_COUNT} | limits)
     elif kind is float:
         check_number(name, value, **limits)
     elif kind is tuple:
         radii = value if isinstance(value, tuple | list) else [value]
+        check_integer(f"The number of radii in {name}", len(radii), low=0, most=MOST_RADII)
         for radius in radii:
             check_number(name, radius)
         return tuple(sorted(set(map(float, radii))))

@@ -17,6 +17,7 @@ from robustlr._checks import draws_noise
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.data._dataset import channel_statistics, public_view
 from robustlr.models._pretrained import Checkpoint, find_checkpoint
+from robustlr.models._settings import reading_of
 from robustlr.models._zoo import is_pretrained
 from robustlr.objectives import Objective
 from robustlr.training import _frozen, _methods, _network
@@ -28,6 +29,7 @@ from robustlr.training._distillation import Distillation
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
+from robustlr.training._options import MOST_STEPS
 from robustlr.training._private import load_data, make_private_step
 from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
 from robustlr.training._step import Forward, Tally, TrainState, make_step
@@ -191,6 +193,7 @@ class Plan:
             coefficient_steps=config.coefficient_steps,
             moments=config.moments,
             idle_pass=config.idle_pass,
+            align=False,
             also_regularize=ends if config.regularize_ends else (),
         )
 
@@ -204,7 +207,7 @@ class Plan:
         if not _methods.truncates(self.config.method):
             return params
         share = None if self.config.compression is None else self._share_of_trained(self.config.compression)
-        pruner = optim.dlrt(optax.identity(), tolerance=self.config.tolerance, compression=share)
+        pruner = optim.dlrt(optax.identity(), tolerance=self.config.tolerance, compression=share, align=False)
         return optim.compact(params, pruner.init(_frozen.partition(params, self.frozen)[0]))
 
     def first_state(self) -> TrainState:
@@ -260,31 +263,41 @@ class Plan:
         return max(share - saved / self.dense_parameters, 0) * (self.dense_parameters / trained)
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the run.json of a run that has begun."""
     config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
-    checkpoint = _checkpoint(config.model) if config.model and not warm else None  # Before the data, which may be slow.
-    dataset = load_data(config.data, dataclasses.asdict(config))
+    reading = reading_of(stored)
+    # Before the data, which may be slow.
+    checkpoint = _checkpoint(config.model, reading) if config.model and not warm else None
+    teacher = None if config.teacher is None else read_earlier(config, "teacher")
+    earlier_runs = [run for run in (warm, teacher) if run]
+    if not stored and earlier_runs and earlier_runs[0].reads_alike(config):
+        stored = earlier_runs[0].description  # Its model needs the inputs that it was trained on.
+    dataset = load_data(config.data, dataclasses.asdict(config), stored)
     if not (name := config.model):
         try:
-            checkpoint = _checkpoint(name := default_model(dataset, config.preset))
+            checkpoint = _checkpoint(name := default_model(dataset, config.preset), reading)
         except ValueError as error:
             raise ValueError(f"{error} It is the default for photos; --model cnn needs no download.") from None
     if checkpoint and dataset.bounds is None:
         raise ValueError(f"model {name!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-    teacher = None if config.teacher is None else read_earlier(config, "teacher")
-    for earlier in filter(None, (warm, teacher)):
+    for earlier in earlier_runs:
         earlier.check_suits(config, dataset)
+    # Nothing tells whether a user's own model is trained, so its factors start from its weights.
+    own_weights = _network.is_import_path(name) and _methods.has_factors(config.method)
     config = with_defaults(
         dataclasses.replace(config, model=name),
         dataset,
-        pretrained=bool(checkpoint or warm),
+        pretrained=bool(checkpoint or warm or own_weights),
         inherited=warm.defaults(config) if warm else None,
     )
+    if (steps := config.epochs * (len(dataset.train) // (config.batch_size or 1))) > MOST_STEPS:
+        raise ValueError(f"--epochs {config.epochs:,} makes {steps:,} steps, and a run may have {MOST_STEPS:,}.")
     devices = Devices()
     if config.batch_size and config.batch_size % devices.count:
         raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
 
-    network = warm.network if warm else _new_network(config, name, dataset)
+    network = warm.network if warm else _new_network(config, name, dataset, reading)
     architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else name
     pair = dataset.train.take(slice(2)).inputs()  # The shape at which the training mode has been traced.
     if config.penalty and draws_noise(network.steady, network.params, network.state, pair, _key(0, "steps")):
@@ -308,11 +321,11 @@ def make_plan(config: Config) -> Plan:
     return result
 
 
-def _checkpoint(name: str) -> Checkpoint | None:
-    return find_checkpoint(name) if not _network.is_import_path(name) and is_pretrained(name) else None
+def _checkpoint(name: str, reading: int) -> Checkpoint | None:
+    return find_checkpoint(name, reading) if not _network.is_import_path(name) and is_pretrained(name) else None
 
 
-def _new_network(config: Config, name: str, dataset: data.Dataset) -> _network.Network:
+def _new_network(config: Config, name: str, dataset: data.Dataset, reading: int) -> _network.Network:
     mean, std = channel_statistics(_readable(config, dataset))
     return _network.build(
         _network.model_key(config.seed),
@@ -320,6 +333,9 @@ def _new_network(config: Config, name: str, dataset: data.Dataset) -> _network.N
         dataset.input_shape,
         len(dataset.classes),
         solver=_network.solver_options(dataclasses.asdict(config)),
+        classes=dataset.classes,
+        reading=reading,
+        copies=2 if _methods.has_factors(config.method) else 5,  # With gradients and Adam's moments.
         mean=mean,
         std=std,
         width=config.width,

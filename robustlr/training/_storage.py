@@ -185,7 +185,8 @@ def _read(folder: Path, path: Path) -> Checkpoint:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
         raise DamagedCheckpointError(
-            f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__})."
+            f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__}). If it is a run's model, the "
+            "command that made the run rebuilds it."
         ) from error
     check_version(manifest["format_version"], FORMAT_VERSION, path)
     raise AssertionError("unreachable")

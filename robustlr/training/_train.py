@@ -4,19 +4,24 @@ import dataclasses
 import os
 from typing import Any
 
+from robustlr.data._pictures import for_pixels
+from robustlr.models._settings import READING
+from robustlr.training import _storage
 from robustlr.training._config import Config
-from robustlr.training._folder import RunFolder
+from robustlr.training._folder import RunFolder, decisive
 from robustlr.training._frozen import describe_frozen
 from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._loop import fit
 from robustlr.training._monitor import kept_epoch
 from robustlr.training._network import model_seed
 from robustlr.training._plan import Plan, make_plan
-from robustlr.training._private import data_digest
+from robustlr.training._private import data_digest, row_digests
 from robustlr.training._progress import Progress
 from robustlr.training._publish import publish
 from robustlr.training._report import make_report
 from robustlr.training._trained import restore_model, save_model
+from robustlr.training._upgrade import with_earlier_defaults
+from robustlr.training._witness import witness
 from robustlr.training._wording import NORM_NAMES, radius, truncation_cost
 
 
@@ -49,16 +54,19 @@ def train(
     if not isinstance(config, Config):
         raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
     folder, source = RunFolder(out, tensorboard=tensorboard), Secret(secret) if config.epsilon else None
+    stored, told = folder.description(), Progress(progress)
     folder.check_is_ours(config)
-    plan = make_plan(config)
+    plan = make_plan(with_earlier_defaults(config, stored), stored)
     digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))
     earlier = {run.option: run.digest for run in (plan.warm_start, plan.teacher) if run}
     with folder.locked():
         folder.check_is_ours(plan.config, digest, earlier)
-        if folder.read_json("run.json") is None:
+        if new := folder.description() is None:
             folder.write_json("run.json", _description(plan, digest) | {"earlier_runs_sha256": earlier})
-        if not all((folder.path / name).exists() for name in ("model", "report.html", "report.json")):
-            _finish(plan, folder, source, Progress(progress))
+        if config.epsilon:
+            witness(folder, row_digests(plan.dataset.train), told.say, new=new)
+        if not folder.is_finished(folder.model, _storage.read, told.say):
+            _finish(plan, folder, source, told)
         report = folder.read_json("report.json")
     assert report is not None
     return report
@@ -69,13 +77,14 @@ def _description(plan: Plan, digest: str) -> dict[str, Any]:
     return {
         "config": dataclasses.asdict(plan.config),
         "architecture": plan.architecture,
+        "reading": READING,
         "model_seed": model_seed(plan.warm_start.description) if plan.warm_start else plan.config.seed,
         "data": {
             "sha256": digest,
             "input_shape": dataset.input_shape,
             "classes": dataset.classes,
             "bounds": dataset.bounds,
-            "preprocessing": dataset.preprocessing,
+            "preprocessing": dataset.preprocessing or for_pixels(dataset.input_shape, dataset.bounds),
         },
     }
 
@@ -102,9 +111,7 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
     guarantee, key = None, plan.key("steps")
     if (ledger := plan.ledger()) and secret:
         guarantee = Guarantee(folder, ledger)
-        labels = dataclasses.asdict(config) | {"data": None}
-        del labels["loss_exponent"]  # No private run has it, and a secret must go on giving the same noise.
-        key = secret.key(labels, guarantee.released)
+        key = secret.key(decisive(config), guarantee.released)
         progress.say(
             f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
         )
@@ -119,6 +126,7 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
         model = restore_model(stored, *model)
     if not folder.model.exists():
         save_model(folder.model, *model)
+    model = restore_model(folder.model, *model)  # The report is of the model as it reads back.
     progress.say("Measuring the model on the test split.")
     params, model_state = plan.devices.replicate(model)
     report = make_report(plan, params, model_state, history, guarantee)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from robustlr import privacy
+from robustlr import ode, privacy
 from tests.helpers import KEY, assert_close, normal
 
 PARAMS = {"w": normal(5), "b": jnp.ones(())}
@@ -124,3 +124,13 @@ def uses(rows):
 @given(st.lists(st.integers(-3, 8), min_size=9, max_size=9))
 def test_under_jit_a_row_counts_once_however_it_is_listed(rows):
     assert uses(np.array(rows)).tolist() == [row in rows for row in range(6)]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_row_that_exhausts_a_solver_counts_as_zero_without_a_word():
+    def end(rate, scale, key):
+        return rate * ode.solve(lambda t, x: -scale * rate * x, jnp.ones(1), solver="dopri5", max_steps=16)[0]
+
+    grads, info = privacy.gradient(KEY, end, jnp.float32(1), jnp.array([0.5, 1e4]), clip=1.0, microbatch=2, **WHOLE)
+    assert info.nonfinite == 1 and 2 * grads == pytest.approx(0.5 * np.exp(-0.5), rel=0.01)

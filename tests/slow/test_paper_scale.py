@@ -89,7 +89,7 @@ def test_fedsvd(tmp_path):
     (arm,) = (
         arm for arm in fedsvd.SCALES["paper"]()["epsilon-6"].arms if (arm.dataset, arm.label) == ("sst2", "fedsvd")
     )
-    small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp"}
+    small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp", "public_labels": True}
     source = write_rows(tmp_path / "rows", train=reviews(2000), dev=reviews(4))
     plan = make_plan(training.FederateConfig(data=(str(source),), **arm.options | small))
     microbatch, lengths = plan.task.batching(plan.arrays["train"])
@@ -98,7 +98,7 @@ def test_fedsvd(tmp_path):
         update, _ = _clients._step(plan, microbatch, params, rows, lengths, KEY, message, None, own, terms)
         return plan.federation.server_step(KEY, params, message, jax.tree.map(lambda x: x[None], update))
 
-    terms = np.float32([plan.rates[0], plan.ledger.accounts[0].noise_multiplier, plan.config.learning_rate])
+    terms = np.float32([plan.rates[0], plan.sizes[0], plan.ledger.accounts[0].noise_multiplier, 0.5])
     after = jax.eval_shape(one_round, plan.params, plan.arrays["train"], lengths, plan.first, plan.clients[0], terms)
     chex.assert_trees_all_equal_shapes_and_dtypes(after.arrays, plan.first.arrays)
 

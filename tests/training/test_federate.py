@@ -37,7 +37,7 @@ def options(root, **changes):
 def test_the_command_learns_privately_and_leaves_an_adapter(root, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ROBUSTLR_SECRET", SECRET)
     command = f"federate --data {root}/reviews --model {root}/bert --epsilon 6 --out {tmp_path} --clients 2 "
-    command += "--concentration 5 --rounds 4 --local-steps 10 --batch-size 500 --max-tokens 16 --precision bfloat16"
+    command += "--rounds 4 --local-steps 10 --batch-size 501 --max-tokens 16 --precision bfloat16"
     assert main(command.split()) == 0
     assert "for one row. Another run spends more" in (printed := capsys.readouterr().out)
     report, held = json.loads((tmp_path / "report.json").read_text()), reviews(40, seed=1)
@@ -136,6 +136,10 @@ def test_the_users_own_clients_are_kept(root, tmp_path):
         ("--epsilon 6 --no-privacy", "either"),
         ("--epsilon 0", "--epsilon must be above 0"),
         ("--epsilon 0.0001 --batch-size 999 --method dense", "cannot be met"),
+        ("--epsilon 6 --concentration 1", "say so with --public-labels"),
+        ("--no-privacy --clients 1000000000", "--clients must be at most 1,000,000"),
+        ("--no-privacy --local-steps 1000000000", "--local-steps must be at most 10,000"),
+        ("--no-privacy --rounds 100000 --clients 1001", "--rounds times --clients"),
         ("--no-privacy --delta 0.1", "--delta has no meaning"),
         ("--no-privacy --clients 9999", "at most the 1,002 training rows"),
         ("--no-privacy --per-round 7", "at most the 6 clients"),

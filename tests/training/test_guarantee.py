@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -14,6 +13,7 @@ from robustlr.training import _storage
 from robustlr.training._federation._rows import read_rows
 from robustlr.training._folder import RunFolder
 from robustlr.training._private import load_data
+from robustlr.training._progress import Progress
 
 SECRET, LINEAR = "not a secret at all", "tests.training.user_models:linear"
 CANARIES, GUESSES = 600, 200
@@ -61,9 +61,7 @@ def test_an_audit_stays_below_epsilon_and_catches_a_run_without_noise(command, d
 
 @pytest.mark.cpu
 def test_clients_on_several_devices_each_add_the_noise_of_their_account(data, tmp_path):
-    report = run(
-        "federate", data, tmp_path / "run", clients=2, per_round=2, concentration=9, batch_size=50, local_steps=2
-    )
+    report = run("federate", data, tmp_path / "run", clients=2, per_round=2, batch_size=50, local_steps=2)
     clients = report["privacy"]["clients"]
     variance = sum(c["steps"] * (0.1 * c["noise_multiplier"] / c["sample_rate"] / PLANTED.sum()) ** 2 for c in clients)
     assert kernel(tmp_path / "run")[~PLANTED].std() == pytest.approx(variance**0.5, rel=0.1)
@@ -71,24 +69,37 @@ def test_clients_on_several_devices_each_add_the_noise_of_their_account(data, tm
 
 
 @BOTH
-def test_without_its_signal_a_folder_says_nothing_about_the_rows(command, data, tmp_path, monkeypatch):
-    """With the clipped sums removed, other private rows must give the same files."""
-    noise = _gradient._with_noise
-    monkeypatch.setattr(
-        _gradient, "_with_noise", lambda key, total, d: noise(key, jax.tree.map(lambda g: 0 * g, total), d)
-    )
-    contents = []
-    for out in (tmp_path / "first", tmp_path / "second"):
+def test_other_private_rows_are_refused_and_another_order_is_not(command, data, tmp_path, monkeypatch):
+    report, arrays = run(command, data, tmp_path / "run"), dict(np.load(data))
+    np.savez(data, **arrays | {name: arrays[name][::-1] for name in ("x_train", "y_train")})
+    assert run(command, data, tmp_path / "run") == report
+    arrays["y_train"][0] ^= 1
+    np.savez(data, **arrays)
+    for out in (tmp_path / "run", shutil.copytree(tmp_path / "run", tmp_path / "moved")):
+        with pytest.raises(ValueError, match="trained on other private rows"):
+            run(command, data, out)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another account"))
+    monkeypatch.setattr(Progress, "say", lambda self, message: said.append(message))
+    said = []
+    assert run(command, data, tmp_path / "run") == report and "only their number is checked" in said[0]
+
+
+@BOTH
+def test_a_damaged_model_is_rebuilt_at_no_cost_in_privacy(command, data, tmp_path):
+    out = tmp_path / "run"
+    report, before = run(command, data, out), kernel(out)
+
+    def damage():
+        file = max((path for path in (out / "model").rglob("d/*")), key=lambda path: path.stat().st_size)
+        file.write_bytes(file.read_bytes()[:99])
+
+    damage()
+    assert run(command, data, out, secret=None) == report and (kernel(out) == before).all()
+    assert (out / "model.damaged-0").is_dir()
+    damage()
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(ValueError, match="no checkpoint to rebuild it from"):
         run(command, data, out)
-        files = {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()}
-        stored = [_storage.read(path) for path in (out / "model", *sorted((out / "checkpoints").iterdir()))]
-        contents.append((files, [(c.notes, {name: a.tobytes() for name, a in c.arrays.items()}) for c in stored]))
-        assert not any(SECRET.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
-        arrays = dict(np.load(data))
-        np.savez(
-            data, **arrays | {"x_train": 3 * arrays["x_train"][::-1], "y_train": np.arange(PLANTED.sum()) % 3 // 2}
-        )
-    assert contents[0] == contents[1]
 
 
 @BOTH

@@ -1,9 +1,13 @@
 """Models as a user would pass them to `--model`."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
+
+from robustlr import data
 
 
 class Small(nnx.Module):
@@ -143,3 +147,18 @@ class Dropping(nnx.Module):
 
 def dropping(key, input_shape, num_classes):
     return Dropping(input_shape[-1], num_classes, nnx.Rngs(key))
+
+
+def flat(key, input_shape, num_classes):
+    return nnx.Sequential(lambda x: x.reshape(len(x), -1), linear(key, [math.prod(input_shape)], num_classes))
+
+
+def nearest_mean(key, input_shape, num_classes):
+    """Comes with weights that classify digits, through a middle kernel of rank 10."""
+    train, rngs = data.load("digits").train, nnx.Rngs(key)
+    means = jnp.stack([train.x[train.y == digit].mean(0).ravel() for digit in range(10)], 1)
+    layers = [nnx.Linear(64, width, rngs=rngs) for width in (64, 64, 10)]
+    for layer, kernel in zip(layers, (jnp.eye(64), means @ jnp.eye(10, 64), jnp.eye(64, 10)), strict=True):
+        layer.kernel[...] = kernel
+    layers[-1].bias[...] = -jnp.sum(means**2, 0) / 2
+    return nnx.Sequential(lambda x: x.reshape(len(x), -1), *layers)

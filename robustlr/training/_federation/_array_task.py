@@ -10,6 +10,7 @@ import numpy as np
 
 from robustlr._tree import PyTree
 from robustlr.data._dataset import Split, as_inputs, channel_statistics
+from robustlr.data._pictures import for_pixels
 from robustlr.data._pool import Pool
 from robustlr.models._pretrained import find_checkpoint
 from robustlr.training import _network
@@ -26,21 +27,24 @@ class ArrayTask(Task):
 
     product = "model"
 
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, pretrained: bool) -> None:
+    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, pretrained: bool, reading: int) -> None:
         self._classes, self._microbatch = rows.classes, config.microbatch or 16
         public = self.encode(rows.validation, training=False)
         shape, (mean, std) = public["x"].shape[1:], channel_statistics(Split(**public))
-        architecture = find_checkpoint(config.model).architecture if pretrained else config.model
+        architecture = find_checkpoint(config.model, reading).architecture if pretrained else config.model
         if pretrained and rows.train.bounds is None:
             raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-        self._network = _network.build(key, config.model, shape, len(rows.classes), mean=mean, std=std)
+        self._network = _network.build(
+            key, config.model, shape, len(rows.classes), classes=rows.classes, reading=reading, mean=mean, std=std
+        )
         self.params, self.targets, self.everything = self._network.params, None, "."
         last = [layer for layer in layers(self.apply, self.params, as_inputs(public["x"][:1])) if layer.multiply_adds][
             -1
         ]
         self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
         facts = {"input_shape": shape, "classes": rows.classes, "bounds": rows.train.bounds}
-        self.description = {"architecture": architecture, "data": facts}
+        facts["preprocessing"] = rows.train.preprocessing or for_pixels(shape, rows.train.bounds)
+        self.description = {"architecture": architecture, "reading": reading, "data": facts}
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
         return {"x": pool.columns["x"], "y": class_numbers(pool, self._classes)}

@@ -35,7 +35,7 @@ class Clients:
     """Each device holds the model and the rows once, however many clients there are. One program serves them all."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._longest = plan, max(plan.sizes)
+        self._plan, self._longest = plan, max(map(len, plan.clients))
         self._devices = jax.local_devices()[: plan.config.per_round]
         microbatch, lengths = plan.task.batching(plan.arrays["train"])
         self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
@@ -50,7 +50,8 @@ class Clients:
         def work(place: int, job: Job) -> Any:
             device, rows = place % len(self._devices), self._plan.clients[job.client]
             padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
-            terms = np.array([self._plan.rates[job.client], job.noise_multiplier, learning_rate], np.float32)
+            rate, size = self._plan.rates[job.client], self._plan.sizes[job.client]
+            terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
             sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
             return jax.device_get(self._step(*self._held[device], *sent))
 
@@ -75,15 +76,14 @@ def _step(
     rows: jax.Array,
     terms: jax.Array,
 ) -> tuple[Leaves, Any]:
-    config, (rate, noise, learning_rate) = plan.config, terms
+    config, (rate, size, noise, learning_rate) = plan.config, terms
     optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
     private: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise}
     if plan.ledger is None:
         optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer) if config.clip else optimizer
         private = {"clip": None, "noise_multiplier": 0}
-    gradient: Callable[..., Any] = functools.partial(
-        privacy.gradient, data=data, rows=rows, sample_rate=rate, microbatch=microbatch, lengths=lengths, **private
-    )
+    batches = {"rows": rows, "declared_rows": size, "sample_rate": rate, "microbatch": microbatch, "lengths": lengths}
+    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, **batches, **private)
 
     def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
         adapter_key, model_key = jax.random.split(key)

@@ -7,6 +7,8 @@ from robustlr.data._text import TASKS
 from robustlr.federated._fedlrt import CORRECTIONS
 from robustlr.federated._rules import RULES
 from robustlr.training._options import (
+    LARGEST_SEED,
+    MOST_INNER_STEPS,
     PRIVATE_DEFAULTS,
     PRIVATE_ONLY,
     PrivacyOptions,
@@ -19,6 +21,8 @@ from robustlr.training._options import (
 METHODS = (*RULES, "public-subspace", "fedlrt", "dense")
 TEXT_ONLY = "task", "text", "label", "client_column", "partition_by", "max_tokens", "head", "model_dropout", "precision"
 
+_MOST_ROUNDS = 10**5
+_MOST_DRAWS = 10**8  # Rounds times clients: each round draws among all.
 _DIRICHLET_ONLY = "concentration", "shares", "partition_by"
 _ADAPTERS_ONLY = "alpha", "dora", "adapter_dropout"
 _PERIODIC_ONLY = "period", "period_warmup"
@@ -57,28 +61,36 @@ class FederateConfig(PrivacyOptions):
         str, "how to train together (default: fedsvd; for a model with no pretraining, dense)", choices=METHODS
     )
     preset: str | None = option(str, "the FedSVD paper's settings", choices=("paper",))
-    seed: int = option(int, "decides the partition, the clients of each round and A; never the noise", 0, low=0)
+    seed: int = option(
+        int, "decides the partition, the clients of each round and A; never the noise", 0, low=0, most=LARGEST_SEED
+    )
 
     task: str | None = option(
         str, "by default multiple-choice if rows have choices, else classification", choices=TASKS
     )
     text: tuple[str, ...] | None = option(str, "the column of text, or the two of a pair", many=True)
     label: str | None = option(str, "the column of labels (default: label)")
+    encoding: str | None = option(str, "a text table's, such as cp1250 (default: detected)")
     max_tokens: int | None = option(int, "longer texts are cut (default: 128)", low=8)
     head: str | None = option(
-        str, "a linear layer on the mean token, or transformers' own (default: mean)", choices=("mean", "stock")
+        str,
+        "a linear layer on the mean token, or transformers' own (default: a trained one that fits, else mean)",
+        choices=("mean", "stock"),
     )
     train_head: bool | None = option(bool, "train the head too (default: yes)")
 
     clients: int | None = option(int, "how many to divide the rows among (default: 6)")
-    concentration: float | None = option(float, "Dirichlet's; lower is more uneven (default: 0.5)", positive=True)
+    public_labels: bool | None = option(bool, "declare the labels public, so that a private run may divide by them")
+    concentration: float | None = option(
+        float, "Dirichlet's; lower is more uneven (default: 0.5; with --epsilon, an even split)", positive=True
+    )
     shares: tuple[float, ...] | None = option(float, "each client's share of the first class, and so on", many=True)
     partition_by: str | None = option(str, "the column whose values are divided unevenly (default: the labels)")
     client_column: str | None = option(str, "the column that names each row's client")
     per_round: int | None = option(int, "the clients in each round (default: half, and at most 32)")
     sampling: str | None = option(str, "how they are drawn (default: balanced)", choices=("balanced", "uniform"))
     weighting: str | None = option(str, "their weights in the mean (default: rows)", choices=("rows", "equal"))
-    rounds: int | None = option(int, "how many (default: 60)")
+    rounds: int | None = option(int, "how many (default: 60)", most=_MOST_ROUNDS)
     measure_every: int | None = option(int, "the rounds between measurements (default: a tenth of all)")
 
     rank: int | None = option(int, "of the adapters (default: 8), or of fedlrt's factors (32)")
@@ -96,7 +108,7 @@ class FederateConfig(PrivacyOptions):
     tolerance: float | None = option(float, "the share of a core that fedlrt may drop (default: 0.05)", below=1)
     correction: str | None = option(str, "fedlrt's variance correction (default: none)", choices=CORRECTIONS)
 
-    local_steps: int | None = option(int, "a client's steps in a round (default: 5)")
+    local_steps: int | None = option(int, "a client's steps in a round (default: 5)", most=MOST_INNER_STEPS)
     batch_size: int | None = option(int, "the expected size of a client's batch (default: 128)")
     optimizer: str | None = option(str, "the clients', new in each round (default: sgd)", choices=("sgd", "adam"))
     learning_rate: float | None = option(float, "the first rate (default: 1.5; adam: 0.01)", positive=True)
@@ -112,11 +124,14 @@ class FederateConfig(PrivacyOptions):
         if (self.epsilon is None) != bool(self.no_privacy):
             raise ValueError("Give either a privacy budget, such as --epsilon 6, or --no-privacy.")
         if self.no_privacy:
-            refuse(self, PRIVATE_ONLY, "has no meaning with --no-privacy.")
+            refuse(self, (*PRIVATE_ONLY, "public_labels"), "has no meaning with --no-privacy.")
         elif self.clip == 0:
             raise ValueError("--epsilon needs a --clip above 0: it bounds each example's gradient.")
         if self.client_column is not None or len(self.data) > 1:
             refuse(self, _DIRICHLET_ONLY, "has no meaning when --client-column or several --data give the clients.")
+        if self.epsilon and not self.public_labels:
+            remedy = "If those may be public, say so with --public-labels; otherwise leave it out, for an even split."
+            refuse(self, _DIRICHLET_ONLY, f"makes the clients' sizes reveal the exact label counts. {remedy}")
         if self.shares is not None:
             refuse(self, ["concentration"], "has no meaning with --shares.")
         if self.method is not None:
@@ -163,9 +178,12 @@ def with_defaults(
     unused = [*_unused(str(config.method)), *(() if text else TEXT_ONLY)]
     unused += ["head", "train_head"] if generates else []
     unused += ["concentration"] if config.shares or config.client_column or len(config.data) > 1 else []
+    unused += ["concentration"] if config.epsilon and not config.public_labels else []
     config = filled(config, {name: value for name, value in defaults.items() if name not in unused})
     if config.per_round and config.per_round > clients:
         raise ValueError(f"--per-round must be at most the {clients} clients, got {config.per_round}.")
+    if rounds * clients > _MOST_DRAWS:
+        raise ValueError(f"--rounds times --clients must be at most {_MOST_DRAWS:,}, got {rounds:,} and {clients:,}.")
     return config
 
 

@@ -2,21 +2,27 @@
 
 import dataclasses
 import functools
-import json
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 
+from robustlr import models
+from robustlr.training import _hosts, _storage
 from robustlr.training._federation import _page
 from robustlr.training._federation._config import FederateConfig
 from robustlr.training._federation._plan import Plan, make_plan
 from robustlr.training._federation._report import make_report
 from robustlr.training._federation._rounds import Keys, Meter, run_rounds
-from robustlr.training._folder import MAY_CHANGE, RunFolder
+from robustlr.training._folder import MAY_CHANGE, RunFolder, decisive
 from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._progress import Progress
+from robustlr.training._witness import witness
 from robustlr.training._wording import budget
+
+_READERS: dict[str, Callable[[Path], object]] = {"model": _storage.read, "adapter": models.load_adapter}
 
 
 def federate(
@@ -51,18 +57,20 @@ def federate(
         raise TypeError(f"config must be a robustlr.training.FederateConfig, got {type(config).__name__}.")
     folder, source = RunFolder(out, "federate", tensorboard=tensorboard), Secret(secret) if config.epsilon else None
     folder.check_is_ours(config)
-    given, stored = _options(config), folder.read_json("run.json")
+    given, stored, told = decisive(config), folder.description(), Progress(progress)
     if stored and stored["given"] == given:  # Its defaults stay those that it began with.
         config = FederateConfig(**stored["config"] | {name: getattr(config, name) for name in MAY_CHANGE})
-    plan = make_plan(config)
+    plan = make_plan(config, stored)
     with folder.locked():
         folder.check_is_ours(plan.config, plan.digest)
-        if folder.read_json("run.json") is None:
+        if new := folder.description() is None:
             description = plan.task.description | {"data": plan.task.description["data"] | {"sha256": plan.digest}}
             head = {"command": "federate", "config": dataclasses.asdict(plan.config), "given": given}
             folder.write_json("run.json", head | description)
-        if not all((folder.path / name).exists() for name in (plan.task.product, "report.html", "report.json")):
-            _finish(plan, folder, _keys(plan, source), Progress(progress))
+        if config.epsilon:
+            witness(folder, plan.row_digests, told.say, new=new)
+        if not folder.is_finished(folder.path / plan.task.product, _READERS[plan.task.product], told.say):
+            _finish(plan, folder, _keys(plan, source), told)
         report = folder.read_json("report.json")
     assert report is not None
     return report
@@ -83,6 +91,7 @@ def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> No
     message, history = run_rounds(plan, folder, guarantee, keys, meter, progress)
     if not (product := folder.path / plan.task.product).exists():
         plan.task.export(product, plan.federation.model(plan.params, message))
+    _hosts.on_first(lambda: _READERS[plan.task.product](product))  # No report, unless the model reads back.
     report = make_report(plan, message, history, guarantee, meter)
     folder.write("report.html", _page.render(report, history))
     folder.write_json("report.json", report)
@@ -91,12 +100,4 @@ def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> No
 def _keys(plan: Plan, secret: Secret | None) -> Keys:
     if secret is None:
         return lambda *numbers: functools.reduce(jax.random.fold_in, numbers, plan.key("clients"))
-    return functools.partial(secret.key, _options(plan.config), plan.digest)
-
-
-def _options(config: FederateConfig) -> dict[str, Any]:
-    """Those that are set, as JSON reads them back."""
-    options = dataclasses.asdict(config).items()
-    return json.loads(
-        json.dumps({name: value for name, value in options if value is not None and name not in MAY_CHANGE})
-    )
+    return functools.partial(secret.key, decisive(plan.config), plan.digest)

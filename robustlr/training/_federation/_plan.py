@@ -13,6 +13,8 @@ from robustlr import federated, privacy
 from robustlr._tree import PyTree
 from robustlr.data._dataset import Dataset, Split
 from robustlr.models._architectures import read_architecture
+from robustlr.models._settings import reading_of
+from robustlr.models._text import default_head
 from robustlr.models._zoo import ZOO, is_pretrained
 from robustlr.training import _network
 from robustlr.training._defaults import default_model
@@ -41,7 +43,8 @@ class Plan:
     Attributes:
         params, first: The common start, and the first message.
         arrays: The encoded `train`, `validation` and `test` rows.
-        clients, names: Each one's training rows, and its name.
+        clients, sizes, names: Each one's training rows, their number as it may be published, and its name.
+        row_digests: Those of the training rows, which no file of a private run may hold.
         schedule: The clients of each round.
         rates: Each one's sample rate.
         ledger: The empty one; None without privacy.
@@ -56,17 +59,15 @@ class Plan:
     first: federated.Message
     arrays: dict[str, Arrays]
     clients: list[np.ndarray]
+    sizes: list[int]
     names: list[str]
+    row_digests: list[bytes]
     schedule: np.ndarray
     rates: list[float]
     ledger: privacy.Ledger | None
     digest: str
     label_counts: list[dict[str, int]] | None
     public: list[str]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [len(rows) for rows in self.clients]
 
     @property
     def open(self) -> bool:
@@ -77,8 +78,9 @@ class Plan:
         return _key(self.config.seed, purpose)
 
 
-def make_plan(given: FederateConfig) -> Plan:
-    rows = _rows.read_rows(given)
+def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the run.json of a run that has begun."""
+    rows = _rows.read_rows(given, stored)
     owners, names = _rows.own_clients(given, rows.train) or (None, list(map(str, range(given.clients or _CLIENTS))))
     name = given.model or _default_model(rows)
     pretrained = not _network.is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
@@ -88,6 +90,8 @@ def make_plan(given: FederateConfig) -> Plan:
         )
     decoder = rows.is_text and read_architecture(name).family == "llama"
     generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
+    if rows.is_text and rows.classes and not (stored or given.preset):
+        given = filled(given, {"head": default_head(name, rows.classes)})
     config: Any = with_defaults(
         filled(given, {"model": name}),
         text=rows.is_text,
@@ -95,7 +99,7 @@ def make_plan(given: FederateConfig) -> Plan:
         generates=generates,
         clients=len(names),
     )
-    clients = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
+    clients, sizes = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
     schedule = federated.schedule(
         _key(config.seed, "schedule"),
         clients=len(clients),
@@ -103,18 +107,18 @@ def make_plan(given: FederateConfig) -> Plan:
         rounds=config.rounds,
         balanced=config.sampling == "balanced",
     )
-    key = model_key(config.seed)
+    key, reading = model_key(config.seed), reading_of(stored)
     task = (
-        TextTask(key, config, rows, generates=generates)
+        TextTask(key, config, rows, generates=generates, reading=reading)
         if rows.is_text
-        else ArrayTask(key, config, rows, pretrained=pretrained)
+        else ArrayTask(key, config, rows, pretrained=pretrained, reading=reading)
     )
     arrays = {part: task.encode(getattr(rows, part), training=part == "train") for part in ("train", "validation")}
     arrays["test"] = arrays["validation"] if rows.test is rows.validation else task.encode(rows.test, training=False)
     federation = _federation(config, task, pretrained)
     params, first = federation.init(_start(config, task, arrays["validation"], pretrained))
 
-    sizes, private = [len(own) for own in clients], config.epsilon is not None
+    private = config.epsilon is not None
     rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
     steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
     counted = rows.classes and (config.unsafe_diagnostics or not private)
@@ -126,23 +130,24 @@ def make_plan(given: FederateConfig) -> Plan:
         first=first,
         arrays=arrays,
         clients=clients,
+        sizes=sizes,
         names=names,
+        row_digests=_rows.row_digests(rows.train) if private else [],
         schedule=schedule,
         rates=rates,
         ledger=plan_ledger(config, rates, steps.tolist()),
         digest=rows.digest([sizes, names if private else None], private=private),
         label_counts=[dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients] if counted else None,
-        public=_public(rows, simulated=owners is None),
+        public=_public(config, rows, simulated=owners is None),
     )
 
 
-def _public(rows: _rows.Rows, *, simulated: bool) -> list[str]:
+def _public(config: Any, rows: _rows.Rows, *, simulated: bool) -> list[str]:
     files = ", ".join(dict.fromkeys(rows.test.held_files))
     return [
         f"the rows of {files}" if files else "the held-out rows",
-        "the simulated partition and so the clients' sizes, which together reveal the label counts"
-        if simulated
-        else "the clients' names and sizes",
+        "the number of training rows" if simulated else "the clients' names and sizes",
+        *(["the labels, and so the simulated partition"] if config.public_labels else []),
         *([] if rows.is_text else ["the inputs' shape and range"]),
     ]
 
@@ -175,7 +180,9 @@ def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
     model = task.apply, task.params, jax.tree.map(lambda x: x[:1], sample)
     options = {"rank": config.rank, "where": _targets(config.targets or task.targets, task, model)}
     if config.method == "fedlrt":
-        return factorize(*model, calibration=(sample,), **options) if pretrained else initialize(key, *model, **options)
+        if pretrained or _network.is_import_path(config.model):
+            return factorize(*model, calibration=(sample,), **options)
+        return initialize(key, *model, **options)
     calibration = (sample,) if config.method == "public-subspace" else None
     return adapt(key, *model, alpha=config.alpha, dora=bool(config.dora), calibration=calibration, **options)
 

@@ -56,10 +56,10 @@ def run_rounds(
     with progress.bar(first, config.rounds, unit="round") as bar, _hosts.noticing_termination() as asked:
         for index in range(first, config.rounds):
             began, chosen = time.monotonic(), plan.schedule[index].tolist()
-            message, figures = _round(plan, clients, server, message, index, guarantee, keys)
+            message, figures, finite = _round(plan, clients, server, message, index, guarantee, keys)
             if guarantee:
                 guarantee.charge(chosen, sum(plan.federation.exchanges(config.local_steps)), index + 1)
-            if not all(np.isfinite(array).all() for array in message.arrays.values()):
+            if not finite or not all(np.isfinite(array).all() for array in message.arrays.values()):
                 raise FloatingPointError(
                     f"Training stopped in round {index + 1}: the weights became non-finite. Earlier checkpoints in "
                     f"{str(folder.path)!r} are intact. Try a lower --learning-rate, with a new --out."
@@ -83,24 +83,26 @@ def run_rounds(
 
 def _round(
     plan: Plan, clients: Clients, server: Any, message: Message, index: int, guarantee: Guarantee | None, keys: Keys
-) -> tuple[Message, dict[str, Any]]:
+) -> tuple[Message, dict[str, Any], bool]:
+    """The next message, the round's figures, and whether all updates were finite. The server leaves others out."""
     config, chosen = plan.config, plan.schedule[index].tolist()
     rate = config.learning_rate * (1 - index / config.rounds if config.schedule == "linear" else 1)
-    weights = np.array([len(plan.clients[client]) if config.weighting == "rows" else 1 for client in chosen], "f")
+    weights = np.array([plan.sizes[client] if config.weighting == "rows" else 1 for client in chosen], "f")
     noise = [guarantee.ledger.accounts[client].noise_multiplier if guarantee else 0.0 for client in chosen]
     updates: Any = [None] * len(chosen)
-    down = up = 0
+    down, up, finite = 0, 0, True
     for exchange in range(len(plan.federation.exchanges(config.local_steps))):
         jobs = list(map(Job, chosen, (keys(index, exchange, client) for client in chosen), noise, updates))
         updates, infos = zip(*clients.run(message, rate, jobs), strict=True)
         down, up = down + len(chosen) * _bytes(message.arrays), up + _bytes(updates)
         stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *updates)
+        finite &= all(np.isfinite(array).all() for array in stacked.values())
         message = server(jax.random.fold_in(plan.key("server"), index), plan.params, message, stacked, weights)
     figures = {"bytes_down": down, "bytes_up": up, "loss": None, "nonfinite_examples": None}
     if plan.open:
         total = jax.tree.map(lambda *arrays: np.sum(arrays).item(), *infos)
         figures |= {"loss": total.loss / max(total.examples, 1), "nonfinite_examples": total.nonfinite}
-    return message, figures
+    return message, figures, finite
 
 
 def _state(message: Message) -> dict[str, Any]:

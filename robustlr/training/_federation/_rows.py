@@ -11,17 +11,17 @@ import jax
 import numpy as np
 
 from robustlr import federated
-from robustlr.data._dataset import Split, hold_out
-from robustlr.data._load import exists
+from robustlr.data._dataset import TEST_SHARE, Split, hold_out
+from robustlr.data._load import exists, holds_pictures
 from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, array_pool, table_files
-from robustlr.data._source import parts_named
+from robustlr.data._source import Reading, parts_named
 from robustlr.data._text import Columns, text_pool
 from robustlr.training._federation._config import TEXT_ONLY
-from robustlr.training._guarantee import check_classes_are_public, needs_public_rows
 from robustlr.training._options import refuse
-
-_TEST_SHARE = 0.2
+from robustlr.training._public_rows import PublicSplit, check_classes_are_public, check_declared
+from robustlr.training._trained import preprocessing_of
+from robustlr.training._upgrade import is_earlier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,32 +41,44 @@ class Rows:
         """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
         digest = hashlib.sha256(json.dumps([clients, self.classes]).encode())
         for pool in (self.validation, self.test, *([] if private else [self.train])):
-            digest.update(b"".join(_row_digests(pool)))
+            digest.update(b"".join(row_digests(pool)))
         return digest.hexdigest()
 
 
-def read_rows(config: Any) -> Rows:
-    pool = _pool(config)
-    parts = {name: pool.take(pool.columns["part"] == name) for name in ("train", "validation", "test")}
-    train, test, named = parts["train"], parts["test"], " ".join(config.data)
-    if not len(train):
+def read_rows(config: Any, stored: dict[str, Any] | None = None) -> Rows:
+    """`stored` is the run.json of a run that has begun."""
+    named, protected = " ".join(config.data), config.epsilon is not None and config.data != ("digits",)
+    public = (
+        PublicSplit(named, config.seed, bool(config.public_split), by_name=not is_earlier(stored))
+        if protected
+        else None
+    )
+    pool = _pool(config, public, stored["data"] if stored else None)
+    told = pool.columns["part"]
+    if "train" not in told:
         raise ValueError(f"--data {named!r} has no training rows. Name their file train, such as train.csv.")
-    if not len(test) and len(parts["validation"]):
-        test = parts["validation"]
-    elif not len(test):
-        protected = config.epsilon is not None and config.data != ("digits",)
-        if protected and not config.public_split:
-            raise needs_public_rows(named)
-        everything, rng = Split(np.arange(len(train)), _strata(train, "label")), np.random.default_rng(config.seed)
-        rest, held = hold_out(everything, _TEST_SHARE, rng, stratified=not protected)
-        if not len(held):
-            raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
-        train, test = train.take(rest.x), train.take(held.x)
+    if public and not stored:
+        check_declared(pool.held_files, config.public_parts)
+    parts = public.parts(told.tolist(), None) if public else _open_parts(pool, config.seed, named)
+    train, validation, test = (pool.take(parts == name) for name in ("train", "validation", "test"))
     # In an order of their own, so that a file that is written again gives every row to the same client.
-    train = train.take(np.argsort(np.array(_row_digests(train)), kind="stable"))
-    validation = parts["validation"] if len(parts["validation"]) else test
+    train = train.take(np.argsort(np.array(row_digests(train)), kind="stable"))
+    validation = validation if len(validation) else test
     classes = _classes(config, train, validation, test) if pool.task == "classification" else ()
     return Rows(train, validation, test, classes)
+
+
+def _open_parts(pool: Pool, seed: int, named: str) -> np.ndarray:
+    """Each row's part, where the labels may decide it."""
+    parts = pool.columns["part"].astype("U10")
+    if "test" not in parts:
+        parts[parts == "validation"] = "test"
+    if "test" not in parts:
+        everything = Split(np.arange(len(pool)), _strata(pool, "label"))
+        parts[hold_out(everything, TEST_SHARE, np.random.default_rng(seed))[1].x] = "test"
+    if "test" not in parts:
+        raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
+    return parts
 
 
 def own_clients(config: Any, train: Pool) -> tuple[np.ndarray, list[str]] | None:
@@ -95,8 +107,8 @@ def _classes(config: Any, train: Pool, *held: Pool) -> tuple[str, ...]:
     return train.classes or tuple(sorted(learnt, key=_natural))
 
 
-def _row_digests(pool: Pool) -> list[bytes]:
-    columns = [column if name == "x" else column.tolist() for name, column in pool.columns.items() if name != "part"]
+def row_digests(pool: Pool, without: tuple[str, ...] = ("part",)) -> list[bytes]:
+    columns = [c if name == "x" else c.tolist() for name, c in pool.columns.items() if name not in without]
     rows = (
         [hashlib.sha256(v.tobytes()).hexdigest() if isinstance(v, np.ndarray) else v for v in row]
         for row in zip(*columns, strict=True)
@@ -104,12 +116,30 @@ def _row_digests(pool: Pool) -> list[bytes]:
     return [hashlib.sha256(json.dumps(row).encode()).digest() for row in rows]
 
 
-def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) -> list[np.ndarray]:
-    """Each client's rows."""
-    if owners is not None:
-        return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-    if config.clients > len(train):
+def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) -> tuple[list[np.ndarray], list[int]]:
+    """Each client's rows, and the number of them that it declares."""
+    if owners is None and config.clients > len(train):
         raise ValueError(f"--clients must be at most the {len(train):,} training rows, got {config.clients:,}.")
+    if owners is None and config.epsilon and not config.public_labels:
+        # A client's true size depends on the private rows, so each declares an equal share.
+        share, spare = divmod(len(train), config.clients)
+        sizes = [share + (client < spare) for client in range(config.clients)]
+        return _grouped(_by_own_digest(train, config.clients, config.seed), config.clients), sizes
+    clients = _skewed(key, config, train) if owners is None else _grouped(owners, owners.max() + 1)
+    return clients, [len(rows) for rows in clients]
+
+
+def _by_own_digest(train: Pool, clients: int, seed: int) -> np.ndarray:
+    """A client for each row, which neither its label nor any other row decides."""
+    digests = (hashlib.sha256(b"%d " % seed + row).digest() for row in row_digests(train, ("part", "label")))
+    return np.array([int.from_bytes(digest) % clients for digest in digests])
+
+
+def _grouped(owners: np.ndarray, clients: int) -> list[np.ndarray]:
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=clients))[:-1])
+
+
+def _skewed(key: jax.Array, config: Any, train: Pool) -> list[np.ndarray]:
     strata = _strata(train, "stratum" if config.partition_by else "label")
     if config.shares is None:
         return federated.partition(key, strata, clients=config.clients, concentration=config.concentration)
@@ -120,7 +150,7 @@ def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) 
     )
 
 
-def _pool(config: Any) -> Pool:
+def _pool(config: Any, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
     for source in config.data:
         if not exists(source):
             raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
@@ -136,13 +166,16 @@ def _pool(config: Any) -> Pool:
     if len(set(map(os.path.realpath, config.data))) < len(config.data):
         raise ValueError("--data names one source twice, which would spend its rows' budget twice.")
     first = config.data[0]
-    if first != "digits" and table_files(first):
-        wanted = Columns(config.task, config.text, config.label, config.client_column, config.partition_by)
-        return text_pool(config.data, wanted)
-    if as_path(first).is_file() and not first.lower().endswith(".npz"):
-        raise ValueError(f"--data must end in .csv, .tsv, .jsonl (perhaps with .gz) or .npz; got {first!r}.")
-    refuse(config, TEXT_ONLY, f"is for text, and {first!r} holds no .csv, .tsv or .jsonl file.")
-    return array_pool(config.data)
+    reading = Reading(label=config.label, encoding=config.encoding, public=public)
+    tables = first != "digits" and bool(table_files(first))
+    if tables and ("input_shape" not in facts if facts else config.text or not holds_pictures(first, reading)):
+        wanted = Columns(
+            config.task, config.text, config.label, config.client_column, config.partition_by, config.encoding
+        )
+        return text_pool(config.data, wanted, public, facts["classes"] if facts else ())
+    refuse(config, [name for name in TEXT_ONLY if name != "label"], f"is for text, and {first!r} holds none.")
+    classes, prepared = (facts["classes"], preprocessing_of(facts)) if facts else ((), None)
+    return array_pool(config.data, public, classes, prepared, label=config.label, encoding=config.encoding)
 
 
 def _strata(pool: Pool, column: str) -> np.ndarray:
