@@ -10,7 +10,7 @@ import numpy as np
 from robustlr.data import _assemble, _load
 from robustlr.data._idx import is_idx
 from robustlr.data._npz import is_npz
-from robustlr.data._paths import as_path, entries
+from robustlr.data._paths import as_path
 from robustlr.data._source import PublicRows, Reading, Shard, data_files
 from robustlr.data._table_files import data_tables
 from robustlr.data._tables import table_kind
@@ -55,11 +55,7 @@ def table_files(source: str) -> list[tuple[Path, set[str]]]:
     if any(table_kind(file) in ("csv", "tsv", "jsonl") for file, _ in tables):
         return tables
     has_arrays = data_files(path, lambda file: is_npz(file) or is_idx(file))
-    return [] if has_arrays or any(child.is_dir() and not _has_tables(child) for child in entries(path)) else tables
-
-
-def _has_tables(folder: Path) -> bool:
-    return folder.name.startswith(".") or any(map(table_kind, entries(folder)))
+    return [] if has_arrays else tables
 
 
 def array_pool(

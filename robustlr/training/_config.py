@@ -134,7 +134,7 @@ class Config(PrivacyOptions):
         int, "how many validation examples to attack after each epoch (default: 512); 0 for none", low=0
     )
     keep: str | None = option(
-        str, "the epoch that becomes the model (default: best, by validation PGD)", choices=("best", "last")
+        str, "the epoch that becomes the model (default: best, by validation APGD)", choices=("best", "last")
     )
 
     epochs: int = option(int, "passes over the training data", 20)
@@ -163,7 +163,7 @@ class Config(PrivacyOptions):
     )
     augment: str | None = option(
         str,
-        "random shifts, mirror images, or both (default: shift-flip for colour images of 24 pixels and up, else none)",
+        "random shifts, mirror images, or both (default: shift for colour images of 24 pixels and up, else none)",
         choices=("none", "shift", "flip", "shift-flip", "crop-flip"),
     )
     precision: str = option(str, "the type of products and convolutions", "float32", choices=("float32", "bfloat16"))

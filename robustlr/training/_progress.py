@@ -41,7 +41,7 @@ class Progress:
         if row["validation_accuracy"] is not None:
             facts.append(f"validation {row['validation_accuracy']:.1%}")
         if checkup := row.get("checkup"):
-            facts.append(f"FGSM {checkup['fgsm']:.1%}, PGD {checkup['pgd']:.1%}{_FAILURES.get(checkup['verdict'], '')}")
+            facts.append(f"APGD {checkup['pgd']:.1%}{_FAILURES.get(checkup['verdict'], '')}")
         if row["skipped_steps"]:
             facts.append(f"{row['skipped_steps']} non-finite steps skipped")
         if "epsilon" in row:

@@ -118,7 +118,7 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
     state, history = fit(plan, folder, key, guarantee, progress)
     model = plan.compacted(state), state.model_state
     if (kept := kept_epoch(plan, history)) is not history[-1]:
-        progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under PGD.")
+        progress.say(f"Keeping the model of epoch {kept['epoch']}, which did best under attack.")
         if not (stored := folder.model if folder.model.exists() else folder.best / str(kept["epoch"])).exists():
             raise ValueError(
                 f"{str(stored)!r} is missing. Put it back, or remove the run's checkpoints to train again."

@@ -8,7 +8,7 @@ from PIL import Image
 
 from robustlr.data._assemble import divided
 from robustlr.data._load import read
-from robustlr.data._pool import array_pool, table_files
+from robustlr.data._pool import array_pool
 from robustlr.data._source import Reading, Shard
 from robustlr.data._text import Columns, text_pool
 
@@ -75,7 +75,7 @@ def test_a_pool_of_pictures_holds_out_those_that_chose_their_size(tmp_path):
         Image.new("RGB", (8, 8) if n < 4 else (16, 16), (n, 0, 0)).save(tmp_path / "ab"[n % 2] / f"{n}.png")
     (tmp_path / "notes.json").write_text("{}")
     pool = array_pool([str(tmp_path)], lambda told, names: np.array([name < "4" for name in names]))
-    assert pool.columns["x"].shape[1:3] == (8, 8) and not table_files(str(tmp_path))
+    assert pool.columns["x"].shape[1:3] == (8, 8)
     assert sorted(pool.columns["x"][pool.columns["part"] == "test", 4, 4, 0]) == [0, 1, 2, 3]
 
 
