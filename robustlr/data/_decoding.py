@@ -10,20 +10,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import charset_normalizer
+from charset_normalizer.utils import identify_sig_or_bom
 
 from robustlr.data._cells import LONGEST_LINE, check_bytes, check_shape, too_long
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 # What Windows and old Macs save, the commonest first. A few accents fit several of them equally well.
 _USUAL = [
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("cp932", "gb18030", "cp949", "cp950", "mac_roman", "utf_16_le", "utf_16_be"),
+    *("cp932", "gb18030", "cp949", "cp950", "mac_roman"),
 ]
 _PIECE = 2**18
 
@@ -76,22 +70,16 @@ def text_file(path: Path, decoding: Decoding) -> TextFile:
             check_bytes(path, size := size + len(piece))
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15")):
         raise ValueError(f"{str(path)!r} is no text, but a workbook, an archive or Parquet. Give it its own extension.")
-    given = None if decoding.given is None else _codec(decoding.given)
-    stated = next((name for mark, name in _MARKS.items() if head.startswith(mark)), given)
+    stated = None if head.startswith(b"+") else identify_sig_or_bom(head)[0]  # UTF-7's mark is plain text.
+    encoding = _codec(stated or decoding.given or ("utf-8" if decoding.private else _detected(path, decoding.likely)))
+    remedy = "Save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16-le."
+    if b"\0" in head[:2] and encoding == "utf-8":
+        raise ValueError(f"{str(path)!r} does not begin as UTF-8 text does. {remedy}")
     try:
-        # ASCII in UTF-16 is valid UTF-8 too.
-        encoding = stated or (_guess(head) if b"\0" in head[:2] and not decoding.private else None) or "utf-8"
         return _scanned(path, encoding)
     except UnicodeError:
-        sample = b"" if stated or decoding.private else _foreign_lines(path)
-    for candidate in (decoding.likely, _guess(sample)) if sample else ():
-        with contextlib.suppress(UnicodeError):
-            if candidate:
-                return _scanned(path, candidate)
-    raise ValueError(
-        f"{str(path)!r}, line {_first_bad_line(path, encoding)}: the text is not {encoding.upper()}. Save the file as "
-        "UTF-8, or name its encoding with --encoding, such as cp1252."
-    )
+        line = _first_bad_line(path, encoding)
+        raise ValueError(f"{str(path)!r}, line {line}: the text is not {encoding.upper()}. {remedy}") from None
 
 
 def _codec(encoding: str) -> str:
@@ -126,12 +114,13 @@ def _foreign_lines(path: Path) -> bytes:
     return b"" if 2 * text.count("\ufffd") <= sum(not letter.isascii() for letter in text) else bytes(sample)
 
 
-def _guess(sample: bytes) -> str | None:
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_USUAL, enable_fallback=False)
-    if (best := matches.best()) is None:
-        return None
-    as_good = [match for match in matches if match.chaos <= best.chaos + 0.02]
-    return "cp1252" if any("cp1252" in match.could_be_from_charset for match in as_good) else best.encoding
+def _detected(path: Path, likely: str | None) -> str:
+    """Of the encodings that charset-normalizer finds equally good, the siblings' or else the commonest."""
+    if not (sample := _foreign_lines(path)):
+        return "utf-8"
+    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=_USUAL, enable_fallback=False))
+    best = [name for m in matches if m.chaos <= matches[0].chaos + 0.02 for name in m.could_be_from_charset]
+    return min(best, key=lambda name: (_codec(name) != likely, name != "cp1252"), default="utf-8")
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

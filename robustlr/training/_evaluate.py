@@ -35,6 +35,7 @@ from robustlr.training._scoreboard import Record, Scoreboard
 from robustlr.training._wording import duration, stage_name
 
 SAVE_SECONDS = 10.0
+_LARGEST_BATCH = 1024  # Unless more is asked for, and there are examples to fill it.
 _MOST_LANES = 16
 
 
@@ -200,9 +201,10 @@ def _layout(batch_size: int | None, x: np.ndarray, devices: Devices) -> tuple[in
     lanes = min(_cores(), _MOST_LANES) if on_cpu and devices.count == 1 else 1
     if batch_size is not None:
         check_integer("batch_size", batch_size)
+        batch_size = min(batch_size, max(len(x), _LARGEST_BATCH))
         lanes = min(lanes, batch_size)
         return math.ceil(batch_size // lanes / devices.count) * devices.count, lanes
-    entries, least, most = (2**15, 8, 64) if on_cpu else (2**22, 32, 1024)
+    entries, least, most = (2**15, 8, 64) if on_cpu else (2**22, 32, _LARGEST_BATCH)
     fitting = 2 ** math.floor(math.log2(np.clip(entries / x[0].size, least, most)))
     needed = 2 ** math.ceil(math.log2(math.ceil(len(x) / devices.count / lanes)))
     return devices.count * min(fitting, needed), lanes

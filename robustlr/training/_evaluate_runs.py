@@ -19,6 +19,7 @@ from robustlr.training import _pictures
 from robustlr.training._defaults import default_radii
 from robustlr.training._evaluate import evaluate
 from robustlr.training._folder import RunFolder, write_whole
+from robustlr.training._options import LARGEST_SEED, MOST_COUNT, MOST_RADII
 from robustlr.training._private import data_digest, load_data
 from robustlr.training._progress import Progress
 from robustlr.training._publish import EVALUATIONS, publish, read_evaluation
@@ -71,10 +72,9 @@ def evaluate_runs(
     """
     check_choice("--ensemble", ensemble, RUN_ENSEMBLES)
     check_integer("--limit", limit)
-    check_integer("--seed", seed, low=0)
-    check_number("--seed", seed, below=2**32)
+    check_integer("--seed", seed, low=0, most=LARGEST_SEED)
     if batch_size is not None:
-        check_integer("--batch-size", batch_size)
+        check_integer("--batch-size", batch_size, most=MOST_COUNT)
     if norm is not None:
         check_choice("--norm", norm, NORMS)
     opened = [_open(run, data, limit, seed) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
@@ -116,6 +116,7 @@ def _radii(runs: list[_Run], norm: str, eps: float | Sequence[float] | None) -> 
     radii: list[Any] = np.ravel(np.asarray(eps, object)).tolist()
     if not radii:
         raise ValueError("--eps must hold at least one radius, got none.")
+    check_integer("The number of radii in --eps", len(radii), most=MOST_RADII)
     for radius in radii:
         check_number("--eps", radius)
         for run in runs:

@@ -22,6 +22,7 @@ from robustlr.training._folder import write_whole
 from robustlr.training._lock import locked
 from robustlr.training._network import Network, model_seed
 from robustlr.training._onnx import to_onnx
+from robustlr.training._options import MOST_INNER_STEPS
 from robustlr.training._trained import fixed_grid, open_run, preprocessing_of
 from robustlr.weights._factored import factored
 from robustlr.weights._folded import fold
@@ -59,7 +60,7 @@ def export(
     """
     formats = _chosen(formats)
     if rk4_steps is not None:
-        check_integer("--rk4-steps", rk4_steps)
+        check_integer("--rk4-steps", rk4_steps, most=MOST_INNER_STEPS)
     description, network, params, state = open_run(run, fixed_grid(rk4_steps))
     if rk4_steps is not None:
         description["config"] |= dict.fromkeys(_SOLVER_OPTIONS) | {"solver": "rk4", "solver_steps": rk4_steps}

@@ -45,7 +45,6 @@ WRITERS = {
     "a.parquet": lambda frame, path: frame.set_axis(list("abcdefghijkl")).astype({"city": "category"}).to_parquet(path),
     "windows.csv.gz": in_encoding("cp1252", sep=";", float_format="%.4f", decimal=","),
     "unicode.txt": in_encoding("utf-16", sep="\t"),
-    "unmarked.csv": in_encoding("utf-16-le"),
     "mac.csv": in_encoding("utf-8", lineterminator="\r"),
     "spaces.txt": in_encoding("utf-8", sep=" ", index=False, na_rep="NA"),
     "lines.json": in_layout("records", lines=True),
@@ -68,6 +67,9 @@ def test_every_format_gives_the_same_dataset(tmp_path, name):
         ("cp1251", "Москва Казань Пермь", None),
         ("cp932", "東京 大阪 さっぽろ", None),
         ("cp1250", "Łódź Gdańsk", "cp1250"),
+        ("utf-16-le", "Łódź Gdańsk", "utf-16-le"),
+        ("utf-32", "Łódź Gdańsk", None),
+        ("cp1252", "£5.20 naïve Malmö", None),
     ],
 )
 def test_an_encoding_is_detected_or_given(tmp_path, encoding, words, given):
