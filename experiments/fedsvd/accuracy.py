@@ -39,8 +39,7 @@ class Runner:
 
     def record(self, dataset: str, options: Options, *, tuning: bool = False) -> Record | None:
         """None if the run is unfinished, and either `work` is off or another process has it in hand."""
-        public = {"unsafe_diagnostics": True, "public_labels": True} if "epsilon" in options else {}
-        config = training.FederateConfig(**public, **options)
+        config = training.FederateConfig(unsafe_diagnostics=True if "epsilon" in options else None, **options)
         config = with_defaults(config, text=True, pretrained=True, clients=config.clients or 6)
         dataset, source = dataset + "-tuning" * tuning, self.sources[dataset]
         settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}

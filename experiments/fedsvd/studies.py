@@ -34,6 +34,7 @@ class Study:
 
 
 _MINILM: Options = {"model": "sentence-transformers/all-MiniLM-L6-v2", "epsilon": 6, "clients": 6, "per_round": 3}
+_MINILM |= {"public_labels": True}  # For a Dirichlet split.
 _MINILM |= {"precision": "bfloat16"}  # It takes 0.7 of the time, on a CPU that has the type.
 _SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10}
 _RATES = 0.5, 1.5, 4.5
@@ -99,7 +100,7 @@ _DIFFERENCES = (
 
 def _paper_arm(dataset: str, method: str, published: str = "", epsilon: float | None = 6, **changes: Any) -> Arm:
     options: Options = {"preset": "paper", "model": "FacebookAI/roberta-large", "method": method}
-    options |= {"epsilon": epsilon} if epsilon else {"no_privacy": True}
+    options |= {"epsilon": epsilon, "public_labels": True} if epsilon else {"no_privacy": True}
     if dataset in _TASKS and not {"clients", "concentration"} & set(changes):
         options["shares"] = _THREE if dataset in ("snli", "mnli") else _TWO
     named = (f"{name.replace('_', ' ')} {value}" for name, value in changes.items() if name != "model")

@@ -49,7 +49,7 @@ def read_folder(listing: Listing, reading: Reading) -> list[Shard]:
 def named_as_splits(classes: set[str]) -> list[str]:
     """Such as train_images and test_images. Among many classes, a train and a test_tube are no splits."""
     named = {name: told for name in classes if (told := parts_named(Path(name)))}
-    return sorted(named) if len(set().union(*named.values())) > 1 and 2 * len(named) >= len(classes) else []
+    return sorted(named) if len(set().union(*named.values())) > 1 and 2 * len(named) > len(classes) else []
 
 
 def left_out(names: list[str], reason: str, reading: Reading) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ _WHOLE = re.compile(r"(?:\+|(-))?(0|[1-9][0-9]*)(?:\.0*|,0{1,2}|,0{4,})?")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
 _MISSING = re.compile(r"|NA|\\N|NaT|(?i:n/a|n\.a\.|<na>|nan|null|\?+|#(n/a|null!|value!|ref!|div/0!|name\?|num!))")
+_REGIONS = {"EU", "EMEA", "APAC", "ASIA", "LATAM"}
 _MISSING_AMONG_NUMBERS = {"none", "na", "-", "--", ".", "\u2013", "\u2014"}
 
 
@@ -68,7 +69,7 @@ def _check_none_is_missing(plain: dict[str, str], where: Callable[[str], str]) -
     forms = set(plain.values())
     marks = {form for form in forms if _MISSING.fullmatch(form)}
     others = forms - marks
-    if len(others) > 2 and all(re.fullmatch("[A-Z]{2}", form) for form in others):
+    if others & _REGIONS or (len(others) > 2 and all(re.fullmatch("[A-Z]{2}", form) for form in others)):
         marks.discard("NA")  # North America, or Namibia.
     if any(len(form) == 1 and not form.isalnum() and form not in _MISSING_AMONG_NUMBERS for form in others):
         marks.discard("?")  # The classes are characters.

@@ -52,7 +52,7 @@ def listed_by(table: Path, reading: Reading) -> Listed:
 
 
 def listed_in(listing: Listing, reading: Reading) -> Listed:
-    """For a folder. Folders of classes keep their say, unless a table's labels say more."""
+    """For a folder. Folders of classes keep their say, unless a table of labels says more."""
     if not (tables := _tables(listing)):
         return Listed(listing, [])
     lookup, filed = Lookup(listing.pictures), _filed(listing)
@@ -60,13 +60,24 @@ def listed_in(listing: Listing, reading: Reading) -> Listed:
     if lists and all(2 * len(each.sample & filed.keys()) <= len(each.sample) for each in lists):
         filed = {}  # The tables are about other pictures.
     if filed and reading.label is None:
-        lists = [each for each in lists if each.known_label()]
+        lists = [each for each in lists if _is_of_labels(each, len(filed))]
     if not lists or (not filed and _are_features(lists, listing, reading, least=1 + _FEW_COLUMNS)):
         return _unlisted(listing, lists, reading)
     rows = _rows(lists, lookup, reading, named=False)
     if filed and reading.label is None and _folders_suffice(rows, filed, reading):
         return Listed(listing, [])
-    return _checked(listing, rows, reading)
+    listed = _checked(listing, rows, reading)
+    note = f"The labels are those of {lists[0].name}, and not the folders' names."
+    return listed._replace(notes=(note, *listed.notes)) if filed and not reading.public else listed
+
+
+def _is_of_labels(listed: PictureList, pictures: int) -> bool:
+    """A table of results, boxes or other facts may have such a column too, so its name or length must tell."""
+    name, label = listed.name.rpartition("/")[2].lower(), listed.known_label()
+    if label and (part_told(name) or "label" in name):
+        return True
+    whole = len(listed.table) == pictures and not re.search("result|pred|output", name)
+    return label == "label" and (whole or name.startswith("metadata."))
 
 
 def _tables(listing: Listing) -> list[str]:
@@ -135,9 +146,10 @@ def _rows(lists: list[PictureList], lookup: Lookup, reading: Reading, *, named: 
         if not set(columns) <= set(each.table.columns):
             continue
         cells = zip(each.texts(each.names), _labels(each, columns), _parts(each), strict=True)
+        tellers = each.texts(each.splits) if each.splits else [each.name] * len(each.table)
         for row, (cell, label, part) in enumerate(cells):
             told = part if each.splits or not named else None
-            example = Example(cell, label, told, each.name if told else None, each.place(row))
+            example = Example(cell, label, told, tellers[row] if told else None, each.place(row))
             rows.append(_Row(example, lookup.candidates(cell, each.home, part)))
     check_are_classes(lists[0].table, columns[0], sorted({plain_label(row.example.label) for row in rows}))
     return _without_unlabelled(_with_folders_parts(rows))

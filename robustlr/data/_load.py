@@ -21,7 +21,7 @@ from robustlr.data._numbers import MARKS
 from robustlr.data._paths import as_path
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._pictures import LARGEST_SIDE, crops
-from robustlr.data._source import Reading, Shard, data_files
+from robustlr.data._source import Reading, Shard, data_files, discreetly
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
 
@@ -81,6 +81,11 @@ def _names(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:
 
 
 def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
+    with discreetly(reading.public):
+        return _read(source, reading)
+
+
+def _read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
     if reading.image_size is not None:
         check_integer("--image-size", reading.image_size)
         check_number("--image-size", reading.image_size, below=LARGEST_SIDE + 1)

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import math
 import statistics
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,16 +41,7 @@ def read_pictures(
         deciding = range(count) if public is None else public.tolist()
         recipe, notes, stored = *_choose(picture, deciding, reading.image_size, channels), None
     everything = Stream(lambda number: recipe.read(picture(number)), np.arange(count), recipe.shape, name)
-    with contextlib.nullcontext() if public is None else _discreetly():
-        return Pictures(held(everything, reading.stream), (stored or {}) | recipe.described(), notes)
-
-
-@contextlib.contextmanager
-def _discreetly() -> Iterator[None]:
-    """Under a budget, Pillow's warning of a picture's size or odd tags would tell of a private file."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
+    return Pictures(held(everything, reading.stream), (stored or {}) | recipe.described(), notes)
 
 
 def _choose(

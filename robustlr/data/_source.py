@@ -1,7 +1,9 @@
 """What every reader takes and gives, and how the names of files tell their split."""
 
+import contextlib
 import dataclasses
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,6 +74,11 @@ class Shard(NamedTuple):
     notes: tuple[str, ...] = ()
     told_by: str | None = None
     names: Sequence[str] | None = None
+
+
+def discreetly(public: PublicRows | None) -> contextlib.AbstractContextManager[object]:
+    """Under a budget, a library's warning of an odd cell or tag would tell of a private row."""
+    return warnings.catch_warnings(action="ignore") if public else contextlib.nullcontext()
 
 
 def data_files(path: Path, wanted: Callable[[Path], bool]) -> list[tuple[Path, set[str]]]:

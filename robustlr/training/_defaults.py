@@ -7,6 +7,7 @@ from typing import Any
 from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._config import Config
+from robustlr.training._network import is_import_path
 from robustlr.training._options import PRIVATE_DEFAULTS, Unchosen, filled
 from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 
@@ -61,7 +62,7 @@ def with_defaults(
         **_preset(config, dataset, has_ranks=bool(inherited)),
         **_second_order.DEFAULTS.get(config.optimizer, {}),
     }
-    if not pretrained:
+    if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
         defaults["start"] = "scratch"
     if config.method in ("dlrt", "simultaneous"):
         defaults |= {"beta": 0.0, "regularize_ends": False}

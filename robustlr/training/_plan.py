@@ -283,12 +283,10 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         raise ValueError(f"model {name!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
     for earlier in earlier_runs:
         earlier.check_suits(config, dataset)
-    # Nothing tells whether a user's own model is trained, so its factors start from its weights.
-    own_weights = _network.is_import_path(name) and _methods.has_factors(config.method)
     config = with_defaults(
         dataclasses.replace(config, model=name),
         dataset,
-        pretrained=bool(checkpoint or warm or own_weights),
+        pretrained=bool(checkpoint or warm),
         inherited=warm.defaults(config) if warm else None,
     )
     if (steps := config.epochs * (len(dataset.train) // (config.batch_size or 1))) > MOST_STEPS:

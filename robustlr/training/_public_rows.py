@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
@@ -22,7 +23,7 @@ class PublicSplit:
     Attributes:
         may_split: Whether rows that a random split holds out are public.
         validation: The share of training rows to hold out then.
-        by_name: Whether files are split by their names. A file's place in the list depends on its label.
+        by_name: Whether each file's own name decides. Its place in the list depends on other files and their labels.
     """
 
     source: str
@@ -45,16 +46,24 @@ class PublicSplit:
                 "dev or test part that may be public, or pass --public-split to declare a random fifth of the rows "
                 "public."
             )
-        units = np.array(names) if names is not None and self.by_name else np.arange(len(parts))
         rng = np.random.default_rng(self.seed)
         for part, share in (("test", TEST_SHARE), ("validation", self.validation * self.may_split)):
-            if part not in parts:
-                candidates = np.unique(units[parts == "train"])
-                _, held = hold_out(Split(candidates, np.zeros(len(candidates), int)), share, rng, stratified=False)
-                parts[(parts == "train") & np.isin(units, held.x)] = part
+            if part in parts:
+                continue
+            rows = np.flatnonzero(parts == "train")
+            if names is not None and self.by_name:
+                held = rows[np.array([_lot(f"{self.seed} {part} {names[row]}") for row in rows]) < share]
+            else:
+                held = hold_out(Split(rows, np.zeros(len(rows), int)), share, rng, stratified=False)[1].x
+            parts[held] = part
         if "test" not in parts:
             raise ValueError(f"{self.source!r} has too few rows to hold a fifth out. Add a public dev or test part.")
         return parts
+
+
+def _lot(text: str) -> float:
+    """Uniform in [0, 1)."""
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:6]) / 2**48
 
 
 def check_declared(held_out: Iterable[str], declared: Sequence[str] | None) -> None:

@@ -34,6 +34,7 @@ def test_spellings_of_one_label_are_one_class(tmp_path, classes_of):
         (["+1", "-1"], ("+1", "-1")),
         (["A", "a", "!", "?"], ("!", "?", "A", "a")),
         (["Mild", "None"], ("Mild", "None")),
+        (["APAC", "EU", "NA"], ("APAC", "EU", "NA")),
         (["AS", "EU", "NA", "SA"], ("AS", "EU", "NA", "SA")),
     ):
         assert classes_of(tmp_path, labels * 3) == classes

@@ -159,3 +159,15 @@ def test_under_a_budget_the_table_tells_the_part_and_no_private_row_shows(tmp_pa
     listed = tmp_path / "train/metadata.csv"
     listed.write_text(listed.read_text().replace("11.png,a photo,train", "jane-doe.png,x,bus\u200b"))
     assert told() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [("results.csv", "file,label"), ("metadata.csv", "file,category"), ("annotations.csv", "file,class")],
+)
+def test_a_table_of_other_facts_leaves_the_folders_their_classes(tmp_path, name, header):
+    pictures(tmp_path, "{label}/{n}.png")
+    table(tmp_path / name, header, "{n}.png,other {marks:.1}", range(8))
+    dataset = data.load(tmp_path)
+    assert dataset.classes == tuple(sorted(CLASSES)) and name in " ".join(dataset.notes)
+    assert sum(map(len, (dataset.train, dataset.validation, dataset.test))) == 12

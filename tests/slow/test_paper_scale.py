@@ -89,7 +89,7 @@ def test_fedsvd(tmp_path):
     (arm,) = (
         arm for arm in fedsvd.SCALES["paper"]()["epsilon-6"].arms if (arm.dataset, arm.label) == ("sst2", "fedsvd")
     )
-    small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp", "public_labels": True}
+    small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp"}
     source = write_rows(tmp_path / "rows", train=reviews(2000), dev=reviews(4))
     plan = make_plan(training.FederateConfig(data=(str(source),), **arm.options | small))
     microbatch, lengths = plan.task.batching(plan.arrays["train"])

@@ -17,6 +17,7 @@ from robustlr.training._folder import RunFolder
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._plan import make_plan
 from robustlr.training._trained import restore_model
+from robustlr.training._upgrade import with_earlier_defaults
 from robustlr.training._wording import summary
 from tests.helpers import KEY, ROOT, assert_close
 
@@ -92,7 +93,7 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
 
 def test_an_adversarial_run_stored_in_format_1_opens_with_its_controller_and_its_best_model(tmp_path):
     folder = RunFolder(shutil.copytree(ROOT / "tests/stored/adversarial-run-1", tmp_path / "run"))
-    run = make_plan(dataclasses.replace(FREE, penalty_warmup=0))
+    run = make_plan(with_earlier_defaults(dataclasses.replace(FREE, penalty_warmup=0), folder.description()))
     folder.check_is_ours(run.config, fingerprint(run.dataset))
     step, state, history = folder.load_checkpoint(run.state_template, print)
     assert step == state.objective_state.count == state.objective_state.controller.count == 80

@@ -1,10 +1,12 @@
 """Under a budget, data sets that differ in one private row give the same files and messages, but for the model."""
 
+import datetime
 import functools
 import shutil
 
 import jax
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -124,13 +126,33 @@ def test_no_private_value_decides_the_range_of_inputs(tmp_path, value):
     assert odd.bounds == usual.bounds == (0, 1) and (odd.train.inputs()[1:] == usual.train.inputs()[1:]).all()
 
 
-def test_a_private_picture_s_label_does_not_decide_which_are_public(tmp_path):
-    def split(label):
-        folder = pictures(tmp_path / label, f"{label}/0.png", parts=[""])
-        dataset = load_data(str(folder), PRIVATE | {"public_split": True, "validation": 0})
-        return sorted(dataset.test.x[:, 0, 0, 0].tolist())
+def test_a_private_picture_s_name_and_label_do_not_decide_which_others_are_public(tmp_path):
+    def public(name):
+        folder = pictures(tmp_path / name[:3], name, value=1, parts=[""])
+        reds = load_data(str(folder), PRIVATE | {"public_split": True, "validation": 0.5}).test.x[:, 0, 0, 0]
+        return set(reds.tolist()) - {1}
 
-    assert split("ill") == split("well")
+    assert public("ill/0.png") == public("well/99.png") != set()
+
+
+def test_a_library_s_warning_tells_of_no_private_cell(tmp_path, recwarn):
+    for part in ("test", "train"):
+        book = openpyxl.Workbook()
+        for row in [("born", "x", "label"), *((datetime.date(1984, 3, 12), n, n % 2) for n in range(8))]:
+            book.active.append(row)
+        if part == "train":
+            book.active["A5"] = 19840312  # No date, though the cell has that format.
+        book.save(tmp_path / f"{part}.xlsx")
+    assert len(load_data(str(tmp_path), PRIVATE).train) == 8
+    assert len(_rows.read_rows(training.FederateConfig(data=tmp_path, epsilon=1, text="x")).train) == 8
+    assert not recwarn.list
+
+
+def test_a_column_may_name_the_public_part(tmp_path):
+    pictures(tmp_path / "images", parts=[""])
+    rows = "".join(f"{n + 10}.png,{n % 2},{'test' if n < 4 else 'train'}\n" for n in range(12))
+    (tmp_path / "labels.csv").write_text("image,label,split\n" + rows)
+    assert len(load_data(str(tmp_path), PRIVATE).test) == 4
 
 
 @pytest.mark.parametrize("name", ["blood_test_results.csv", "test_2024.csv", "testing.csv"])

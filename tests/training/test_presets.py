@@ -111,7 +111,9 @@ def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, mess
 
 
 def test_the_robust_preset_learns_and_shrinks_its_capacities_as_soon_as_the_ranks_settle(tmp_path):
-    config = training.Config(model=MODEL, preset="robust", compression=0.25, loss_exponent=0.6, epochs=2)
+    config = training.Config(
+        model=MODEL, preset="robust", start="scratch", compression=0.25, loss_exponent=0.6, epochs=2
+    )
     config = dataclasses.replace(config, attack_examples=0, monitor_examples=0)
     report = training.train(config, tmp_path, progress=False)
     assert report["clean_accuracy"] > 0.7 and training.train(config, tmp_path, progress=False) == report

@@ -207,7 +207,7 @@ def test_a_run_that_stays_non_finite_stops_with_its_checkpoint_intact(tmp_path, 
         plan.dataset.train.x[:, 0] = -1
 
     with monkeypatch.context() as patch:
-        patch.setattr(training._train, "make_plan", lambda _: plan)
+        patch.setattr(training._train, "make_plan", lambda *_: plan)
         patch.setattr(RunFolder, "save_checkpoint", save_then_spoil_the_data)
         with pytest.raises(FloatingPointError, match="stopped at step 45"):
             train(config, tmp_path / "run")

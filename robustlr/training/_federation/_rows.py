@@ -15,7 +15,7 @@ from robustlr.data._dataset import TEST_SHARE, Split, hold_out
 from robustlr.data._load import exists, holds_pictures
 from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, array_pool, table_files
-from robustlr.data._source import Reading, parts_named
+from robustlr.data._source import Reading, discreetly, parts_named
 from robustlr.data._text import Columns, text_pool
 from robustlr.training._federation._config import TEXT_ONLY
 from robustlr.training._options import refuse
@@ -53,7 +53,8 @@ def read_rows(config: Any, stored: dict[str, Any] | None = None) -> Rows:
         if protected
         else None
     )
-    pool = _pool(config, public, stored["data"] if stored else None)
+    with discreetly(public):
+        pool = _pool(config, public, stored["data"] if stored else None)
     told = pool.columns["part"]
     if "train" not in told:
         raise ValueError(f"--data {named!r} has no training rows. Name their file train, such as train.csv.")
