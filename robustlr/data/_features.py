@@ -41,7 +41,8 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
     stored = reading.stored if reading.stored and reading.stored.get("kind") == "table" else None
     first_version = stored is not None and "version" not in stored
     label = column_name(reading.label or "label")
-    tables, parts = _labelled_tables(data_tables(files, one_format=first_version), label, reading)
+    chosen = data_tables(files, {label}, reading.encoding, one_format=first_version)
+    tables, parts = _labelled_tables(chosen, label, reading)
     first = tables[parts.index("train") if "train" in parts else 0]
     check_has(first, label, " Name the target's column with --label.")
     public = public_masks(reading.public, parts, list(map(len, tables))) if reading.public else None

@@ -10,19 +10,23 @@ from robustlr.data._numbers import readings
 from robustlr.data._tables import Table
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|row|unnamed: \d+")
-_IDS = re.compile(r"(.*[\W_])?(id|uuid|guid|uid|identifier)|id[\W_].*")
-_JOINED_IDS = re.compile(r".*(?<!ac|pa|al|um|ip|lu|qu|ol|gr|ap|ov|br)(?<![ob])id|.*jobid")  # Not acid, paid or valid.
-_SERIALS = re.compile(r".*(number|nummer|numero|número|nr|num|n°|nº|№|#)\.?|(.*[\W_])?(s?no|sn|key|pk|code|ref|mrn)\.?")
-_COUNTERS = re.compile(
-    r"(.*[\W_])?(index|idx|row|rownames|line|serial|seq|sequence|record|entry|obs|observation|case|sample|item|instance"
-    r"|subject|patient|participant|respondent|customer|user|passenger|student|employee|person|order)|level_0"
+_THINGS = (
+    "row|line|serial|seq|sequence|record|entry|obs|observation|case|sample|item|instance|subject|patient|participant"
+    "|respondent|cust|customer|client|user|member|passenger|student|emp|employee|person|order|account|invoice|ticket"
+    "|transaction|booking|loan|policy|claim|product|job|session|visit|appointment|encounter|device|movie|phone"
 )
+_NUMBER = "number|nummer|numero|número|nr|num|n°|nº|№|#"
+_IDS = re.compile(rf"(.*[\W_])?(id|uid|identifier)|.*(uuid|guid)|id[\W_].*|.*({_THINGS})id")
+_SERIALS = re.compile(rf".*({_THINGS})[\W_]*({_NUMBER}|no|key|code|ref)\.?|mrn")
+_COUNTERS = re.compile(rf"{_THINGS}|({_NUMBER})\.?|no\.|rownames|level_0")
+# Measurements have such names too: triglycerid, reynolds_number, price_index, Sn.
+_DOUBTFUL = re.compile(rf".*(id|{_NUMBER})\.?|(.*[\W_])?(s?no|sn|key|pk|code|ref|mrn|index|idx|{_THINGS})\.?")
 _MOST_GROUPS = 16  # An id with no more values than this, such as a shop's, says something about new rows too.
 _FEWEST_ROWS = 4
 
 
 def is_named_like_id(name: str) -> bool:
-    return any(pattern.fullmatch(name[-80:]) for pattern in (_ROW_NUMBERS, _IDS, _JOINED_IDS, _SERIALS, _COUNTERS))
+    return any(pattern.fullmatch(name[-80:]) for pattern in (_ROW_NUMBERS, _IDS, _SERIALS, _COUNTERS, _DOUBTFUL))
 
 
 def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray]) -> bool:
@@ -34,12 +38,18 @@ def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray]
     values, are_numbers = _values(name, tables, rows)
     if len(values) < _FEWEST_ROWS or (values != np.round(values)).any():
         return False
-    values.sort()
-    distinct, name = 1 + int(np.count_nonzero(values[1:] != values[:-1])), name[-80:]
-    if _IDS.fullmatch(name) or _JOINED_IDS.fullmatch(name):
+    distinct, name = len(np.unique(values)), name[-80:]
+    if _IDS.fullmatch(name):
         return distinct > min(len(values) // 2, _MOST_GROUPS)
-    close_together = not are_numbers or values[-1] - values[0] < 10 * len(values)
-    return distinct == len(values) and bool(close_together or (_SERIALS.fullmatch(name) and len(values) >= 20))
+    if distinct < len(values):
+        return False
+    if not are_numbers or (_SERIALS.fullmatch(name) and len(values) >= 20):
+        return True
+    if _SERIALS.fullmatch(name) or _COUNTERS.fullmatch(name):
+        return bool(np.ptp(values) < 10 * len(values))
+    # Running numbers have few gaps. If they ascend, the rows that are not looked at may fill those.
+    count = sum(map(len, tables)) if (np.diff(values) > 0).all() else len(values)
+    return bool(np.ptp(values) < 1.5 * count)
 
 
 def counts_rows(x: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robustlr.data._source import PARTS
-from robustlr.data._tables import Table, Watch, read_table, table_kind
+from robustlr.data._tables import Table, Watch, first_columns, read_table, table_kind
 
 Files = list[tuple[Path, set[str]]]  # Each with the parts that its name tells.
 
@@ -19,9 +19,24 @@ _PAPERWORK = re.compile(
 )
 
 
-def data_tables(files: Files, *, one_format: bool = False) -> Files:
-    """Those of the best format. Unless `one_format`, others add a part that they are named for and that is lacking."""
-    files = [(file, parts) for file, parts in files if parts or not _PAPERWORK.fullmatch(_stem(file))] or files
+def data_tables(
+    files: Files, expected: Collection[str] = (), encoding: str | None = None, *, one_format: bool = False
+) -> Files:
+    """Those of the best format. One that is named like paperwork counts only if it has the others' columns."""
+    papers = [file for file, parts in files if not parts and _PAPERWORK.fullmatch(_stem(file))]
+    chosen = _best_format([pair for pair in files if pair[0] not in papers] or files, one_format)
+    kept = {file for file, _ in chosen}
+    alike = {kind for kinds in _PREFERENCE if not kinds.isdisjoint(map(table_kind, kept)) for kind in kinds}
+    if not (papers := [file for file in papers if file not in kept and table_kind(file) in alike]):
+        return chosen
+    usual, _ = min(chosen, key=lambda pair: "test" in pair[1])
+    needed = first_columns(usual, expected, encoding) | set(expected)
+    kept.update(file for file in papers if needed and needed <= first_columns(file, expected, encoding))
+    return [pair for pair in files if pair[0] in kept]
+
+
+def _best_format(files: Files, one_format: bool) -> Files:
+    """Unless `one_format`, files of the others add a part that they are named for and that is lacking."""
     chosen: Files = []
     for kinds in _PREFERENCE:
         found = [(file, parts) for file, parts in files if table_kind(file) in kinds]

@@ -34,6 +34,7 @@ from robustlr.data._workbooks import read_workbook
 
 _TEXT_KINDS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".txt": "txt"}
 _BINARY_KINDS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet"}
+_KEYED = ("json", "jsonl")
 
 Watch = Callable[[Path, list[str], Block], None]
 
@@ -112,6 +113,29 @@ def read_table(
         private: Whether some rows are private, so that none may decide how the others are read.
         watch: Sees the columns and each block as it is parsed, and may refuse the table early.
     """
+    with _opened(path, expected, Decoding(encoding, likely_encoding, private)) as (columns, blocks, delimiter, codec):
+        rows, spool = _spooled(path, columns, blocks, watch)
+    pa.default_memory_pool().release_unused()
+    if not rows:
+        raise ValueError(f"{str(path)!r} holds no rows.")
+    return Table(path, columns, delimiter, codec, table_kind(path) in _KEYED, rows, spool)
+
+
+@lean_memory()
+def first_columns(path: Path, expected: Collection[str], encoding: str | None) -> set[str]:
+    """Those of a file's header or first rows. None if it is no table."""
+    with contextlib.suppress(ValueError), _opened(path, expected, Decoding(encoding)) as (columns, blocks, _, _):
+        if table_kind(path) in _KEYED:
+            next(blocks, None)
+        return set(columns)
+    return set()
+
+
+@contextlib.contextmanager
+def _opened(
+    path: Path, expected: Collection[str], decoding: Decoding
+) -> Iterator[tuple[list[str], Iterator[Block], str | None, str | None]]:
+    """The columns, their cells, the delimiter and the encoding."""
     kind, expected, delimiter, text = table_kind(path), frozenset(expected), None, None
     with contextlib.ExitStack() as stack:
         if kind in _BINARY_KINDS.values():
@@ -122,16 +146,12 @@ def read_table(
             check_bytes(path, file.seek(0, 2))
             columns, blocks = read_workbook(path, file, expected) if kind == "xlsx" else read_parquet(path, file)
         else:
-            text = text_file(path, Decoding(encoding, likely_encoding, private))
-            if kind in ("json", "jsonl"):
+            text = text_file(path, decoding)
+            if kind in _KEYED:
                 columns, blocks = read_json(text, kind, expected)
             else:
-                columns, blocks, delimiter = read_delimited(text, kind or "csv", expected, private)
-        rows, spool = _spooled(path, columns, blocks, watch)
-    pa.default_memory_pool().release_unused()
-    if not rows:
-        raise ValueError(f"{str(path)!r} holds no rows.")
-    return Table(path, columns, delimiter, text.encoding if text else None, kind in ("json", "jsonl"), rows, spool)
+                columns, blocks, delimiter = read_delimited(text, kind or "csv", expected, decoding.private)
+        yield columns, blocks, delimiter, text.encoding if text else None
 
 
 def _spooled(path: Path, columns: list[str], blocks: Iterator[Block], watch: Watch | None) -> tuple[int, Spool]:

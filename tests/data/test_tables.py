@@ -100,6 +100,13 @@ def test_a_folder_is_read_in_one_format_and_says_what_it_left_out(tmp_path):
     assert "Left out" in dataset.notes[0] and "test.csv" in dataset.notes[0]
 
 
+def test_a_table_that_is_named_like_paperwork_is_read_if_it_has_the_columns(tmp_path):
+    FRAME.to_csv(tmp_path / "city.csv"), FRAME.to_csv(tmp_path / "state.csv")
+    FRAME[["label"]].to_csv(tmp_path / "submission.csv"), (tmp_path / "codebook.csv").write_bytes(b"\0")
+    dataset = data.load(tmp_path, validation=0)
+    assert len(dataset.train) + len(dataset.test) == 24 and "codebook.csv, submission.csv" in dataset.notes[0]
+
+
 def two_sheets(path):
     with pd.ExcelWriter(path) as book:
         FRAME.to_excel(book, sheet_name="train"), FRAME.to_excel(book, sheet_name="test")
