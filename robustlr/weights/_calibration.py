@@ -104,9 +104,7 @@ def _target(site: Site, x: jax.Array, parameter: jax.Array, rank: int) -> _Targe
     weights, nonfinite = row_weights(x)
     x, kernel = weighted(x, weights), site.layout.to_standard(widen(parameter))
     root, ridge = damped_root(x)
-    y = dataclasses.replace(site, dtype=x.dtype, precision=None, accumulator=None, convolutions="native").apply(
-        x, kernel
-    )
+    y = dataclasses.replace(site, dtype=x.dtype, precision=None, accumulator=None).apply(x, kernel)
     y = y.reshape(-1, y.shape[-1])
     # Both are SVDs of roots. A second moment of the outputs would lose all else beside a channel 1e4 times the usual.
     if site.layout.window:
