@@ -13,12 +13,20 @@ from robustlr.cli._options import parser
 from robustlr.training._options import flag
 from tests.helpers import ROOT
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
+LONG = "multiindex.md", "deploy.md", "robustness.md"
 OF_THE_JOB = "tensorboard", "distributed", "coordinator", "processes", "process_id"
 CONFIGS = {"train": training.Config, "federate": training.FederateConfig}
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in LONG))
+        for name, text in PAGES.items()
+        if "```python" in text
+    ],
+)
 def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
@@ -60,7 +68,7 @@ def test_every_flag_of_evaluate_and_every_check_is_documented():
 
 def test_links_resolve():
     for name, text in PAGES.items():
-        folder = ROOT if name == "README.md" else ROOT / "docs"
+        folder = ROOT if (ROOT / name).exists() else ROOT / "docs"
         assert [t for t in re.findall(r"\]\((?!https?:|#)([^)#]+)", text) if not (folder / t).exists()] == []
         for page, anchor in re.findall(r"\]\((?:docs/)?([\w-]+\.md)?#([^)]+)\)", text):
             headings = re.findall(r"^#+ (.*)", PAGES[page or name], re.MULTILINE)

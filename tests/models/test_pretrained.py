@@ -50,6 +50,7 @@ def logits(model, x):
     return jax.jit(robustlr.factored(lambda state, x: nnx.merge(graphdef, state)(x)))(state, x)
 
 
+@pytest.mark.slow
 def test_vit_l32_has_its_published_size():
     shapes = nnx.eval_shape(lambda: create(KEY, "vit-l32", (224, 224, 3), 1000))
     assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(shapes, nnx.Param))) == 306_535_400

@@ -50,6 +50,7 @@ def test_data_in_a_bucket_is_read_as_on_disk(tmp_path, name):
     np.testing.assert_array_equal(there.test.inputs(), here.test.inputs())
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_broken_upload_and_a_damaged_checkpoint(tmp_path, monkeypatch, capsys):
     def cut_off_at(place, copy=_bucket._copy):
         def failing(source, target):

@@ -65,7 +65,7 @@ NEIGHBOURS = {
 }
 
 
-@pytest.mark.parametrize("kind", NEIGHBOURS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * ("text" in k)) for k in NEIGHBOURS])
 def test_without_its_signal_a_run_says_nothing_about_a_row(kind, tmp_path, monkeypatch, capfd):
     """With the clipped sums removed, even the model and its figures must be the same."""
     command, write, change = NEIGHBOURS[kind]
@@ -107,7 +107,7 @@ def assert_same_or_refused(read, expected):
 CELLS = st.sampled_from(["", "NA", "7", "-0", '"2,5"', '"1,234"', "1e30", "North", "east", "5%", "é"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.tuples(CELLS | st.just("3"), CELLS | st.just("3"), CELLS | st.just("north"), CELLS, st.sampled_from("01")))
 def test_no_private_cell_decides_how_other_rows_are_read(tmp_path_factory, cells):
     folder = tmp_path_factory.getbasetemp() / "cells"

@@ -22,6 +22,7 @@ def metrics(folder):
     return [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_gtsono_learns_digits_and_its_adversary_ends_as_a_shrunken_negative_copy(tmp_path, monkeypatch):
     states, diagnostics = [], _loop.diagnostics
     monkeypatch.setattr(_loop, "diagnostics", lambda state: states.append(state) or diagnostics(state))
