@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +15,11 @@ from charset_normalizer.utils import identify_sig_or_bom
 
 from robustlr.data._cells import LONGEST_LINE, check_bytes, check_shape, too_long
 
-# What Windows and old Macs save, the commonest first. A few accents fit several of them equally well.
-_USUAL = [
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("cp932", "gb18030", "cp949", "cp950", "mac_roman"),
-]
+# What Windows and old Macs save. A few short words fit most of them, so their shape says which list to offer.
+_LATIN = ["cp1252", "cp1250", "cp1254", "cp1257", "mac_roman"]
+_OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
+# The last two are for characters whose second byte may be ASCII: a phrase of them, and Japanese kana.
+_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|^[\x80-\xff]{2,}$|([\x80-\xff].){5}|[\x81-\x83].[\x81-\x83]")
 _PIECE = 2**18
 
 
@@ -104,22 +105,30 @@ def _scanned(path: Path, encoding: str) -> TextFile:
     return TextFile(path, encoding, lines + (run > 0))
 
 
-def _foreign_lines(path: Path) -> bytes:
-    """Some lines that are not ASCII. None if they are mostly UTF-8, as the file is then damaged or mixed."""
+def _foreign_words(path: Path) -> list[bytes]:
+    """Some different words that are not ASCII. None if they are mostly UTF-8, as the file is then damaged or mixed."""
     sample = bytearray()
     with unzipped(path) as file:
-        while len(sample) < _PIECE and (line := file.readline(_PIECE)):
+        while (line := file.readline(_PIECE)) and len(sample) < _PIECE:
             sample += b"" if line.isascii() else line
     text = sample.decode(errors="replace")
-    return b"" if 2 * text.count("\ufffd") <= sum(not letter.isascii() for letter in text) else bytes(sample)
+    if 2 * text.count("\ufffd") <= sum(not letter.isascii() for letter in text):
+        return []
+    # A sample that was cut off may end in half a character.
+    words = re.split(rb'[\s,;"]', bytes(sample))[: -1 if line else None]
+    return [word for word in dict.fromkeys(words) if not word.isascii()]
 
 
 def _detected(path: Path, likely: str | None) -> str:
-    """Of the encodings that charset-normalizer finds equally good, the siblings' or else the commonest."""
-    if not (sample := _foreign_lines(path)):
+    """Of the encodings that charset-normalizer finds about as good as its best, the siblings' or else Windows-1252."""
+    if not (words := _foreign_words(path)):
         return "utf-8"
-    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=_USUAL, enable_fallback=False))
-    best = [name for m in matches if m.chaos <= matches[0].chaos + 0.02 for name in m.could_be_from_charset]
+    is_latin = 4 * sum(bool(_NOT_LATIN.search(word)) for word in words) < len(words)
+    offered = [*_LATIN, likely or "cp1252"] if is_latin else _OTHERS
+    # It expects prose: a few lines of it, with far fewer accents than a list of such words has.
+    sample = (b" and the other " if is_latin else b" ").join(words * 8)
+    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=offered, threshold=2, enable_fallback=False))
+    best = [name for m in matches if m.chaos <= matches[0].chaos + 0.5 for name in m.could_be_from_charset]
     return min(best, key=lambda name: (_codec(name) != likely, name != "cp1252"), default="utf-8")
 
 

@@ -77,6 +77,18 @@ def test_an_encoding_is_detected_or_given(tmp_path, encoding, words, given):
     assert column(read_table(tmp_path / "a.csv", encoding=given), "city", cell_text) == words.split() * 5
 
 
+WESTERN = ["sí no", "été hiver", "sì no", "à où", "5€ 10€", "25°C 30°C", "AÇÃO NÃO", "créé évité", "hyvä pää"]
+OTHERS = {"cp1251": "да нет", "cp1253": "γάτα σκύλος", "cp932": "テスト データ", "gb18030": "北京 上海 广州 男 女"}
+
+
+@pytest.mark.parametrize(("encoding", "words"), [*(("cp1252", words) for words in WESTERN), *OTHERS.items()])
+def test_a_few_short_words_in_many_rows_tell_the_encoding(tmp_path, encoding, words):
+    labels = words.split() * 250
+    rows = (f"{n % 70};{n * 7 % 99},5;{label}" for n, label in enumerate(labels))
+    (tmp_path / "a.csv").write_text("\r\n".join(["age;weight;label", *rows]), encoding=encoding)
+    assert column(read_table(tmp_path / "a.csv"), "label", cell_text) == labels
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl"])
 def test_rows_keep_their_cells_and_lines_across_blocks(tmp_path, name):
     rows = [{"a": f"{n}\n{'x' * 20}", **({"b": "late"} if n > 20_000 else {})} for n in range(21_000)]
