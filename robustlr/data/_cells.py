@@ -131,7 +131,7 @@ def cell_of(path: Path, line: int, value: Any) -> tuple[int, str]:
     if isinstance(value, list | dict):
         _check_nesting(path, line, value)
         return NESTED, json.dumps(value, default=str)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+    if isinstance(value, datetime.datetime) and value.tzinfo is None and value.time() == datetime.time():
         value = value.date()
     return TEXT, whole_characters(str(value))
 

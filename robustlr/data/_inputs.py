@@ -1,6 +1,9 @@
 """Turns the cells of a table into a model's inputs: numbers as they are, and words one-hot."""
 
 import collections
+import contextlib
+import datetime
+import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +20,8 @@ from robustlr.data._tables import Table
 LARGEST_ARRAY = 2**31  # Bytes, of all rows' inputs.
 MOST_CATEGORIES = 256
 
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(z|[-+]\d\d:?\d\d)?")
+
 Feature = dict[
     str, Any
 ]  # A column's `name`; and its `categories`, or its `decimal` mark and the `fill` of empty cells.
@@ -27,7 +32,25 @@ def is_words(feature: Feature) -> bool:
 
 
 def category(cell: str) -> str:
+    """A date or a moment has one spelling, in whichever format its table was saved."""
+    if _MOMENT.fullmatch(word := _folded(cell)):
+        with contextlib.suppress(ValueError, OverflowError):
+            moment = datetime.datetime.fromisoformat(word.upper())
+            return str(moment.astimezone(datetime.UTC) if moment.tzinfo else moment).removesuffix(" 00:00:00")
+    return word
+
+
+def _folded(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+
+
+def _places(categories: Sequence[str]) -> dict[str, int]:
+    """A stored run may spell a date in any way, or in two."""
+    return {category(word): n for n, word in enumerate(categories)} | {word: n for n, word in enumerate(categories)}
+
+
+def _place(places: dict[str, int], cell: str) -> int:
+    return places[word] if (word := _folded(cell)) in places else places.get(category(cell), -1)
 
 
 def starts(features: Sequence[Feature]) -> np.ndarray:
@@ -92,12 +115,13 @@ def inputs_of(table: Table, features: Sequence[Feature], marks: dict[str, str], 
         x[span, places] = values.T
 
     names, places = [feature["name"] for feature in features if is_words(feature)], first[:-1][words]
-    known = [{word: n for n, word in enumerate(feature["categories"])} for feature in features if is_words(feature)]
+    categories = [feature["categories"] for feature in features if is_words(feature)]
+    known = list(map(_places, categories))
     for span, block in table.blocks(names):
         pairs, inverse = words_in(block)
-        chosen = np.array([known[column].get(category(text), -1) for column, text in pairs])[inverse]
+        chosen = np.array([_place(known[column], text) for column, text in pairs])[inverse]
         if not new_words and (new := np.argwhere(chosen < 0)).size:
-            remedy = f"Training had {some(list(known[new[0, 0]]), 8):.200}"
+            remedy = f"Training had {some(categories[new[0, 0]], 8):.200}"
             table.refuse(names[new[0, 0]], span.start + new[0, 1], "is new", remedy)
         columns, rows = np.nonzero(chosen >= 0)
         x[span.start + rows, places[columns] + chosen[columns, rows]] = 1

@@ -2,6 +2,7 @@ import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -151,6 +152,20 @@ def test_new_rows_are_read_by_their_own_decimal_marks(tmp_path, trained, text, e
             predicted(tmp_path, text, preprocessing)
     else:
         assert predicted(tmp_path, text, preprocessing)[1][0][0] == expected
+
+
+@pytest.mark.parametrize(("step", "zone"), [("D", None), ("12h", None), ("1500ms", None), ("D", "+01:00")])
+def test_dates_match_in_every_format(tmp_path, step, zone):
+    frame = pd.DataFrame(
+        {"day": [*pd.date_range("2020-01-01", periods=3, freq=step, tz=zone)] * 4, "label": [0, 1] * 6}
+    )
+    frame.to_csv(tmp_path / "a.csv"), frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "a.json", date_format="iso")
+    spelled = sorted({day.lower() for day in json.loads((tmp_path / "a.json").read_text())["day"].values()})
+    first_version = {"kind": "table", "features": [{"name": "day", "categories": spelled}]}
+    for preprocessing in (data.load(tmp_path / "a.csv").preprocessing, first_version):
+        for name in ("a.csv", "a.parquet", "a.json"):
+            assert read_unlabelled(tmp_path / name, preprocessing)[1].tolist() == np.eye(3).tolist() * 4
 
 
 def test_each_file_of_a_folder_is_read_by_its_own_decimal_marks(tmp_path):
