@@ -18,8 +18,8 @@ from robustlr.data._cells import LONGEST_LINE, check_bytes, check_shape, too_lon
 # What Windows and old Macs save. A few short words fit most of them, so their shape says which list to offer.
 _LATIN = ["cp1252", "cp1250", "cp1254", "cp1257", "mac_roman"]
 _OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
-# The last two are for characters whose second byte may be ASCII: a phrase of them, and Japanese kana.
-_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|^[\x80-\xff]{2,}$|([\x80-\xff].){5}|[\x81-\x83].[\x81-\x83]")
+_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|^[\x80-\xff]{2,}$|([\x80-\xff].){5}")  # A second byte may be ASCII.
+_KANA = re.compile(rb"[\x82\x83].[\x81-\x83]")  # Japanese, which would pass for rare Korean syllables.
 _PIECE = 2**18
 
 
@@ -123,13 +123,17 @@ def _detected(path: Path, likely: str | None) -> str:
     """Of the encodings that charset-normalizer finds about as good as its best, the siblings' or else Windows-1252."""
     if not (words := _foreign_words(path)):
         return "utf-8"
-    is_latin = 4 * sum(bool(_NOT_LATIN.search(word)) for word in words) < len(words)
-    offered = [*_LATIN, likely or "cp1252"] if is_latin else _OTHERS
+    is_latin, is_japanese = not _are_many(words, _NOT_LATIN), _are_many(words, _KANA)
+    offered = ["cp932", "gb18030"] if is_japanese else [*_LATIN, likely or "cp1252"] if is_latin else _OTHERS
     # It expects prose: a few lines of it, with far fewer accents than a list of such words has.
     sample = (b" and the other " if is_latin else b" ").join(words * 8)
     matches = list(charset_normalizer.from_bytes(sample, cp_isolation=offered, threshold=2, enable_fallback=False))
     best = [name for m in matches if m.chaos <= matches[0].chaos + 0.5 for name in m.could_be_from_charset]
     return min(best, key=lambda name: (_codec(name) != likely, name != "cp1252"), default="utf-8")
+
+
+def _are_many(words: list[bytes], pattern: re.Pattern[bytes]) -> bool:
+    return 4 * sum(bool(pattern.search(word)) for word in words) >= len(words)
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
