@@ -49,6 +49,12 @@ class Block(NamedTuple):
             text, places = pa.concat_arrays([text, pa.repeat("", rows)]), np.minimum(places, width)
         return Block(self.lines, kinds[places], text.take((places[:, None] * rows + np.arange(rows)).ravel()))
 
+    def rows(self, start: int, stop: int | None) -> "Block":
+        if len(lines := self.lines[start:stop]) == len(self.lines):
+            return self
+        places = np.arange(len(self.kinds))[:, None] * len(self.lines) + np.arange(start, start + len(lines))
+        return Block(lines, self.kinds[:, start:stop], self.text.take(places.ravel()))
+
     def distinct(self) -> tuple[pa.Array, np.ndarray]:
         """The different texts, and `[columns, rows]` indices into them."""
         encoded = self.text.dictionary_encode()
@@ -69,14 +75,23 @@ class Spool:
         batch = pa.record_batch([block.kinds.ravel(), block.text], schema=self._SCHEMA).serialize()
         packed = pa.compress(batch, "lz4", asbytes=True)
         self._places.append((self._file.seek(0, 2), len(block.lines), len(packed), batch.size))
-        self._file.write(block.lines.astype(np.int32).tobytes() + packed)
+        try:
+            self._file.write(block.lines.astype(np.int32).tobytes() + packed)
+        except OSError as error:
+            raise ValueError(f"Reading a table needs room for a temporary file: {error}. Set TMPDIR.") from None
+
+    def block(self, number: int) -> Block:
+        start, rows, packed, size = self._places[number]
+        self._file.seek(start)
+        lines = np.frombuffer(self._file.read(4 * rows), np.int32)
+        batch = pa.ipc.read_record_batch(pa.decompress(self._file.read(packed), size, "lz4"), self._SCHEMA)
+        return Block(lines, batch["kinds"].to_numpy().reshape(-1, rows), batch["text"])
+
+    def __len__(self) -> int:
+        return len(self._places)
 
     def __iter__(self) -> Iterator[Block]:
-        for start, rows, packed, size in self._places:
-            self._file.seek(start)
-            lines = np.frombuffer(self._file.read(4 * rows), np.int32)
-            batch = pa.ipc.read_record_batch(pa.decompress(self._file.read(packed), size, "lz4"), self._SCHEMA)
-            yield Block(lines, batch["kinds"].to_numpy().reshape(-1, rows), batch["text"])
+        return map(self.block, range(len(self)))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from robustlr.data._cells import (
     too_long,
 )
 from robustlr.data._decoding import TextFile
+from robustlr.data._json_columns import read_columns
 
 _GAP = re.compile(r"\s*,?\s*")
 _PIECE = 2**18
@@ -25,6 +26,8 @@ _MOST_BRACKETS = 2**20  # In what is parsed at once. An empty list takes twenty 
 
 def read_json(file: TextFile, kind: str, expected: Collection[str]) -> tuple[list[str], Iterator[Block]]:
     """The list of columns grows as the blocks are read."""
+    if kind == "json" and (found := read_columns(file, expected)):
+        return found
     columns: list[str] = []
 
     def rows() -> Iterator[tuple[int, list[Any]]]:

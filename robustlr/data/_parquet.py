@@ -1,4 +1,4 @@
-"""Reads a Parquet file, a batch of rows at a time."""
+"""Reads a Parquet file, some columns and rows at a time."""
 
 import contextlib
 import re
@@ -13,12 +13,16 @@ import pyarrow.parquet as pq
 
 from robustlr.data._cells import BLOCK_CELLS, NULL, NUMBER, TEXT, Block, cell_of, check_bytes, check_shape
 from robustlr.data._delimited import checked_header
+from robustlr.data._strips import Strips
 
 _MOST_LISTED = 2**24  # Values in lists, which a few bytes can stand for.
 _LARGEST_BATCH = 2**26  # Bytes of text.
+_LARGEST_FOOTER = 2**25  # Bytes. It describes each column of each row group, and is far larger in memory.
+_READERS_BYTES = 2**22  # For the columns that are read together.
 
 
 def read_parquet(path: Path, file: IO[bytes]) -> tuple[list[str], Iterator[Block]]:
+    _check_footer(path, file)
     with _reading(path):
         facts = pq.read_metadata(file)
     check_shape(path, facts.num_rows, facts.num_columns)
@@ -36,6 +40,15 @@ def read_parquet(path: Path, file: IO[bytes]) -> tuple[list[str], Iterator[Block
     return checked_header(path, 1, names), _blocks(path, reader, names)
 
 
+def _check_footer(path: Path, file: IO[bytes]) -> None:
+    file.seek(max(file.seek(0, 2) - 8, 0))
+    if (end := file.read()).endswith(b"PAR1") and int.from_bytes(end[:4], "little") > _LARGEST_FOOTER:
+        raise ValueError(
+            f"{str(path)!r} describes its columns in over {_LARGEST_FOOTER // 2**20} MiB, the limit. Save it with "
+            "fewer row groups, or as .npz shards."
+        )
+
+
 def _is_text(leaf: Any) -> bool:
     return leaf.physical_type == "BYTE_ARRAY"
 
@@ -49,20 +62,34 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _blocks(path: Path, reader: pq.ParquetFile, names: list[str]) -> Iterator[Block]:
-    done = total = 0
-    with _reading(path):
-        for batch in (
-            reader.iter_batches(max(BLOCK_CELLS // max(len(names), 1), 128), use_threads=False) if names else ()
-        ):
-            batch = batch.select(names)
+    """Each column that is being read holds buffers, a page and a dictionary, so only some are read together."""
+    width = max(_READERS_BYTES // (2**15 + 16 * reader.metadata.num_rows), 1)
+    groups = [names[start : start + width] for start in range(0, len(names), width)]
+    strips, total = Strips(path, len(names)), 0
+
+    def blocks(group: list[str]) -> Iterator[Block]:
+        nonlocal total
+        done = 0
+        for batch in reader.iter_batches(BLOCK_CELLS // width, columns=group, use_threads=False):
+            batch = batch.select(group)
             check_bytes(path, total := total + (size := sum(map(_text_bytes, batch.columns))))
             step = max(len(batch) * _LARGEST_BATCH // max(size, _LARGEST_BATCH), 1)
             for start in range(0, len(batch), step):
-                piece = batch.slice(start, step)
-                lines = done + start + 1 + np.arange(len(piece))
-                kinds, texts = zip(*(_cells(path, lines, column) for column in piece.columns), strict=True)
-                yield Block(lines, np.array(kinds, np.uint8), pa.concat_arrays(texts))
+                yield _block(path, batch.slice(start, step), done + start)
             done += len(batch)
+        if done != reader.metadata.num_rows:
+            raise OSError("a column has another number of rows")
+
+    with _reading(path):
+        for group in groups:
+            strips.add(blocks(group))
+    yield from strips
+
+
+def _block(path: Path, batch: pa.RecordBatch, done: int) -> Block:
+    lines = done + 1 + np.arange(len(batch))
+    kinds, texts = zip(*(_cells(path, lines, column) for column in batch.columns), strict=True)
+    return Block(lines, np.array(kinds, np.uint8), pa.concat_arrays(texts))
 
 
 def _text_bytes(array: pa.Array) -> int:

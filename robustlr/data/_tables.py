@@ -165,10 +165,7 @@ def _spooled(path: Path, columns: list[str], blocks: Iterator[Block], watch: Wat
         check_bytes(path, size // 2)  # A workbook repeats one text at no cost. Numbers are longer as text.
         if watch:
             watch(path, columns, block)
-        try:
-            spool.add(block)
-        except OSError as error:
-            raise ValueError(f"Reading {str(path)!r} needs room for a temporary file: {error}. Set TMPDIR.") from None
+        spool.add(block)
     return rows, spool
 
 

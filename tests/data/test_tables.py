@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from robustlr import data
-from robustlr.data import _cells, _inputs, _labels
+from robustlr.data import _cells, _inputs, _json_rows, _labels, _parquet, _strips
 from robustlr.data._dataset import fingerprint
 from robustlr.data._tables import cell_text, column, read_table
 
@@ -66,6 +66,7 @@ def test_every_format_gives_the_same_dataset(tmp_path, name):
     [
         ("cp1251", "Москва Казань Пермь", None),
         ("cp932", "東京 大阪 さっぽろ", None),
+        ("cp932", "配送が遅くて残念です。 この映画はとても良かった。", None),
         ("cp1250", "Łódź Gdańsk", "cp1250"),
         ("utf-16-le", "Łódź Gdańsk", "utf-16-le"),
         ("utf-32", "Łódź Gdańsk", None),
@@ -100,6 +101,25 @@ def test_rows_keep_their_cells_and_lines_across_blocks(tmp_path, name):
         r.get("b", "") for r in rows
     ]
     assert table.lines[-1] == (42_001 if name == "a.csv" else 21_000)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.json"])
+def test_columns_that_are_read_apart_meet_in_their_rows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(_parquet, "_READERS_BYTES", 2**18), monkeypatch.setattr(_parquet, "_LARGEST_BATCH", 2**16)
+    monkeypatch.setattr(_strips, "_HELD_BYTES", 2**16)
+    monkeypatch.setattr(_json_rows, "LONGEST_LINE", 1000)  # So that the object cannot be parsed whole.
+    texts = [f'{n}",}}\\ {"é" * (n % 40)}' for n in range(5000)]
+    frame = pd.DataFrame({"a": range(5000), "a.b": texts, "c": [None, 0.5] * 2500, "label": texts[::-1], "e": True})
+    frame.to_json(tmp_path / name) if name == "a.json" else frame.to_parquet(tmp_path / name, row_group_size=1700)
+    table = read_table(tmp_path / name, {"label"})
+    expected = [list(map(str, range(5000))), texts, ["", "0.5"] * 2500, texts[::-1], ["True"] * 5000]
+    assert [column(table, name, cell_text) for name in table.columns] == expected
+    assert table.lines.tolist() == list(range(1, 5001))
+
+
+def test_the_cells_of_json_columns_are_matched_by_their_keys(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": {"0": 1, "1": 2}, "label": {"1": "y", "0": "x"}}')
+    assert column(read_table(tmp_path / "a.json", {"label"}), "label", cell_text) == ["x", "y"]
 
 
 def test_a_folder_is_read_in_one_format_and_says_what_it_left_out(tmp_path):
@@ -147,6 +167,7 @@ REFUSED = {
     "sheets.xlsx": (two_sheets, "each of the sheets train, test"),
     "text.xlsx": (lambda: b"x,label\n", "Cannot read the workbook"),
     "text.parquet": (lambda: b"x,label\n", "Cannot read .* as Parquet"),
+    "footer.parquet": (lambda: b"PAR1\0\0\0\x10PAR1", "describes its columns in over 32 MiB"),
     "workbook.csv": (lambda: b"PK\x03\x04\x14", "is no text, but a workbook"),
     "cell.csv": (lambda: b"x,label\n1,a\n" + b"9" * (2**22 + 1) + b",b\n", "line 3: the limits are 4,194,304 char"),
     "cell.jsonl": (lambda: b'{"label": "' + b"9" * (2**22 + 1) + b'"}', "line 1: the limits are 4,194,304 char"),
