@@ -8,7 +8,7 @@ from robustlr.data._dataset import Dataset, channel_statistics, public_view
 from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._config import Config
 from robustlr.training._network import is_import_path
-from robustlr.training._options import PRIVATE_DEFAULTS, Unchosen, filled
+from robustlr.training._options import Unchosen, filled, private_defaults
 from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 
 PHOTO_MODEL = "timm/resnet18.a1_in1k"
@@ -56,7 +56,7 @@ def with_defaults(
         "regularize_ends": False,
         "band": 0.5,
         "sparsity": 0.01,
-        **(PRIVATE_DEFAULTS if config.epsilon else {}),
+        **(private_defaults(len(dataset.train)) if config.epsilon else {}),
         **({"teacher_share": 0.5, "temperature": 2.0} if config.teacher else {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks=bool(inherited)),

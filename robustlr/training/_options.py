@@ -12,7 +12,6 @@ T = TypeVar("T")
 
 EARLIER_RUNS = "warm_start", "teacher"  # The options that name a finished run.
 PRIVATE_ONLY = "delta", "accountant", "public_split", "public_parts", "unsafe_diagnostics"
-PRIVATE_DEFAULTS = {"delta": 1e-5, "accountant": "pld"}
 MOST_COUNT = 10**6  # For every whole-number option that sets no limit of its own.
 MOST_INNER_STEPS = 10**4  # Within one step of training: an attack's, or a solver's.
 MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
@@ -38,7 +37,9 @@ class PrivacyOptions:
     """What `train` and `federate` share."""
 
     epsilon: float | None = option(float, "train with differential privacy, within this budget", positive=True)
-    delta: float | None = option(float, "the guarantee's delta (default: 1e-5)", low=1e-12, below=1)
+    delta: float | None = option(
+        float, "the guarantee's delta (default: 1e-5, or less to stay below 1 / rows)", low=1e-12, below=1
+    )
     accountant: str | None = option(str, "how epsilon is bounded (default: pld)", choices=ACCOUNTANTS)
     public_split: bool | None = option(bool, "declare the rows that a random split holds out to be public")
     public_parts: tuple[str, ...] | None = option(
@@ -48,6 +49,11 @@ class PrivacyOptions:
         bool, "also record training losses, times and label counts, which are NOT private"
     )
     microbatch: int | None = option(int, "how many examples' own gradients are held at once; lower it to save memory")
+
+
+def private_defaults(rows: int) -> dict[str, Any]:
+    """A delta of 1 / rows would allow for publishing one row outright, so the default is a power of ten below that."""
+    return {"delta": float(f"1e-{max(len(str(rows)), 5)}"), "accountant": "pld"}
 
 
 def check_fields(config: Any) -> None:

@@ -28,6 +28,8 @@ def with_earlier_defaults(config: T, description: dict[str, Any] | None) -> T:
         defaults["start"] = "scratch"
     if (before["preset"], before.get("adversarial")) in (("robust", "n-fgsm"), ("compress", "fgsm")):
         defaults["adversarial"] = before["adversarial"]
+    if before.get("delta") == 1e-5 and getattr(config, "epsilon", None):
+        defaults["delta"] = before["delta"]
     return filled(config, defaults)
 
 

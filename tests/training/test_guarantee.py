@@ -8,8 +8,10 @@ import pytest
 from scipy import special, stats
 
 from robustlr import training
+from robustlr.data import Dataset, Split
 from robustlr.privacy import _gradient
 from robustlr.training import _storage
+from robustlr.training._defaults import with_defaults
 from robustlr.training._federation._rows import read_rows
 from robustlr.training._folder import RunFolder
 from robustlr.training._private import load_data
@@ -179,3 +181,11 @@ def test_low_rank_image_models_train_privately_with_batch_norm_frozen(tmp_path):
     assert report["clean_accuracy"] > 0.5 and report["compression"]["rate"] > 0 and not np.any(statistics[0])
     ((row,),) = training.evaluate_runs(tmp_path, ensemble="quick", limit=8, progress=False)
     assert row["examples"] == 8 and "Privacy" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("rows", "delta"), [(10, 1e-5), (99_999, 1e-5), (100_000, 1e-6), (2_000_000, 1e-7)])
+def test_the_default_delta_is_below_one_in_the_number_of_rows(rows, delta):
+    x, y = np.zeros((rows, 1), "f"), np.zeros(rows, "i")
+    held = Split(np.arange(2, dtype="f")[:, None], np.arange(2))
+    dataset = Dataset(Split(x, y), held, held, ("a", "b"), None)
+    assert with_defaults(training.Config(epsilon=1), dataset, pretrained=False).delta == delta

@@ -9,12 +9,12 @@ from robustlr.federated._rules import RULES
 from robustlr.training._options import (
     LARGEST_SEED,
     MOST_INNER_STEPS,
-    PRIVATE_DEFAULTS,
     PRIVATE_ONLY,
     PrivacyOptions,
     check_fields,
     filled,
     option,
+    private_defaults,
     refuse,
 )
 
@@ -139,7 +139,7 @@ class FederateConfig(PrivacyOptions):
 
 
 def with_defaults(
-    config: FederateConfig, *, text: bool, pretrained: bool, clients: int, generates: bool = False
+    config: FederateConfig, *, text: bool, pretrained: bool, clients: int, rows: int = 1, generates: bool = False
 ) -> FederateConfig:
     """`config` with every choice made, but for the columns, the targets and the microbatch."""
     preset = _PAPER if config.preset else {}
@@ -172,7 +172,7 @@ def with_defaults(
         "learning_rate": 0.01 if config.optimizer == "adam" else 1.5,
         "schedule": "linear",
         "clip": 1.0,
-        **(PRIVATE_DEFAULTS if config.epsilon else {}),
+        **(private_defaults(rows) if config.epsilon else {}),
         **preset,
     }
     unused = [*_unused(str(config.method)), *(() if text else TEXT_ONLY)]

@@ -98,6 +98,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
         pretrained=pretrained,
         generates=generates,
         clients=len(names),
+        rows=len(rows.train),
     )
     clients, sizes = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
     schedule = federated.schedule(
