@@ -52,7 +52,7 @@ def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
                 f"The factors of {path!r} must be float32 or wider, got {weight.S.dtype}. "
                 "For mixed precision use factored(..., compute_dtype=...)."
             )
-    for path, error in _basis_errors(weights).items():
+    for path, error in basis_errors(weights).items():
         if is_concrete(error) and error > 0.01:
             raise ValueError(
                 f"The bases of {path!r} must have orthonormal columns, got an error of {error:.2g}. "
@@ -67,7 +67,7 @@ def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
 
 @jax.jit
 @precise
-def _basis_errors(weights: Weights) -> dict[str, jax.Array]:
+def basis_errors(weights: Weights) -> dict[str, jax.Array]:
     def error(basis: jax.Array) -> jax.Array:
         return jnp.abs(basis.T @ basis - jnp.eye(basis.shape[1])).max()
 

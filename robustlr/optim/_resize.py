@@ -15,12 +15,13 @@ from robustlr._tree import PyTree, path_name, replace_leaves
 from robustlr.optim._basis import reorthonormalize
 from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
-from robustlr.optim._preconditions import check_state_fits
+from robustlr.optim._preconditions import basis_errors, check_state_fits
 from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
 from robustlr.weights._lowrank import Factors, Ranks, factors_in, with_capacity
 from robustlr.weights._structured import is_structured
 
 _truncate = jax.jit(truncate)
+_ROUNDING = 1e-4  # The most that rounding takes a basis from orthonormal.
 
 
 def compact(params: PyTree, state: optax.OptState) -> PyTree:
@@ -30,7 +31,8 @@ def compact(params: PyTree, state: optax.OptState) -> PyTree:
     shapes, so it does not run under `jit`.
 
     Args:
-        params: The parameters that `dlrt` trains, or an average of them over steps.
+        params: The parameters that `dlrt` trains, or an average of them over steps. The kernels that they stand for
+            are truncated, even if their bases are not orthonormal.
         state: The state of `dlrt`, or of any transform that wraps it.
     """
     _check_concrete("compact", params, state)
@@ -101,8 +103,12 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
             return node
         own = {path: w for path, w in weights.items() if path in node.ranks}
         check_state_fits(own, bare := _unboxed(node))
-        if not isinstance(node, UnalignedState):  # They may be an average, whose bases are not quite orthonormal.
-            own = {path: reorthonormalize(weight) for path, weight in own.items()}
+        # An average, or updates that were scaled, leave bases that are not orthonormal. Their core's singular values
+        # are then not the kernel's. Aligned factors are made to be averaged, so they are always mended.
+        skewed = list(own)
+        if isinstance(node, UnalignedState):
+            skewed = [path for path, error in jax.device_get(basis_errors(own)).items() if error > _ROUNDING]
+        own |= {path: reorthonormalize(own[path]) for path in skewed}
         truncated, bare = _truncate(own, bare)
         weights.update(truncated)
         return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(bare))
