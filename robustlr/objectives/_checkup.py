@@ -1,15 +1,18 @@
 """Measurements that tell the two failures of single-step training apart."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from robustlr._tree import PyTree
 from robustlr.attacks import apgd, fgsm, pgd
-from robustlr.attacks._losses import LOSSES, is_correct
+from robustlr.attacks._draws import correct_share
+from robustlr.attacks._losses import LOSSES
 from robustlr.attacks._precision import full_precision
-from robustlr.attacks._problem import ApplyFn, pose
+from robustlr.attacks._problem import ApplyFn, AttackResult, pose
 from robustlr.attacks._threat import Bounds
 from robustlr.regularizers import elle, gradalign
 
@@ -67,28 +70,40 @@ def checkup(
     eps: float | jax.Array,
     steps: int = 100,
     bounds: Bounds = (0.0, 1.0),
+    stochastic: bool = False,
 ) -> Checkup:
     """Measures a model in inference mode on held-out examples. The arguments are those of `attacks.apgd`.
 
-    Its `pgd` is for choosing a checkpoint. It is an upper bound: quote AutoAttack's.
+    Its `pgd` is for choosing a checkpoint. It is an upper bound: quote AutoAttack's. A `stochastic` model's
+    accuracies are expected ones, its `pgd` is that of the best attack, and its curvature is that of one draw.
     """
     keys = jax.random.split(key, 3)
-    problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic=False)
+    problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
     x, y = problem.threat.x, problem.y
-    one_step = fgsm(key, apply_fn, params, x, y, norm=norm, eps=eps, bounds=bounds).robust
+
+    def withstands(attack: Callable[..., AttackResult], **options: Any) -> jax.Array:
+        options |= {"norm": norm, "eps": eps, "bounds": bounds, "stochastic": stochastic}
+        result = attack(keys[0], apply_fn, params, x, y, **options)
+        return result.robust if result.share is None else result.share
+
+    one_step = withstands(fgsm)
     # Auto-PGD's long first steps can jump over the narrow ridges that an overfitted model has.
-    short_steps = pgd(keys[0], apply_fn, params, x, y, norm=norm, eps=eps, bounds=bounds).robust
-    many_steps = apgd(keys[0], apply_fn, params, x, y, norm=norm, eps=eps, steps=steps, bounds=bounds).robust
+    results = jnp.stack([one_step, withstands(pgd), withstands(apgd, steps=steps)])
+    # A random model's shares are estimates, so each example's least would be too low.
+    robust = results.mean(1).min() if stochastic else results.all(0).mean()
+    logits = problem.answers(x) if stochastic else problem.logits[None]
 
     def loss_fn(u: jax.Array, y: jax.Array) -> jax.Array:
+        if stochastic:  # Every point gets the same noise, which would otherwise count as curvature.
+            return LOSSES["cross-entropy"](jax.vmap(lambda point: problem.apply(point[None], key)[0])(u), y)
         return LOSSES["cross-entropy"](problem.model(u, key), y)
 
     return Checkup(
-        clean=jnp.mean(is_correct(problem.logits, y)),
+        clean=jnp.mean(correct_share(logits, y)),
         fgsm=jnp.mean(one_step),
-        pgd=jnp.mean(one_step & short_steps & many_steps),
+        pgd=robust,
         linearity_error=elle(keys[1], loss_fn, x, y, eps=eps, norm=norm),
         alignment=1 - gradalign(keys[2], loss_fn, x, y, eps=eps, norm=norm),
-        answers=jax.nn.one_hot(problem.logits.argmax(-1), problem.classes).mean(0),
+        answers=jax.nn.one_hot(logits.argmax(-1), problem.classes).mean((0, 1)),
         labels=jax.nn.one_hot(y, problem.classes).mean(0),
     )

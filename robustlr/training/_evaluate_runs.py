@@ -11,6 +11,7 @@ import numpy as np
 
 from robustlr import data
 from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.attacks._draws import VERDICT_DRAWS
 from robustlr.attacks._ensemble import LABELS, EnsembleResult
 from robustlr.attacks._threat import NORMS, oversized_radius
 from robustlr.data._dataset import public_view
@@ -19,6 +20,7 @@ from robustlr.training import _pictures
 from robustlr.training._defaults import default_radii
 from robustlr.training._evaluate import evaluate
 from robustlr.training._folder import RunFolder, write_whole
+from robustlr.training._noise import drawn_logits
 from robustlr.training._options import LARGEST_SEED, MOST_COUNT, MOST_RADII
 from robustlr.training._private import data_digest, load_data
 from robustlr.training._progress import Progress
@@ -28,7 +30,12 @@ from robustlr.training._wording import ATTACK_NAMES, interval, threat
 
 Path = str | os.PathLike[str]
 
-RUN_ENSEMBLES = "standard", "plus", "quick"  # A run's model is never random.
+RUN_ENSEMBLES = "standard", "plus", "quick"  # For a random model, "standard" stands for "rand".
+
+_RAND_NOTE = {
+    "name": "random",
+    "message": "The model is random, so its figure is the expected accuracy under AutoAttack (rand).",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +68,8 @@ def evaluate_runs(
         runs: One finished run folder, or several.
         eps: One radius or several. By default the middle one of the first run's (the lower, of two).
         norm: By default the first run's.
-        ensemble: `"standard"`, `"plus"` or `"quick"`; see `attacks.autoattack`.
+        ensemble: `"standard"`, `"plus"` or `"quick"`; see `attacks.autoattack`. A model that draws noise in
+            inference mode gets its expected accuracy, and `"rand"` in place of `"standard"`.
         limit: How many random test examples to attack.
         seed: Decides those examples and the attacks' draws. Runs with one test split get the same examples.
         data: Where the runs' data is, if it has moved.
@@ -127,19 +135,24 @@ def _radii(runs: list[_Run], norm: str, eps: float | Sequence[float] | None) -> 
 
 def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict[str, Any]:
     folder, model, say = run.folder, run.model, Progress(options["progress"]).say
+    if model.stochastic and options["ensemble"] == "standard":
+        options = options | {"ensemble": "rand"}
     row = {"attack": LABELS[options["ensemble"]], "norm": options["norm"], "eps": eps}
     name = f"{EVALUATIONS}/{row['attack']}-{row['norm']}-{eps:.9g}-{len(run.examples)}-seed{seed}"
+    if model.stochastic:
+        name += "-expected"  # A folder without that judged the model by one draw.
     x, y, key = run.examples.inputs(), run.examples.y, jax.random.key(np.uint32(seed))
     options = options | {"eps": eps, "bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
+    options["stochastic"] = model.stochastic
     # A private run's folder is made to be shared, so it gets no copy of an example, however public.
     shows_inputs = run.config.get("epsilon") is None
     attack = functools.partial(evaluate, key, model.apply_fn, model.params, x, y, save_points=shows_inputs, **options)
     if read_evaluation(folder, name) is None:
         say(f"{folder.path}: {ATTACK_NAMES[row['attack']]} at {threat(row)} on {len(run.examples):,} test examples.")
         result = attack()
-        if shows_inputs and (shown := np.flatnonzero((result.survived > 0) & ~result.robust)[: _pictures.MOST]).size:
+        if shows_inputs and (shown := np.flatnonzero(_fooled(result))[: _pictures.MOST]).size:
             points = result.adversarial[shown]
-            truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], np.argmax(model(points), -1)))
+            truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], _answers(key, model, points)))
             write_whole(folder.path / name / "pictures.png", _pictures.pictures(x[shown], points, truths, answers))
         folder.write_json(f"{name}/result.json", row | _figures(result) | {"seed": seed})
     elif ":" in run.config["model"] and (folder.path / name / "progress.npz").exists():
@@ -149,8 +162,23 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
     return read_evaluation(folder, name)
 
 
+def _fooled(result: EnsembleResult) -> np.ndarray:
+    """The examples that an attack turned from right to wrong: for a random model, in most draws."""
+    if result.shares is None:
+        return (result.survived > 0) & ~result.robust
+    return (result.shares[:, 0] > 0.5) & (result.shares[:, -1] < 0.5)
+
+
+def _answers(key: jax.Array, model: Trained, x: jax.Array) -> np.ndarray:
+    """Each input's class: for a random model, the commonest."""
+    if not model.stochastic:
+        return np.argmax(model(x), -1)
+    logits = drawn_logits(functools.partial(model.apply_fn, model.params), key, x, VERDICT_DRAWS)
+    return np.array([np.bincount(votes).argmax() for votes in np.argmax(logits, -1).T])
+
+
 def _figures(result: EnsembleResult) -> dict[str, Any]:
-    examples = len(result.robust)
+    examples, notes = len(result.robust), [_RAND_NOTE] if result.attack == LABELS["rand"] else []
     return {
         "accuracy": result.accuracy,
         "examples": examples,
@@ -159,5 +187,5 @@ def _figures(result: EnsembleResult) -> dict[str, Any]:
         "interval": interval(result.accuracy, examples),
         "stages": [{"name": name, "accuracy": accuracy} for name, accuracy in result.accuracies.items()],
         "largest_perturbation": float(result.perturbation.max()),
-        "warnings": [dataclasses.asdict(finding) for finding in result.warnings],
+        "warnings": [dataclasses.asdict(finding) for finding in result.warnings] + notes,
     }

@@ -32,7 +32,8 @@ class Monitor:
         self._size = max(wanted // batches // devices, 1) * devices  # Equal batches, so that their means average.
         order = np.random.default_rng(config.seed).permutation(len(split))
         self._examples = split.take(np.resize(order, batches * self._size))
-        self._plan, self._infer, self._check = plan, factored(plan.network.infer), jax.jit(self._check_batch)
+        self._plan, self._check = plan, jax.jit(self._check_batch)
+        self._infer = factored(plan.network.draw or plan.network.infer)
 
     def examine(self, params: PyTree, model_state: PyTree, history: History, done: int) -> dict[str, Any]:
         """The `checkup` of a line of metrics.jsonl, after `done` steps."""
@@ -63,9 +64,15 @@ class Monitor:
     def _check_batch(
         self, key: jax.Array, number: int, params: PyTree, state: PyTree, x: jax.Array, y: jax.Array
     ) -> objectives.Checkup:
-        config, bounds = self._plan.config, self._plan.dataset.bounds
-        problem = jax.random.fold_in(key, number), lambda p, x: self._infer(p, state, x), params, as_inputs(x), y
-        return objectives.checkup(*problem, norm=config.norm, eps=config.eps[0], bounds=bounds)
+        config, bounds, random = self._plan.config, self._plan.dataset.bounds, self._plan.network.draw is not None
+        problem = (
+            jax.random.fold_in(key, number),
+            lambda p, *rest: self._infer(p, state, *rest),
+            params,
+            as_inputs(x),
+            y,
+        )
+        return objectives.checkup(*problem, norm=config.norm, eps=config.eps[0], bounds=bounds, stochastic=random)
 
 
 def best_epoch(plan: Plan, history: History) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Gives zoo models and users' NNX or Linen modules one functional form for the trainer."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import operator
@@ -11,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import errors, linen, nnx
 
+from robustlr._checks import draws_noise
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
 from robustlr.models._ode import set_solver
@@ -20,6 +22,7 @@ from robustlr.models._pretrained import find_checkpoint
 from robustlr.models._settings import READING
 from robustlr.models._size import check_input
 from robustlr.models._zoo import check_size, check_width, create, from_checkpoint, is_pretrained
+from robustlr.training._noise import advancing, reseeded
 
 # Names that a module's call may have for its mode, and their values in training.
 _MODE_FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | dict.fromkeys(
@@ -36,7 +39,8 @@ class Network:
         state: Everything else, such as BatchNorm statistics.
         train: `train(params, state, x, key)` gives the logits and the new state.
         steady: `train` without dropout and with finer products, for penalties.
-        infer: `infer(params, state, x)` gives the logits in inference mode.
+        infer: `infer(params, state, x)` gives the logits in inference mode. A random model's are of one fixed draw.
+        draw: `draw(params, state, x, key)` is `infer` with noise from `key`. None unless the model is random.
     """
 
     params: PyTree
@@ -44,6 +48,7 @@ class Network:
     train: Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
     steady: Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
     infer: Callable[[PyTree, PyTree, jax.Array], jax.Array]
+    draw: Callable[[PyTree, PyTree, jax.Array, jax.Array], jax.Array] | None = None
 
 
 def is_import_path(name: str) -> bool:
@@ -101,7 +106,7 @@ def build(
 def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_classes: int) -> Network:
     x = jnp.zeros((2, *input_shape))
     if isinstance(module, nnx.Module):
-        network = _from_nnx(module)
+        network = _from_nnx(module, x)
     elif isinstance(module, linen.Module):
         network = _from_linen(key, module, x)
     else:
@@ -110,12 +115,15 @@ def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_c
     if getattr(logits, "shape", None) != (2, num_classes):
         raise ValueError(f"The model must map inputs {x.shape} to logits {(2, num_classes)}, got {logits}.")
     _check_training_mode(network, module, key, x)
+    return dataclasses.replace(network, infer=_batched(network.infer), draw=network.draw and _batched(network.draw))
 
-    def infer(params: PyTree, state: PyTree, x: jax.Array) -> jax.Array:
-        logits = network.infer(params, state, x)
+
+def _batched(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def wrapped(*args: Any) -> jax.Array:
+        logits = fn(*args)
         return logits[None] if logits.ndim == 1 else logits  # A model's `squeeze()` drops a batch of one.
 
-    return dataclasses.replace(network, infer=infer)
+    return wrapped
 
 
 def _import(name: str) -> Callable[..., Any]:
@@ -180,7 +188,8 @@ def _drop_nothing(layer: Any) -> None:
         object.__setattr__(layer, "dropout_rate", 0.0)
 
 
-def _from_nnx(module: nnx.Module) -> Network:
+def _from_nnx(module: nnx.Module, x: jax.Array | None = None) -> Network:
+    """It takes an example batch `x` to tell whether the model is random."""
     graphdef, params, state = split(module)
 
     def call(params: PyTree, state: PyTree, x: jax.Array, training: bool, dropout: bool = True) -> Any:
@@ -191,12 +200,22 @@ def _from_nnx(module: nnx.Module) -> Network:
                 _drop_nothing(node)
         return copy(x, **_mode_arguments(copy, training)), _advanced(state, nnx.state(copy, nnx.Not(nnx.Param)))
 
+    def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
+        return call(params, state, x, False)[0]
+
+    def draw(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> Any:
+        return infer(params, reseeded(state, streams, key), x)
+
+    streams = []
+    if x is not None and draws_noise(infer, params, state, x):
+        streams = advancing(state, jax.jit(functools.partial(call, training=False))(params, state, x)[1])
     return Network(
         params,
         state,
         train=lambda params, state, x, key: call(params, state, x, True),  # Its random streams are in `state`.
         steady=_finely(lambda params, state, x, key: call(params, state, x, True, dropout=False)),
-        infer=lambda params, state, x: call(params, state, x, False)[0],
+        infer=infer,
+        draw=draw if streams else None,
     )
 
 
@@ -205,7 +224,7 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
 
     def train(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> Any:
         arguments = _mode_arguments(module, True)
-        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}  # Streams of other names draw on "params".
+        rngs = _linen_streams(key)
         logits, after = module.apply({"params": params, **state}, x, rngs=rngs, mutable=list(state), **arguments)
         return logits, _advanced(state, after)
 
@@ -219,7 +238,17 @@ def _from_linen(key: jax.Array, module: linen.Module, x: jax.Array) -> Network:
         with linen.intercept_methods(without_dropout):
             return train(*args)
 
-    def infer(params: PyTree, state: PyTree, x: jax.Array) -> Any:
-        return module.apply({"params": params, **state}, x, **_mode_arguments(module, False))
+    def draw(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array | None = None) -> Any:
+        rngs = None if key is None else _linen_streams(key)
+        return module.apply({"params": params, **state}, x, rngs=rngs, **_mode_arguments(module, False))
 
-    return Network(state.pop("params", {}), state, train, steady, infer)
+    params = state.pop("params", {})
+    try:
+        jax.eval_shape(draw, params, state, x)
+    except errors.InvalidRngError:  # It asks for a key in inference mode.
+        return Network(params, state, train, steady, lambda p, s, x: draw(p, s, x, jax.random.key(0)), draw)
+    return Network(params, state, train, steady, infer=draw)
+
+
+def _linen_streams(key: jax.Array) -> dict[str, jax.Array]:
+    return {"dropout": key, "params": jax.random.fold_in(key, 1)}  # Streams of other names draw on "params".

@@ -65,7 +65,7 @@ def make_report(
 
 
 def _by_class(classes: tuple[str, ...], y: np.ndarray, correct: np.ndarray) -> list[dict[str, Any]]:
-    counts, hits = (np.bincount(labels, minlength=len(classes)).tolist() for labels in (y, y[correct]))
+    counts, hits = (np.bincount(y, weights, len(classes)).tolist() for weights in (None, correct))
     return [
         {"class": name, "accuracy": hit / count if count else None, "examples": count}
         for name, hit, count in zip(classes, hits, counts, strict=True)

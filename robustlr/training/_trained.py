@@ -24,23 +24,30 @@ class Trained:
 
     Attributes:
         apply_fn: `apply_fn(params, x)`, compiled and in inference mode, as the attacks take it. Pixels are
-            floats in [0, 1], channels last.
+            floats in [0, 1], channels last. A `stochastic` model's takes a key too.
         params: The compact parameters.
         classes: The name of each logit.
         input_shape: The shape of one example.
         preprocessing: How `predict` turns a picture or a table's row into an input. None if it takes only arrays.
         bounds: (0, 1) if its inputs are pixels, and else None.
+        one_draw: For a random model, `one_draw(params, x)` has the same noise in every call. Calling the model uses it.
     """
 
-    apply_fn: Callable[[PyTree, jax.Array], jax.Array]
+    apply_fn: Callable[..., jax.Array]
     params: PyTree
     classes: tuple[str, ...]
     input_shape: tuple[int, ...]
     preprocessing: dict[str, Any] | None = None
     bounds: tuple[float, float] | None = None
+    one_draw: Callable[[PyTree, jax.Array], jax.Array] | None = None
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the model draws noise in inference mode. Pass it on to the attacks."""
+        return self.one_draw is not None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.apply_fn(self.params, x)
+        return (self.one_draw or self.apply_fn)(self.params, x)
 
 
 def save_model(path: Path, params: PyTree, model_state: PyTree) -> None:
@@ -69,17 +76,34 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
     facts = description["data"]
     infer, shape = factored(network.infer), tuple(facts["input_shape"])
 
-    @jax.jit
-    def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
+    def checked(x: jax.Array) -> jax.Array:
         if x.shape[1:] != shape or x.dtype.kind in "biu":
             raise ValueError(
                 f"x must be floats of shape [batch, {', '.join(map(str, shape))}], with pixels in [0, 1]; "
                 f"got {x.dtype} of shape {x.shape}."
             )
-        return infer(params, state, x)
+        return x
+
+    @jax.jit
+    def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
+        return infer(params, state, checked(x))
 
     bounds = facts["bounds"] and tuple(facts["bounds"])
-    return Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts), bounds)
+    model = Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts), bounds)
+    if network.draw is None:
+        return model
+    draw = factored(network.draw)
+
+    @jax.jit
+    def keyed(params: PyTree, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        if key is None:
+            raise ValueError(
+                "The model is random, so its apply_fn takes a key. Pass stochastic=True to an attack, which would "
+                "misjudge it by a single draw. For the logits of one fixed draw, call the model itself."
+            )
+        return draw(params, state, checked(x), key)
+
+    return dataclasses.replace(model, apply_fn=keyed, one_draw=apply_fn)
 
 
 def fixed_grid(rk4_steps: int | None) -> dict[str, Any] | None:

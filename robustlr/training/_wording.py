@@ -13,6 +13,7 @@ ATTACK_NAMES = {
     "apgd": "APGD",
     "autoattack": "AutoAttack",
     "autoattack-plus": "AutoAttack (plus)",
+    "autoattack-rand": "AutoAttack (rand)",
     "quick": "Quick APGD",
 }
 WEAK_ATTACKS = "fgsm", "pgd"
