@@ -20,7 +20,7 @@ MOST_COLUMNS = 2**16
 MOST_CELLS = 2**28
 DEEPEST_NESTING = 32
 
-BLOCK_CELLS = 2**15
+BLOCK_CELLS = 2**14
 
 # What a cell's text stands for. A NUMBER has a decimal point, a NESTED cell is JSON, and an ABSENT one has no key.
 TEXT, NUMBER, NESTED, NULL, ABSENT = range(5)
@@ -102,6 +102,8 @@ def lean_memory() -> Iterator[None]:
     try:
         yield
     finally:
+        pa.system_memory_pool().release_unused()
+        usual.release_unused()
         pa.set_memory_pool(usual)
 
 

@@ -17,6 +17,7 @@ from robustlr.data._cells import (
     BLOCK_CELLS,
     LONGEST_CELL,
     LONGEST_LINE,
+    MOST_COLUMNS,
     TEXT,
     Block,
     check_shape,
@@ -146,7 +147,7 @@ def _find_header(file: TextFile, kind: str, expected: Collection[str]) -> tuple[
             if kind == "txt" and not line.count(usual[0]):
                 usual.append(" ")
             for delimiter in usual:
-                if is_header(line.split(delimiter, BLOCK_CELLS * 2), expected, fallback is None):
+                if is_header(line.split(delimiter, MOST_COLUMNS), expected, fallback is None):
                     return _within_limit(file, count, line, delimiter)
             fallback = fallback or _within_limit(file, count, line, usual[0])
     if kind == "txt" and expected:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from robustlr.data._cells import (
@@ -115,7 +114,6 @@ def read_table(
     """
     with _opened(path, expected, Decoding(encoding, likely_encoding, private)) as (columns, blocks, delimiter, codec):
         rows, spool = _spooled(path, columns, blocks, watch)
-    pa.default_memory_pool().release_unused()
     if not rows:
         raise ValueError(f"{str(path)!r} holds no rows.")
     return Table(path, columns, delimiter, codec, table_kind(path) in _KEYED, rows, spool)
