@@ -66,8 +66,8 @@ def gradient(
             `noise_multiplier` of 0, is plain training on the same batches.
         noise_multiplier: The noise's standard deviation over `clip`; see `privacy.noise_multiplier`.
         rows: The distinct rows of `data` to draw from, by default all. Entries of -1 pad it, so that clients of
-            different sizes can share one program. Under `jit`, a repeated row counts once, and one that `data`
-            lacks is padding.
+            different sizes can share one program. Under `jit`, a repeated row joins the sum once at most, and
+            one that `data` lacks never. Both still count in n.
         declared_rows: The n to divide by, where the true number of rows is private.
         microbatch: The examples to differentiate at once. With `lengths`, a mapping from widths to such numbers.
         lengths: For right-padded sequences, how much of each row is real. The last axis of every array with two or
@@ -86,7 +86,9 @@ def gradient(
     rows, shapes = _checked_rows(data, rows), _microbatch_shapes(data, microbatch, lengths)
     batch_key, example_key, noise_key = jax.random.split(key, 3)
     example_key = ordinary_key(example_key)
-    order, ranking, count = _poisson_batch(batch_key, rows, sample_rate, lengths)
+    order, ranking, count = _poisson_batch(
+        batch_key, _distinct(rows, len(jax.tree.leaves(data)[0])), sample_rate, lengths
+    )
     params = varying_with(params, data, count)
     sums = functools.partial(_plain_sums if clip is None else functools.partial(_clipped_sums, clip), loss_fn, params)
 
@@ -202,7 +204,7 @@ def _checked_rows(data: PyTree, rows: jax.Array | None) -> jax.Array:
         real = [row for row in jax.device_get(rows) if row >= 0]
         if not real or max(real) >= count or len(set(real)) < len(real):
             raise ValueError(f"rows must hold distinct indices below {count}, and at least one.")
-    return _distinct(jnp.asarray(rows, jnp.int32), count)
+    return jnp.asarray(rows, jnp.int32)
 
 
 def _distinct(rows: jax.Array, count: int) -> jax.Array:
