@@ -10,16 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import charset_normalizer
-from charset_normalizer.utils import identify_sig_or_bom
+import chardet
 
 from robustlr.data._cells import LONGEST_LINE, check_bytes, check_shape, too_long
 
-# What Windows and old Macs save. A few short words fit most of them, so their shape says which list to offer.
-_LATIN = ["cp1252", "cp1250", "cp1254", "cp1257", "mac_roman"]
-_OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
-_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|^[\x80-\xff]{2,}$|([\x80-\xff].){5}")  # A second byte may be ASCII.
-_KANA = re.compile(rb"[\x82\x83].[\x81-\x83]")  # Japanese, which would pass for rare Korean syllables.
+# What Windows saves, by region.
+_CODE_PAGES = [*(f"cp{number}" for number in range(1250, 1258)), "cp874", "cp932", "gb18030", "cp949", "cp950"]
+_LEAST_CONFIDENCE = 0.08  # A few accented words score less, whichever of the Latin code pages they are in.
+_MARKS: dict[str, bytes | tuple[bytes, ...]] = {
+    "utf-8": codecs.BOM_UTF8,
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 _PIECE = 2**18
 
 
@@ -71,7 +73,7 @@ def text_file(path: Path, decoding: Decoding) -> TextFile:
             check_bytes(path, size := size + len(piece))
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15")):
         raise ValueError(f"{str(path)!r} is no text, but a workbook, an archive or Parquet. Give it its own extension.")
-    stated = None if head.startswith(b"+") else identify_sig_or_bom(head)[0]  # UTF-7's mark is plain text.
+    stated = next((name for name, mark in _MARKS.items() if head.startswith(mark)), None)
     encoding = _codec(stated or decoding.given or ("utf-8" if decoding.private else _detected(path, decoding.likely)))
     remedy = "Save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16-le."
     if b"\0" in head[:2] and encoding == "utf-8":
@@ -120,20 +122,10 @@ def _foreign_words(path: Path) -> list[bytes]:
 
 
 def _detected(path: Path, likely: str | None) -> str:
-    """Of the encodings that charset-normalizer finds about as good as its best, the siblings' or else Windows-1252."""
     if not (words := _foreign_words(path)):
         return "utf-8"
-    is_latin, is_japanese = not _are_many(words, _NOT_LATIN), _are_many(words, _KANA)
-    offered = ["cp932", "gb18030"] if is_japanese else [*_LATIN, likely or "cp1252"] if is_latin else _OTHERS
-    # It expects prose: a few lines of it, with far fewer accents than a list of such words has.
-    sample = (b" and the other " if is_latin else b" ").join(words * 8)
-    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=offered, threshold=2, enable_fallback=False))
-    best = [name for m in matches if m.chaos <= matches[0].chaos + 0.5 for name in m.could_be_from_charset]
-    return min(best, key=lambda name: (_codec(name) != likely, name != "cp1252"), default="utf-8")
-
-
-def _are_many(words: list[bytes], pattern: re.Pattern[bytes]) -> bool:
-    return 4 * sum(bool(pattern.search(word)) for word in words) >= len(words)
+    guess = chardet.detect(b" ".join(words), include_encodings=_CODE_PAGES, prefer_superset=True)
+    return guess["encoding"] if guess["encoding"] and guess["confidence"] >= _LEAST_CONFIDENCE else likely or "cp1252"
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
