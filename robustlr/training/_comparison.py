@@ -62,7 +62,8 @@ def _table(runs: Sequence[str], evaluations: Evaluations) -> list[list[str]]:
 
 
 def _remarks(runs: Sequence[str], evaluations: Evaluations) -> list[str]:
-    remarks = [f"Accuracy under {ATTACK_NAMES[evaluations[0][0]['attack']]}: upper bounds, with 95% intervals."]
+    attacks = " and ".join(dict.fromkeys(ATTACK_NAMES[rows[0]["attack"]] for rows in evaluations))
+    remarks = [f"Accuracy under {attacks}: upper bounds, with 95% intervals."]
     if len({_read(run, "run.json")["data"]["sha256"] for run in runs}) > 1:
         remarks.append("The runs' data or splits differ, so their test examples may differ too.")
     return remarks

@@ -145,12 +145,14 @@ class Plan:
         return plan_ledger(self.config, [self.config.batch_size / len(self.dataset.train)], [self.steps])
 
     def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
-        network, infer = self.network, self.rewritten(self.network.infer, "patches" if ledger else "auto")
+        network = self.network
+        draw = network.draw or (lambda params, state, x, key: network.infer(params, state, x))
+        infer = self.rewritten(draw, "patches" if ledger else "auto")
 
         def prepared(forward: Forward) -> Forward:
             return _frozen.holding(forward) if self.frozen else forward
 
-        inferring = prepared(lambda params, state, x, key: (infer(params, state, x), state))
+        inferring = prepared(lambda params, state, x, key: (infer(params, state, x, key), state))
         if ledger:
             step = make_private_step(inferring, self.optimizer(), self.config, ledger.accounts[0], self.devices)
         else:

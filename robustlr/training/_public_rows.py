@@ -52,7 +52,7 @@ class PublicSplit:
                 continue
             rows = np.flatnonzero(parts == "train")
             if names is not None and self.by_name:
-                held = rows[np.array([_lot(f"{self.seed} {part} {names[row]}") for row in rows]) < share]
+                held = rows[np.array([_lot(f"{self.seed} {part} {names[row]}") for row in rows.tolist()]) < share]
             else:
                 held = hold_out(Split(rows, np.zeros(len(rows), int)), share, rng, stratified=False)[1].x
             parts[held] = part
