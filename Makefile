@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= 2
 
-.PHONY: demo test test-core test-slow lint speed tpu-compile
+.PHONY: demo docs test test-core test-slow lint speed tpu-compile
 
 demo: $(VENV)/.installed
 	$(BIN)/robustlr train --out runs/demo
@@ -25,6 +25,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 speed: $(VENV)/.installed-peers
 	$(BIN)/python -m experiments.speed.steps
