@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from robustlr.cli._allocator import retain_freed_memory
-from robustlr.cli._hosts import add_host_options, join_if_asked
-from robustlr.data._bucket import in_bucket
+from robustlr.cli import add_host_options, join_if_asked
+from robustlr.runtime import in_bucket, retain_freed_memory
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Any
 import filelock
 
 from robustlr import data
-from robustlr.data._dataset import fingerprint
-from robustlr.training import _hosts
-from robustlr.training._folder import write_whole
+from robustlr.data import fingerprint
+from robustlr.runtime import hosts
+from robustlr.store import write_whole
 
 Record = dict[str, Any]
 
@@ -41,7 +41,7 @@ def recorded(out: Path, name: str, measure: Callable[[], Record], *, work: bool)
 
 
 def read_record(path: Path) -> Record | None:
-    return _hosts.decided(lambda: json.loads(path.read_text()) if path.exists() else None)
+    return hosts.decided(lambda: json.loads(path.read_text()) if path.exists() else None)
 
 
 @contextlib.contextmanager
@@ -49,11 +49,11 @@ def claimed(out: Path, name: str) -> Iterator[bool]:
     """Whether this job may work on that record. All processes of a `--distributed` one get the same answer."""
     for folder in ("records", "runs"):
         (out / folder).mkdir(parents=True, exist_ok=True)
-    _hosts.check_shared(out, "--out")
+    hosts.check_shared(out, "--out")
     with contextlib.ExitStack() as stack:
         ours = False
-        if _hosts.is_first():
+        if hosts.is_first():
             with contextlib.suppress(filelock.Timeout):
                 stack.enter_context(filelock.FileLock(out / "runs" / f".{name}.lock", blocking=False))
                 ours = True
-        yield _hosts.anywhere(ours)
+        yield hosts.anywhere(ours)

@@ -14,10 +14,10 @@ import numpy as np
 
 from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from robustlr import attacks, data, training
-from robustlr.data._dataset import fingerprint
-from robustlr.training._hosts import on_first
-from robustlr.training._options import EARLIER_RUNS
-from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
+from robustlr.data import fingerprint
+from robustlr.options import EARLIER_RUNS
+from robustlr.runtime import on_first
+from robustlr.training import PRESETS, TUNED, TUNED_RATES
 
 Options = dict[str, Any]  # For a config, but a warm start or a teacher is given by its own options.
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.tables import percentages, write_table
-from robustlr.training._wording import attack_label, threat
+from robustlr.reports import attack_label, threat
 
 HEADER = [
     "Data",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from robustlr.training._wording import csv_cell, monitor_attack
+from robustlr.reports import csv_cell, monitor_attack
 
 Table = tuple[list[str], list[list[str]]]  # The header and the rows.
 

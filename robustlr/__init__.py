@@ -5,14 +5,24 @@ bring in Flax, Orbax and file access, and are imported by name.
 """
 
 from robustlr import attacks, federated, linalg, multiindex, objectives, ode, optim, privacy, regularizers
-from robustlr.weights._adapt import adapt
-from robustlr.weights._adapters import DoRA, LoRA, adapter_dropout
-from robustlr.weights._factored import factored
-from robustlr.weights._factorize import factorize, initialize
-from robustlr.weights._layers import Layer, layers
-from robustlr.weights._lowrank import LowRank, Tucker, freeze_bases
-from robustlr.weights._structured import Stacked, densify
-from robustlr.weights._trainable import combine, trainable
+from robustlr.weights import (
+    DoRA,
+    Layer,
+    LoRA,
+    LowRank,
+    Stacked,
+    Tucker,
+    adapt,
+    adapter_dropout,
+    combine,
+    densify,
+    factored,
+    factorize,
+    freeze_bases,
+    initialize,
+    layers,
+    trainable,
+)
 
 __all__ = [
     "DoRA",

@@ -54,3 +54,7 @@ def varying_with(tree: PyTree, *others: PyTree) -> PyTree:
     """
     zero = sum(jnp.zeros_like(leaf, jnp.int32, ()) for leaf in jax.tree.leaves(others))
     return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, jnp.result_type(leaf)), tree)
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

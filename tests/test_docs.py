@@ -10,7 +10,7 @@ import pytest
 import robustlr
 from robustlr import data, models, training
 from robustlr.cli._options import parser
-from robustlr.training._options import flag
+from robustlr.options._fields import flag
 from tests.helpers import ROOT
 
 PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}

@@ -1,27 +1,8 @@
 import ast
+import re
 import sys
 
 from tests.helpers import ROOT, run
-
-LEVELS = [
-    "_tree",
-    "_checks",
-    "_linalg",
-    "linalg",
-    "weights",
-    "ode",
-    "privacy",
-    "attacks",
-    "regularizers",
-    "optim",
-    "objectives",
-    "multiindex",
-    "federated",
-    "data",
-    "models",
-    "training",
-    "cli",
-]
 
 
 def test_the_core_loads_no_flax_orbax_or_readers():
@@ -30,10 +11,10 @@ def test_the_core_loads_no_flax_orbax_or_readers():
     assert not heavy & {m.split(".")[0] for m in loaded}
 
 
-def test_imports_point_down_the_layers():
-    for path in (ROOT / "robustlr").rglob("*.py"):
-        own = path.relative_to(ROOT / "robustlr").parts[0].removesuffix(".py")
+def test_no_package_imports_a_private_module_of_another():
+    for path in [*(ROOT / "robustlr").rglob("*.py"), *(ROOT / "experiments").rglob("*.py")]:
+        own = ".".join(path.relative_to(ROOT).parts[:2])
         for node in ast.walk(ast.parse(path.read_text())):
-            if own in LEVELS and isinstance(node, ast.ImportFrom) and node.module.startswith("robustlr"):
-                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert max(map(LEVELS.index, used)) <= LEVELS.index(own), path
+            if isinstance(node, ast.ImportFrom) and not f"{node.module}.".startswith(f"{own}."):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                assert not [name for name in names if re.match(r"robustlr\.\w+.*\._", name)], path

@@ -14,12 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import robustlr
 from robustlr import federated, models, optim, privacy
-from robustlr.models._architectures import _architecture
-from robustlr.models._bridge import split
-from robustlr.models._transformer import Transformer
+from robustlr.models import Transformer, from_nnx, parse_architecture, split
 from robustlr.objectives import Objective
-from robustlr.training import _network
-from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.training import Tally, TrainState, make_step
 
 
 class Step(NamedTuple):
@@ -43,7 +40,7 @@ class Classifier:
     def __call__(self, devices: Sequence[Any]) -> Step:
         shape, (whole, divided) = (self.side, self.side, 3), _placements(devices)
         module = nnx.eval_shape(lambda: models.create(jax.random.key(0), self.model, shape, self.classes))
-        network, inner = _network._from_nnx(module), self.optimizer(1e-3)
+        network, inner = from_nnx(module), self.optimizer(1e-3)
         optimizer = optim.dlrt(inner) if self.rank else inner
         x = jax.ShapeDtypeStruct((self.batch_size, *shape), jnp.float32)
 
@@ -76,7 +73,7 @@ class PrivateRound:
     def __call__(self, devices: Sequence[Any]) -> Step:
         sizes = {"hidden_size": self.width, "intermediate_size": 4 * self.width, "num_hidden_layers": self.depth}
         sizes |= {"num_attention_heads": max(self.width // 64, 1), "max_position_embeddings": 514}
-        architecture = _architecture("roberta", sizes | {"vocab_size": self.vocabulary, "type_vocab_size": 1})
+        architecture = parse_architecture("roberta", sizes | {"vocab_size": self.vocabulary, "type_vocab_size": 1})
         graphdef, dense, _ = split(nnx.eval_shape(lambda: Transformer(architecture, "stock", 2, rngs=nnx.Rngs(0))))
         apply = robustlr.factored(lambda params, tokens: nnx.merge(graphdef, params, copy=True)(tokens))
         federation, (whole, divided) = federated.Federation("fedsvd"), _placements(devices)

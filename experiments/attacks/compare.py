@@ -117,7 +117,7 @@ def _attack(side: str, attack: str, *problem: Any) -> tuple[np.ndarray, float]:
 
 
 def _row(result: dict[str, Any]) -> list[str]:
-    from robustlr.training._wording import threat
+    from robustlr.reports import threat
 
     ours, peer = result["ours"], result["peers"]
     by_seed = [side.get("by_seed", [side["accuracy"]]) for side in (ours, peer)]

@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 
 from experiments.tables import median_and_range, percentages, write_table
 from robustlr import training
-from robustlr.cli._allocator import retain_freed_memory
+from robustlr.runtime import retain_freed_memory
 
 SCALES: dict[str, dict[str, Any]] = {
     "smoke": {"model": "convnet", "image_size": 16, "batch_size": 8, "epochs": 1},

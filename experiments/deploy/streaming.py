@@ -21,10 +21,8 @@ import jax
 from experiments.speed.workers import peak_host_bytes
 from experiments.tables import median_and_range, write_table
 from robustlr import training
-from robustlr.cli._allocator import retain_freed_memory
-from robustlr.training._feed import batches
-from robustlr.training._loop import _LOOK_EVERY
-from robustlr.training._plan import make_plan
+from robustlr.runtime import retain_freed_memory
+from robustlr.training import LOOK_EVERY, batches, make_plan
 
 
 class Scale(NamedTuple):
@@ -92,7 +90,7 @@ def _reading(config: training.Config, steps: int) -> list[str]:
         began = time.perf_counter()
         for count, (index, examples) in enumerate(itertools.islice(source, steps), 1):
             state = step(state, key, index, *examples, False)
-            if count % _LOOK_EVERY == 0 or count == steps:
+            if count % LOOK_EVERY == 0 or count == steps:
                 jax.block_until_ready(state)
         return 1000 * (time.perf_counter() - began) / steps
 

@@ -16,9 +16,9 @@ from experiments.elle.studies import SCALES, Study
 from experiments.elle.trials import Trial, Trials, attack_name
 from experiments.records import Record
 from experiments.tables import diagnostic, monitor_label, percentages, write_table
-from robustlr.attacks._ensemble import LABELS
-from robustlr.training._hosts import is_first
-from robustlr.training._wording import ATTACK_NAMES, radius
+from robustlr.attacks import LABELS
+from robustlr.reports import ATTACK_NAMES, radius
+from robustlr.runtime import is_first
 
 HEADER = ["Data", "Model", "Radius", "Training", "Seeds", "Monitor's attack", "Best %", "Last %"]
 HEADER += [diagnostic("Last FGSM %"), "Ends"]

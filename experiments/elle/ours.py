@@ -7,9 +7,9 @@ import optax
 import robustlr
 from experiments.speed.ours import KEY, cycle_of, device, factors, peak_device_bytes
 from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
+from robustlr.models import build
 from robustlr.objectives import Objective
-from robustlr.training._network import build
-from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.training import Tally, TrainState, make_step
 
 __all__ = ["device", "peak_device_bytes", "prepare"]
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from experiments.records import Record
 from experiments.tables import monitor_label
-from robustlr.training._wording import radius
+from robustlr.reports import radius
 
 Key = tuple[str, str, float, str]  # The data, the model, the radius and the label.
 Groups = dict[Key, list[Record]]

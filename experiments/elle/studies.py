@@ -7,7 +7,7 @@ from typing import Any
 
 from experiments.elle.trials import Trial
 from experiments.runs import Options
-from robustlr.objectives._objective import METHODS
+from robustlr.objectives import METHODS
 
 Attack = tuple[str, int] | None
 

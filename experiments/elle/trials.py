@@ -7,8 +7,8 @@ import json
 from experiments.records import FORMAT_VERSION, Record, claimed, digest, read_record, whole_fingerprint
 from experiments.runs import Options, Runs
 from robustlr import attacks, training
-from robustlr.training._defaults import with_defaults
-from robustlr.training._folder import write_whole
+from robustlr.store import write_whole
+from robustlr.training import with_defaults
 
 
 @dataclasses.dataclass(frozen=True)

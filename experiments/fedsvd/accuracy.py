@@ -23,9 +23,9 @@ from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from experiments.runs import Options
 from experiments.tables import percentages, write_table
 from robustlr import training
-from robustlr.training._federation._config import with_defaults
-from robustlr.training._hosts import is_first
-from robustlr.training._wording import budget
+from robustlr.reports import budget
+from robustlr.runtime import is_first
+from robustlr.simulation import with_defaults
 
 HEADER = ["Data", "Method", "Epsilon", "Rate", "Seeds", "Validation %", "Test %", "Published %", "Drift", "Minutes"]
 _SECRET = "these rows are public"

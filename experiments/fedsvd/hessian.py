@@ -17,7 +17,7 @@ from scipy.special import expit
 
 from experiments.tables import median_and_range, write_table
 from robustlr import linalg, models
-from robustlr.data._text import Columns, text_pool
+from robustlr.data import Columns, text_pool
 
 Factors = tuple[np.ndarray, np.ndarray]
 

@@ -13,8 +13,7 @@ from experiments.speed.ours import KEY, device, peak_device_bytes
 from experiments.speed.workloads import Timed
 from robustlr import training
 from robustlr.privacy import secret_key
-from robustlr.training._federation._clients import _step
-from robustlr.training._federation._plan import make_plan
+from robustlr.simulation import client_step, make_plan
 
 __all__ = ["device", "peak_device_bytes", "prepare", "server_step"]
 
@@ -28,7 +27,7 @@ def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> T
         plan = make_plan(training.FederateConfig(data=(folder,), model=workload.model, epsilon=6, **options))
     microbatch, lengths = plan.task.batching(plan.arrays["train"])
     held = jax.device_put((plan.params, plan.arrays["train"], lengths, secret_key(), plan.first, None))
-    step = jax.jit(lambda *args: _step(plan, microbatch, *args))
+    step = jax.jit(lambda *args: client_step(plan, microbatch, *args))
     batches = np.arange(len(texts), dtype=np.int32).reshape(workload.steps, -1)
     terms = np.array([1, workload.batch, 1, 0.1], np.float32)  # At a sample rate of 1, the batch is the peer's.
     return lambda: [jax.block_until_ready(step(*held, rows, terms)) for rows in batches]

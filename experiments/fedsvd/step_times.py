@@ -31,7 +31,7 @@ class Workload:
     tokens: int | None = None
 
     def batch_of(self, source: str) -> tuple[list[str], np.ndarray]:
-        from robustlr.data._text import Columns, text_pool
+        from robustlr.data import Columns, text_pool
 
         columns = text_pool([source], Columns()).columns
         rows = np.random.default_rng(0).choice(np.flatnonzero(columns["part"] == "train"), self.batch * self.steps)

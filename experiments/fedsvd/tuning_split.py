@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from robustlr.data._text import Columns, text_pool
-from robustlr.training._hosts import on_first
+from robustlr.data import Columns, text_pool
+from robustlr.runtime import on_first
 
 Words = tuple[str, ...]
 

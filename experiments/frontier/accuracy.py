@@ -21,9 +21,9 @@ from experiments.records import Record
 from experiments.runs import Options, Runs, earlier_runs
 from experiments.tables import diagnostic, percentages, write_table
 from robustlr import attacks
-from robustlr.attacks._ensemble import LABELS
-from robustlr.training._hosts import is_first
-from robustlr.training._wording import ATTACK_NAMES, radius
+from robustlr.attacks import LABELS
+from robustlr.reports import ATTACK_NAMES, radius
+from robustlr.runtime import is_first
 
 
 def main(argv: Sequence[str] | None = None) -> None:

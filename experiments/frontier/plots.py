@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from experiments.frontier.studies import Arm
 from experiments.records import Record
-from robustlr.training._wording import interval
+from robustlr.reports import interval
 
 Results = list[tuple[Arm, list[Record]]]
 

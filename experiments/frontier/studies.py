@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from experiments.runs import Options
-from robustlr.training._defaults import PHOTO_MODEL
-from robustlr.training._options import EARLIER_RUNS
+from robustlr.options import EARLIER_RUNS
+from robustlr.tasks import PHOTO_MODEL
 
 TUNING = "PGD-10 on the margin"
 

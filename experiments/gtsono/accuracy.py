@@ -20,8 +20,8 @@ from experiments.records import Record
 from experiments.runs import Options, Runs
 from experiments.tables import Table, diagnostic, median_and_range, percentages, write_table
 from robustlr import data
-from robustlr.training._folder import write_whole
-from robustlr.training._hosts import is_first
+from robustlr.runtime import is_first
+from robustlr.store import write_whole
 
 
 def main(argv: Sequence[str] | None = None) -> None:

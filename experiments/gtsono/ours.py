@@ -11,8 +11,8 @@ from experiments.gtsono.step_times import Solve
 from experiments.speed.ours import KEY, cycle_of, device, peak_device_bytes
 from experiments.speed.workloads import CLASSES, Timed
 from robustlr import optim
-from robustlr.training._network import build
-from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.models import build
+from robustlr.training import Tally, TrainState, make_step
 
 __all__ = ["device", "peak_device_bytes", "prepare"]
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from robustlr import training
-from robustlr.training._loop import _LOOK_EVERY
-from robustlr.training._plan import make_plan
+from robustlr.training import LOOK_EVERY, make_plan
 
 _STEPS, _ROUNDS = 100, 5
 
@@ -29,6 +28,6 @@ def _timer(config: training.Config) -> Iterator[float]:
         began = time.perf_counter()
         for index in range(_STEPS):
             state = step(state, key, index, *batch, False, refresh=bool(period) and index % period == 0)
-            if (index + 1) % _LOOK_EVERY == 0:  # As the trainer does.
+            if (index + 1) % LOOK_EVERY == 0:  # As the trainer does.
                 jax.block_until_ready(state)
         yield (time.perf_counter() - began) * plan.steps_per_epoch / _STEPS

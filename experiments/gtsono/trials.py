@@ -14,10 +14,10 @@ from experiments.gtsono.timing import epoch_seconds
 from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from experiments.runs import Options, Runs
 from robustlr import attacks, optim, training
-from robustlr.data._dataset import channel_statistics
-from robustlr.ode._adaptive import out_of_steps
-from robustlr.optim._adversary import game_states
-from robustlr.training._plan import make_plan
+from robustlr.data import channel_statistics
+from robustlr.ode import out_of_steps
+from robustlr.optim import game_states
+from robustlr.training import make_plan
 
 FINE_STEPS = 16
 

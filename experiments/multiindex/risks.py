@@ -20,7 +20,7 @@ from experiments.multiindex.study import Study, Workspace
 from experiments.multiindex.warm_start import WarmStart
 from experiments.records import digest, recorded
 from experiments.tables import write_table
-from robustlr.training._hosts import is_first
+from robustlr.runtime import is_first
 
 # The synthetic studies have the paper's size at both of the larger scales.
 _SYNTHETIC: dict[str, Study] = {

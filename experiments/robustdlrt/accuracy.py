@@ -16,8 +16,8 @@ from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Study
 from experiments.robustdlrt.trials import Runner
 from experiments.runs import Runs
 from experiments.tables import diagnostic, percentages, write_table
-from robustlr.training._hosts import is_first
-from robustlr.training._wording import radius
+from robustlr.reports import radius
+from robustlr.runtime import is_first
 
 
 def main(argv: Sequence[str] | None = None) -> None:

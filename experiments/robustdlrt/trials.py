@@ -13,8 +13,8 @@ from experiments.records import Record
 from experiments.robustdlrt.studies import STRONG_EPS, Attack, Row, Study
 from experiments.runs import Options, Runs
 from robustlr import attacks, data, training
-from robustlr.attacks._precision import full_precision
-from robustlr.data._dataset import channel_statistics
+from robustlr.attacks import full_precision
+from robustlr.data import channel_statistics
 
 _BATCH = 50
 _VALIDATION_EXAMPLES = 1000

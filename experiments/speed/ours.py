@@ -10,8 +10,8 @@ import optax
 
 import robustlr
 from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
-from robustlr.training._network import Network, build
-from robustlr.training._step import Tally, TrainState, make_step
+from robustlr.models import Network, build
+from robustlr.training import Tally, TrainState, make_step
 
 KEY = jax.random.key(0)
 

@@ -21,7 +21,7 @@ from robustlr.attacks._draws import (
 )
 from robustlr.attacks._losses import check_labels, check_logits, is_correct, logit_of, negative_margin, without
 from robustlr.attacks._threat import Bounds, Threat, check_threat, choose, features
-from robustlr.weights._factored import factored
+from robustlr.weights import factored
 
 ApplyFn = Callable[..., jax.Array]
 Model = Callable[[jax.Array, Any], jax.Array]

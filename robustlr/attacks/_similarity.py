@@ -10,9 +10,7 @@ import jax.numpy as jnp
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
 from robustlr.attacks._precision import full_precision
-from robustlr.weights._rewriter import intercept
-from robustlr.weights._site import Site
-from robustlr.weights._structured import is_structured
+from robustlr.weights import Site, intercept, is_structured
 
 
 @jax.tree_util.register_dataclass

@@ -6,23 +6,19 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from etils import epath
 
 from robustlr import training
 from robustlr._checks import check_integer
-from robustlr.cli._allocator import retain_freed_memory
 from robustlr.cli._hosts import join_if_asked
 from robustlr.cli._options import parser
-from robustlr.data._bucket import in_bucket
-from robustlr.data._paths import as_path
-from robustlr.ode._adaptive import out_of_steps
-from robustlr.training import _comparison, _hosts
-from robustlr.training._federation._page import summary as federated_summary
-from robustlr.training._predict import as_csv
-from robustlr.training._wording import summary
+from robustlr.deploy import as_csv
+from robustlr.evaluation import compare_runs
+from robustlr.ode import out_of_steps
+from robustlr.reports import federation_summary, summary
+from robustlr.runtime import as_path, hosts, retain_freed_memory
 
 _LESS_MEMORY = " Lower --batch-size or --microbatch, or take a smaller model."
 _NO_NEWS = (
@@ -44,12 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             result = _COMMANDS[options.pop("command")](**options)
-        if _hosts.is_first():
+        if hosts.is_first():
             print(result)
     except (ValueError, TypeError, RuntimeError) as error:
         if complaint := out_of_steps(error):
             return _fail(RuntimeError(complaint.replace("max_steps", "--solver-max-steps")), 1)
-        if _hosts.count() > 1 and re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
+        if hosts.count() > 1 and re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
             return _fail(error, 1, " Another process has failed. Start them all again to resume.")
         if "RESOURCE_EXHAUSTED" in str(error):
             return _fail(RuntimeError(str(error).splitlines()[0]), 1, _LESS_MEMORY)
@@ -83,21 +79,9 @@ def _train(out: str, tensorboard: bool = False, **options: Any) -> str:
 
 def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
     report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
-    lines = [federated_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
+    lines = [federation_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
     adapter = os.path.join(out, "adapter")
     return "\n".join(lines + [f"PEFT adapter   {adapter}"] * as_path(adapter).is_dir())
-
-
-def _evaluate(runs: list[str], out: str | None = None, **options: Any) -> str:
-    page = None
-    if out or (len(runs) > 1 and as_path(runs[0]).is_dir()):
-        above = as_path(runs[0]).parent if in_bucket(runs[0]) else Path(os.path.normpath(Path(runs[0], os.pardir)))
-        page = as_path(out) if out else above / "comparison.html"
-        _comparison.check_writable(page)
-    evaluations = training.evaluate_runs(runs, **options)
-    if page:
-        _comparison.write_page(page, runs, evaluations)
-    return f"{_comparison.as_text(runs, evaluations)}\nReport: {page or os.path.join(runs[0], 'report.html')}"
 
 
 def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
@@ -119,7 +103,7 @@ def _export(run: str, out: str | None = None, format: list[str] | None = None, *
 _COMMANDS: dict[str, Callable[..., str]] = {
     "train": _train,
     "federate": _federate,
-    "evaluate": _evaluate,
+    "evaluate": compare_runs,
     "predict": _predict,
     "export": _export,
 }

@@ -7,11 +7,11 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from robustlr import training
-from robustlr.attacks._threat import NORMS
+from robustlr.attacks import NORMS
 from robustlr.cli._hosts import add_host_options
-from robustlr.training._evaluate_runs import RUN_ENSEMBLES
-from robustlr.training._export import FORMATS
-from robustlr.training._options import PrivacyOptions, flag
+from robustlr.deploy import FORMATS
+from robustlr.evaluation import RUN_ENSEMBLES
+from robustlr.options import PrivacyOptions, flag
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from robustlr.data._bucket import in_bucket, names_in
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._source import natural, some
+from robustlr.runtime import in_bucket, names_in
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 _UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"}

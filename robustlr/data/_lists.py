@@ -5,11 +5,12 @@ import itertools
 import re
 from pathlib import Path
 
+from robustlr.data._cells import column_name
 from robustlr.data._listing import suffix
 from robustlr.data._lookup import Lookup, part_told
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._source import PARTS, Reading
-from robustlr.data._tables import Table, cell_text, cells, column, column_name, read_table
+from robustlr.data._tables import Table, cell_text, cells, column, read_table
 
 _FILE_WORDS = re.compile(r"image|img|file|path|photo|picture|scan")
 _ID_WORDS = re.compile(r"id$|^id[\W_]|name|key|code|number")

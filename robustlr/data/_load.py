@@ -18,12 +18,12 @@ from robustlr.data._listing import Listing, list_pictures
 from robustlr.data._lookup import are_stores
 from robustlr.data._npz import is_archive_of_arrays, is_npz, read_shards
 from robustlr.data._numbers import MARKS
-from robustlr.data._paths import as_path
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._pictures import LARGEST_SIDE, crops
 from robustlr.data._source import Reading, Shard, data_files, discreetly
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
+from robustlr.runtime import as_path
 
 _SOURCES = (
     "'digits', tfds:NAME, an .npz file, a table (.csv, .tsv, .txt, .xlsx, .parquet, .json or .jsonl), or a folder of "
@@ -73,14 +73,14 @@ def load(
     if decimal is not None:
         check_choice("decimal", decimal, MARKS)
     reading = Reading(image_size, stream, label, _names(ignore), _names(include), decimal, encoding)
-    return divided(source, read(source, reading), validation, seed)
+    return divided(source, read_source(source, reading), validation, seed)
 
 
 def _names(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:
     return None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
 
 
-def read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
+def read_source(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
     with discreetly(reading.public):
         return _read(source, reading)
 

@@ -9,11 +9,10 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
-from robustlr.data._bucket import in_bucket
 from robustlr.data._listing import Listing, is_hidden, list_pictures, listing_of, suffix
-from robustlr.data._paths import entries
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._source import PARTS
+from robustlr.runtime import entries, in_bucket
 
 _STORES = re.compile(r"(image|img|photo|picture|pic|mask|part|fold|shard|figure|plot|output|result)s?|batch|data")
 _TABLES_FOLDER = re.compile(r"(annotation|label|list|split|csv|meta|metadata)s?", re.IGNORECASE)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
-from robustlr.data._bucket import in_bucket, reaching
+from robustlr.runtime import in_bucket, reaching
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
 MOST_PIXELS = 178_956_970  # Pillow's own limit, which a program may have lifted.

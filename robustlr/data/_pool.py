@@ -10,10 +10,10 @@ import numpy as np
 from robustlr.data import _assemble, _load
 from robustlr.data._idx import is_idx
 from robustlr.data._npz import is_npz
-from robustlr.data._paths import as_path
 from robustlr.data._source import PublicRows, Reading, Shard, data_files
 from robustlr.data._table_files import data_tables
 from robustlr.data._tables import table_kind
+from robustlr.runtime import as_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +76,9 @@ def array_pool(
         return public(told, names) if alone else np.array([part not in (None, "train") for part in told], bool)
 
     reading = Reading(label=label, encoding=encoding, public=public and public_at_site, stored=stored)
-    by_site = [_load.read(sources[0], reading)]
+    by_site = [_load.read_source(sources[0], reading)]
     reading = dataclasses.replace(reading, stored=by_site[0][0].preprocessing or stored)  # One recipe for all pictures.
-    by_site += [_load.read(source, reading) for source in sources[1:]]
+    by_site += [_load.read_source(source, reading) for source in sources[1:]]
     for own in by_site:
         _assemble.check_train_is_named(own)
     shards = _assemble.checked_together([shard for own in by_site for shard in own])

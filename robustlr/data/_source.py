@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robustlr.data._paths import entries
+from robustlr.runtime import entries
 
 PARTS = {
     "train": "train",

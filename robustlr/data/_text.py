@@ -10,12 +10,12 @@ import numpy as np
 from robustlr.data._assemble import meanings, public_masks
 from robustlr.data._cells import column_name
 from robustlr.data._identifiers import is_named_like_id
-from robustlr.data._paths import as_path
 from robustlr.data._pool import Pool, table_files
 from robustlr.data._source import PublicRows
 from robustlr.data._table_files import columns_of, lacks_labels, read_tables
 from robustlr.data._tables import Table, cell_text, cells, check_has, label_name, table_kind
 from robustlr.data._targets import read_labels
+from robustlr.runtime import as_path
 
 TASKS = "classification", "multiple-choice", "language-model"
 

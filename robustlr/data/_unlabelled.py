@@ -11,12 +11,12 @@ from robustlr.data._assemble import channels_last
 from robustlr.data._features import read_unlabelled
 from robustlr.data._listing import list_pictures, printable
 from robustlr.data._npz import is_npz, read_arrays
-from robustlr.data._paths import as_path
 from robustlr.data._picture_files import Picture
 from robustlr.data._pictures import Recipe
 from robustlr.data._source import Reading, some
 from robustlr.data._stream import Stream
 from robustlr.data._tables import table_kind
+from robustlr.runtime import as_path
 
 
 class Inputs(NamedTuple):

@@ -2,9 +2,9 @@
 
 from robustlr.federated._aggregation import finite_clients
 from robustlr.federated._federation import Federation
-from robustlr.federated._fedlrt import FeDLRT
+from robustlr.federated._fedlrt import CORRECTIONS, FeDLRT
 from robustlr.federated._message import Message
 from robustlr.federated._population import partition, schedule
-from robustlr.federated._rules import Round, Rule
+from robustlr.federated._rules import RULES, Round, Rule
 
 __all__ = ["FeDLRT", "Federation", "Message", "Round", "Rule", "finite_clients", "partition", "schedule"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from robustlr._checks import is_concrete
 from robustlr._linalg import widen
-from robustlr.weights._trainable import Leaves
+from robustlr.weights import Leaves
 
 Updates = Sequence[Leaves] | Leaves  # A list, or one update with a leading axis of clients.
 

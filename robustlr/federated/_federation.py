@@ -16,10 +16,8 @@ from robustlr._tree import PyTree, replace_leaves
 from robustlr.federated._aggregation import Updates, gathered, mean
 from robustlr.federated._message import Gradient, Message, descend, restricted
 from robustlr.federated._rules import RULES, Round, Rule
-from robustlr.privacy._gradient import ExampleLoss
-from robustlr.weights._adapters import LoRA, adapters_in
-from robustlr.weights._structured import is_structured
-from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
+from robustlr.privacy import ExampleLoss
+from robustlr.weights import Leaves, LoRA, adapters_in, combine, is_structured, plain_leaves, trainable
 
 
 class Federation:

@@ -11,12 +11,19 @@ from robustlr._checks import check_choice, check_number, check_trainable
 from robustlr._tree import PyTree, named_leaves
 from robustlr.federated._aggregation import Updates, gathered, mean
 from robustlr.federated._message import Gradient, Message, descend, restricted
-from robustlr.optim._basis import augment, mask, plan_truncation, rotate
-from robustlr.optim._state import Limits
-from robustlr.privacy._gradient import ExampleLoss
+from robustlr.optim import Limits, augment, mask, plan_truncation, rotate
+from robustlr.privacy import ExampleLoss
 from robustlr.regularizers import spectral
-from robustlr.weights._lowrank import Factors, active_ranks, default_min_rank, factors_in, layout_of
-from robustlr.weights._trainable import Leaves, combine, plain_leaves
+from robustlr.weights import (
+    Factors,
+    Leaves,
+    active_ranks,
+    combine,
+    default_min_rank,
+    factors_in,
+    layout_of,
+    plain_leaves,
+)
 
 CORRECTIONS = "none", "simplified", "full"
 

@@ -10,8 +10,8 @@ import optax
 
 from robustlr._checks import check_integer
 from robustlr._tree import PyTree, varying_with
-from robustlr.privacy._gradient import ExampleLoss
-from robustlr.weights._trainable import Leaves, combine
+from robustlr.privacy import ExampleLoss
+from robustlr.weights import Leaves, combine
 
 Gradient = Callable[[jax.Array, ExampleLoss, Leaves], tuple[Leaves, Any]]
 

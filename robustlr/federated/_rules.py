@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from robustlr import linalg
 from robustlr._linalg import orthonormalize
-from robustlr.weights._adapt import kaiming, orthonormal, pissa
-from robustlr.weights._adapters import LoRA, as_base, base_matrix
+from robustlr.weights import LoRA, as_base, base_matrix, kaiming, orthonormal, pissa
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _sized(source: str, config: dict[str, Any]) -> Architecture:
             "Try sentence-transformers/all-MiniLM-L6-v2 or HuggingFaceTB/SmolLM2-135M."
         )
     with well_formed(file_of(source, "config.json")):
-        a = _architecture(FAMILIES[kind], config)
+        a = parse_architecture(FAMILIES[kind], config)
     check_depth(source, a.depth)
     check_parameters(source, _kernel_entries(a), most=MOST_TEXT_PARAMETERS)
     return a
@@ -82,7 +82,7 @@ def _kernel_entries(a: Architecture) -> int:
     return a.width * (a.depth * (4 * a.width + 2 * a.hidden) + a.vocabulary + a.positions + a.types)
 
 
-def _architecture(family: str, config: dict[str, Any]) -> Architecture:
+def parse_architecture(family: str, config: dict[str, Any]) -> Architecture:
     def get(name: str, default: Any) -> Any:
         if config.get(name) is not None and type(config[name]) is not type(default):
             raise TypeError(f"{name} must be of the type {type(default).__name__}")

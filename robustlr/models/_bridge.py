@@ -10,10 +10,7 @@ from flax import nnx
 
 from robustlr import optim
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.weights._factored import factored
-from robustlr.weights._factorize import factorize, initialize
-from robustlr.weights._layers import Layer, Rank, Where, layers
-from robustlr.weights._structured import densify, stands_in
+from robustlr.weights import Layer, Rank, Where, densify, factored, factorize, initialize, layers, stands_in
 
 
 def split(module: Any) -> tuple[Any, Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from robustlr.data._labels import plain_label
+from robustlr.data import plain_label
 
 Names = tuple[str, ...]
 Rows = list[int | None]  # For each class, its row of the trained classifier, if it has one.

@@ -11,7 +11,7 @@ from flax import nnx
 from robustlr import ode
 from robustlr._tree import PyTree
 from robustlr.models._blocks import Normalize, scaled
-from robustlr.ode._solve import check_solver
+from robustlr.ode import check_solver
 
 
 class ODEBlock(nnx.Module):

@@ -10,12 +10,10 @@ import numpy as np
 import safetensors.numpy
 
 from robustlr._tree import PyTree, named_leaves
-from robustlr.data._bucket import in_bucket, upload
-from robustlr.data._paths import as_path, is_taken
 from robustlr.models._text import TextModel
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
-from robustlr.weights._adapters import DoRA, LoRA, base_matrix
-from robustlr.weights._structured import densify, is_structured
+from robustlr.runtime import as_path, in_bucket, is_taken, upload
+from robustlr.weights import DoRA, LoRA, base_matrix, densify, is_structured
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 OWN_CONFIG, OWN_HEAD = "robustlr.json", "head.safetensors"
@@ -43,7 +41,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         params: Its parameters, after `robustlr.adapt` and any training.
         dropout: Recorded for further training in PEFT.
     """
-    folder, family = as_path(folder), model._architecture.family
+    folder, family = as_path(folder), model.parse_architecture.family
     if is_taken(folder):
         raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
     leaves, originals = named_leaves(params, is_structured), named_leaves(model.params, is_structured)

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.data._bucket import in_bucket
-from robustlr.data._paths import as_path, local_copy
 from robustlr.models._heads import names_in, numbered, own_classes
 from robustlr.models._hub import has_file, optional_json, read_json, read_tensors
 from robustlr.models._peft_config import AdapterConfig
@@ -21,7 +19,8 @@ from robustlr.models._settings import READING, file_of, well_formed
 from robustlr.models._text import TextModel, classes_of, read_text_model
 from robustlr.models._text_weights import Tensors, backbone_prefix
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
-from robustlr.weights._adapters import DoRA, LoRA
+from robustlr.runtime import as_path, in_bucket, local_copy
+from robustlr.weights import DoRA, LoRA
 
 
 def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None) -> TextModel:
@@ -61,7 +60,7 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
         adapter=adapter,
     )
     if head == "mean":
-        layer = tensor_name(model._architecture.family, "head/output/kernel", "").removesuffix("weight")
+        layer = tensor_name(model.parse_architecture.family, "head/output/kernel", "").removesuffix("weight")
         tensors |= {layer + name: tensor for name, tensor in read_tensors(adapter, OWN_HEAD).items()}
     with well_formed(config.where):
         return dataclasses.replace(model, params=_adapted(adapter, model, config, tensors, own_head=bool(classes)))
@@ -109,7 +108,7 @@ def _adapted(adapter: str, model: TextModel, config: AdapterConfig, tensors: Ten
             raise ValueError(f"The adapter {adapter!r} needs the tensor {name} with {shape}; {found}.")
         return jnp.asarray(np.asarray(tensors.pop(name), np.float32))
 
-    family = model._architecture.family
+    family = model.parse_architecture.family
     prefix = backbone_prefix(family, tensors)
     values: dict[str, Any] = {}
     for path, leaf in named_leaves(model.params).items():

@@ -4,7 +4,7 @@ import dataclasses
 
 from flax import serialization
 
-from robustlr.weights._lowrank import LowRank, Tucker
+from robustlr.weights import LowRank, Tucker
 
 for kind in (LowRank, Tucker):
     serialization.register_serialization_state(

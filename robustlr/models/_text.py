@@ -30,7 +30,7 @@ from robustlr.models._text_weights import (
 )
 from robustlr.models._tokenizer import Tokenizer
 from robustlr.models._transformer import HEADS, Transformer
-from robustlr.weights._factored import factored
+from robustlr.weights import factored
 
 _USUAL_MOST_TOKENS = 2048  # Attention's memory grows with the square.
 
@@ -54,7 +54,7 @@ class TextModel:
     head: str
     classes: tuple[str, ...]
     max_tokens: int
-    _architecture: Architecture = dataclasses.field(repr=False)
+    parse_architecture: Architecture = dataclasses.field(repr=False)
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
     _reading: int = dataclasses.field(repr=False)
 

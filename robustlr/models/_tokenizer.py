@@ -26,7 +26,7 @@ class Tokenizer:
     def __init__(
         self, source: str, architecture: Architecture, config: dict[str, Any], embedding: Embedding, reading: int
     ) -> None:
-        self._source, self._architecture, self._reading = source, architecture, reading
+        self._source, self.parse_architecture, self._reading = source, architecture, reading
         self._tokenizer, self._prompt = read_tokenizer(source), embedding.prompt
         self._tokenizer.no_padding()
         self._side, self._typed = "right", True
@@ -38,7 +38,7 @@ class Tokenizer:
         self._markers = tuple(t.content for t in self._tokenizer.get_added_tokens_decoder().values() if t.special)
 
     def _configure(self, settings: dict[str, Any], config: dict[str, Any], embedding: Embedding) -> None:
-        tokenizer, family = self._tokenizer, self._architecture.family
+        tokenizer, family = self._tokenizer, self.parse_architecture.family
         apply_settings(self._source, tokenizer, settings, family)
         if embedding.lowercase:
             steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
@@ -55,7 +55,7 @@ class Tokenizer:
     def __call__(
         self, texts: Sequence[str], pairs: Sequence[str] | None, max_tokens: int, end: bool = False
     ) -> dict[str, np.ndarray]:
-        a = self._architecture
+        a = self.parse_architecture
         check_integer("max_tokens", max_tokens, low=self._tokenizer.num_special_tokens_to_add(pairs is not None) + 2)
         for name, column in (("texts", texts), ("pairs", texts if pairs is None else pairs)):
             if isinstance(column, str) or len(column) != len(texts) or not all(isinstance(t, str) for t in column):
@@ -82,7 +82,7 @@ class Tokenizer:
         return {"ids": ids, "mask": mask, "types": types}
 
     def _encode(self, texts: list[str], pairs: list[str] | None, limit: int, end: bool) -> list[Row]:
-        if pairs is not None and self._architecture.family == "llama":
+        if pairs is not None and self.parse_architecture.family == "llama":
             self._tokenizer.no_truncation()
             return self._apart(texts, pairs, limit) if self._reading == 1 else self._together(texts, pairs, limit, end)
         self._tokenizer.enable_truncation(limit, direction=self._side)

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from robustlr._checks import check_integer, check_number
+from robustlr.models._image_config import Checkpoint, find_checkpoint
 from robustlr.models._ode import ODECNN, ODEMLP
 from robustlr.models._preactivation import preact_resnet18, wide_resnet
-from robustlr.models._pretrained import Checkpoint, find_checkpoint, load_weights
+from robustlr.models._pretrained import load_weights
 from robustlr.models._resnet import ResNet
 from robustlr.models._size import check_depth, check_input, check_parameters
 from robustlr.models._small import CNN, MLP, ConvNet, SmoothCNN

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import precise
-from robustlr.attacks._precision import full_precision
+from robustlr.attacks import full_precision
 from robustlr.multiindex._arrays import check_widths, examples, leading_direction, unit_rows
 from robustlr.multiindex._network import TwoLayer
 

@@ -8,12 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._tree import PyTree
-from robustlr.attacks import apgd, fgsm, pgd
-from robustlr.attacks._draws import correct_share
-from robustlr.attacks._losses import LOSSES
-from robustlr.attacks._precision import full_precision
-from robustlr.attacks._problem import ApplyFn, AttackResult, pose
-from robustlr.attacks._threat import Bounds
+from robustlr.attacks import LOSSES, ApplyFn, AttackResult, Bounds, apgd, correct_share, fgsm, full_precision, pgd, pose
 from robustlr.regularizers import elle, gradalign
 
 _DROP = 0.2  # In APGD accuracy, from the best so far.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number
-from robustlr.attacks._losses import check_logits
+from robustlr.attacks import check_logits
 from robustlr.objectives._method import Method, Scheduled, Step, Terms, at, check_scheduled
 
 # Of clean and adversarial logits, a sum over the batch.

@@ -9,8 +9,7 @@ import jax
 
 from robustlr._checks import Scalar, check_number
 from robustlr._tree import PyTree
-from robustlr.attacks._problem import finite_part, for_loops
-from robustlr.attacks._threat import Threat
+from robustlr.attacks import Threat, finite_part, for_loops
 
 Scheduled = Scalar | Callable[[jax.Array], Any]
 Losses = Callable[[jax.Array], jax.Array]

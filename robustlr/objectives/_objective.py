@@ -12,16 +12,13 @@ import optax
 from robustlr._checks import Scalar, check_choice, check_integer, check_trainable, draws_noise
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
-from robustlr.attacks._losses import LOSSES, Loss, check_labels, check_logits
-from robustlr.attacks._problem import constant
-from robustlr.attacks._threat import NORMS, Bounds, Threat, check_threat
+from robustlr.attacks import LOSSES, NORMS, Bounds, Loss, Threat, check_labels, check_logits, check_threat, constant
 from robustlr.objectives import _penalties
 from robustlr.objectives._consistency import GAT, TRADES, NuAT
 from robustlr.objectives._method import Method, Scheduled, Step, at, check_scheduled
 from robustlr.objectives._perturbed import FGSM, PGD, AdvMixUp, Clean, Free, HalfBatch
-from robustlr.optim._curvature import Curvature, curvature_of, empty_sums, on_each_device, tapped
-from robustlr.regularizers import Controller, ControllerState
-from robustlr.regularizers._linearity import per_example
+from robustlr.optim import Curvature, curvature_of, empty_sums, on_each_device, tapped
+from robustlr.regularizers import Controller, ControllerState, per_example
 
 ApplyFn = Callable[..., Any]
 

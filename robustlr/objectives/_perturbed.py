@@ -10,9 +10,7 @@ import optax
 
 from robustlr._checks import Scalar, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
-from robustlr.attacks._losses import check_labels, check_logits
-from robustlr.attacks._problem import finite_part
-from robustlr.attacks._threat import Threat, by_largest, choose, each
+from robustlr.attacks import Threat, by_largest, check_labels, check_logits, choose, each, finite_part
 from robustlr.objectives._method import Method, Step, Terms
 
 

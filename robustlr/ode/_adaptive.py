@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from robustlr._checks import on_private_rows
 from robustlr._tree import PyTree
 from robustlr.ode._fixed import Field
-from robustlr.weights._driven import Body, driven
+from robustlr.weights import Body, driven
 
 SOLVERS = {"bosh3": "Bosh3", "dopri5": "Dopri5", "tsit5": "Tsit5", "dopri8": "Dopri8"}
 _OUT_OF_STEPS = "The ODE solver used all its steps before the end of the span."

@@ -10,7 +10,7 @@ from robustlr._checks import check_choice, check_integer, check_number, draws_no
 from robustlr._tree import PyTree
 from robustlr.ode import _adaptive, _fixed
 from robustlr.ode._fixed import Field
-from robustlr.weights._factored import factored
+from robustlr.weights import factored
 
 SOLVERS = (*_fixed.TABLEAUX, *_adaptive.SOLVERS)
 DEFAULT_STEPS, DEFAULT_TOLERANCE, DEFAULT_MAX_STEPS = 2, 1e-3, 64

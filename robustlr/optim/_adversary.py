@@ -14,8 +14,7 @@ from robustlr.optim import _basis
 from robustlr.optim._blocks import Mask, find_blocks, masked_paths
 from robustlr.optim._gda import GDAState
 from robustlr.optim._second_order import KroneckerState
-from robustlr.weights._lowrank import active_ranks, cores_of, factors_in
-from robustlr.weights._structured import is_structured
+from robustlr.weights import active_ranks, cores_of, factors_in, is_structured
 
 
 def adversary(state: optax.OptState, params: PyTree) -> PyTree:

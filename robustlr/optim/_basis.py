@@ -14,8 +14,7 @@ import jax.numpy as jnp
 
 from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project, svd
 from robustlr.optim._state import Limits, Weights
-from robustlr.weights._layout import Layout
-from robustlr.weights._lowrank import Factors, LowRank, count_parameters, layout_of
+from robustlr.weights import Factors, Layout, LowRank, count_parameters, layout_of
 
 _BISECTIONS = 40
 _LEAST_SHARE = 1e-20  # Below rounding. Empty directions then go in the order of their cost.

@@ -14,8 +14,7 @@ from robustlr.optim._callers import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._preconditions import check_params, check_state_shapes, trained_factors
 from robustlr.optim._state import MomentumState
-from robustlr.weights._lowrank import Factors, active_ranks, factors_in
-from robustlr.weights._structured import is_structured
+from robustlr.weights import Factors, active_ranks, factors_in, is_structured
 
 
 def condlr(

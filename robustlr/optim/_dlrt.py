@@ -24,15 +24,8 @@ from robustlr.optim._preconditions import (
     trained_factors,
 )
 from robustlr.optim._state import DLRTState, Limits, UnalignedState, Weights
-from robustlr.regularizers._spectral import _gram_deviation, spectral
-from robustlr.weights._lowrank import (
-    Factors,
-    active_ranks,
-    cores_of,
-    default_min_rank,
-    layout_of,
-)
-from robustlr.weights._structured import is_structured
+from robustlr.regularizers import gram_deviation, spectral
+from robustlr.weights import Factors, active_ranks, cores_of, default_min_rank, is_structured, layout_of
 
 
 def dlrt(
@@ -229,7 +222,7 @@ def _core_gradients(
             named[path] += beta * _spectral_gradient(values[path], rank=ranks[path])
         for path in dense:
             matrix = widen(values[path]).reshape(-1, values[path].shape[-1])
-            penalty = beta * jax.grad(_gram_deviation)(matrix, matrix.shape[1])
+            penalty = beta * jax.grad(gram_deviation)(matrix, matrix.shape[1])
             named[path] += penalty.reshape(values[path].shape).astype(named[path].dtype)
     return replace_leaves(grads, named | {path: mask(named[path], ranks[path]) for path in ranks})
 

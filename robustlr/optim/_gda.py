@@ -11,7 +11,7 @@ from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim._blocks import Mask, masked_paths
 from robustlr.optim._game import check_players_in_step, check_rate, check_regularization, rate_at
 
-DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
+GDA_DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
 
 
 class GDAState(NamedTuple):
@@ -24,8 +24,8 @@ class GDAState(NamedTuple):
 def gda(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    r_u: Scalar = DEFAULTS["r_u"],
-    r_v: Scalar = DEFAULTS["r_v"],
+    r_u: Scalar = GDA_DEFAULTS["r_u"],
+    r_v: Scalar = GDA_DEFAULTS["r_v"],
     mask: Mask = None,
 ) -> optax.GradientTransformation:
     """Simultaneous gradient steps in the game of `gtsono`: down in u, and up in v.

@@ -10,8 +10,7 @@ from robustlr._linalg import precise
 from robustlr._tree import PyTree, named_leaves
 from robustlr.optim import _moments
 from robustlr.optim._state import DLRTState, Limits, Weights
-from robustlr.weights._lowrank import LowRank, count_parameters, factors_in, layout_of
-from robustlr.weights._structured import is_structured
+from robustlr.weights import LowRank, count_parameters, factors_in, is_structured, layout_of
 
 
 def check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:

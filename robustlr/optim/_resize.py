@@ -17,8 +17,7 @@ from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
 from robustlr.optim._preconditions import basis_errors, check_state_fits
 from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
-from robustlr.weights._lowrank import Factors, Ranks, factors_in, with_capacity
-from robustlr.weights._structured import is_structured
+from robustlr.weights import Factors, Ranks, factors_in, is_structured, with_capacity
 
 _truncate = jax.jit(truncate)
 _ROUNDING = 1e-4  # The most that rounding takes a basis from orthonormal.

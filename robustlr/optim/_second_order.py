@@ -13,7 +13,7 @@ from robustlr.optim._blocks import Block, Mask, find_blocks, masked_paths
 from robustlr.optim._curvature import Curvature
 from robustlr.optim._eigenbasis import LayerState
 from robustlr.optim._game import Game, check_players_in_step, check_rate, rate_at
-from robustlr.weights._lowrank import factors_in
+from robustlr.weights import factors_in
 
 # Of a layer's state, its gradient in the eigenbasis and its weights: the direction for w, and that for v or None.
 Rule = Callable[[LayerState, jax.Array, jax.Array], tuple[jax.Array, jax.Array | None]]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from robustlr.weights._lowrank import Factors
+from robustlr.weights import Factors
 
 Weights = dict[str, Factors]
 

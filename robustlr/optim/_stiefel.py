@@ -15,7 +15,7 @@ from robustlr.optim._callers import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._preconditions import check_state_shapes
 from robustlr.optim._state import MomentumState
-from robustlr.weights._structured import is_structured
+from robustlr.weights import is_structured
 
 _ITERATIONS = 4
 _CLEAN_EVERY = 100  # Steps between the projections that undo the Cayley iteration's drift.

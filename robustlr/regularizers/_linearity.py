@@ -9,7 +9,7 @@ import optax
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number
 from robustlr._linalg import widen
-from robustlr.attacks._threat import NORMS, Bounds, Threat, check_bounds, each, features
+from robustlr.attacks import NORMS, Bounds, Threat, check_bounds, each, features
 
 LossFn = Callable[..., jax.Array]
 

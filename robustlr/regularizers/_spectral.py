@@ -28,7 +28,7 @@ def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | 
     matrix = core.reshape(-1, q)
     if rank is None:
         smaller = matrix if len(matrix) >= q else matrix.T
-        return _gram_deviation(smaller, smaller.shape[1])
+        return gram_deviation(smaller, smaller.shape[1])
 
     rank_in, columns = jnp.broadcast_to(jnp.asarray(rank), (2,))
     matrix = jnp.where((jnp.arange(len(matrix)) % p < rank_in)[:, None] & (jnp.arange(q) < columns), matrix, 0)
@@ -37,19 +37,19 @@ def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | 
     def wide(matrix: jax.Array) -> jax.Array:
         # With the active rows first, a wide block lies inside the leading square.
         rows_first = matrix.reshape(-1, p, q).swapaxes(0, 1).reshape(-1, q)
-        return _gram_deviation(fit_to(rows_first, (q, q)).T, rows)
+        return gram_deviation(fit_to(rows_first, (q, q)).T, rows)
 
-    return jax.lax.cond(rows < columns, wide, lambda matrix: _gram_deviation(matrix, columns), matrix)
+    return jax.lax.cond(rows < columns, wide, lambda matrix: gram_deviation(matrix, columns), matrix)
 
 
 @jax.custom_jvp
-def _gram_deviation(matrix: jax.Array, columns: jax.Array | int) -> jax.Array:
+def gram_deviation(matrix: jax.Array, columns: jax.Array | int) -> jax.Array:
     """The distance of the Gram matrix of the first `columns` columns from a multiple of the identity."""
     return _value_and_gradient(matrix, columns)[0]
 
 
-@_gram_deviation.defjvp
-def _gram_deviation_jvp(
+@gram_deviation.defjvp
+def gram_deviation_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     value, gradient = _value_and_gradient(*primals)

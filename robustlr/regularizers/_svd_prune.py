@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from robustlr._checks import Scalar, check_number
 from robustlr._linalg import precise
-from robustlr.weights._lowrank import Factors
+from robustlr.weights import Factors
 
 
 @precise

@@ -10,12 +10,9 @@ import numpy as np
 import optax
 
 from robustlr import objectives, regularizers
-from robustlr.attacks._losses import LOSSES
-from robustlr.attacks._threat import Bounds, oversized_radius
-from robustlr.data._dataset import Dataset
-from robustlr.objectives._method import Method
-from robustlr.objectives._objective import METHODS
-from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES, is_adaptive
+from robustlr.attacks import LOSSES, Bounds, oversized_radius
+from robustlr.data import Dataset
+from robustlr.objectives import DEFAULT_SHARE, METHODS, PENALTIES, Method, is_adaptive
 from robustlr.training._presets import ELLE_PAPER
 
 IMAGENET_PENALTY = "elle-a-imagenet"

@@ -5,10 +5,10 @@ import dataclasses
 import jax
 
 from robustlr import optim
-from robustlr.optim._resize import capacities
+from robustlr.optim import capacities
 from robustlr.training._plan import Plan
 from robustlr.training._step import TrainState
-from robustlr.weights._lowrank import factors_in
+from robustlr.weights import factors_in
 
 _LEAST_SAVING = 0.15  # Of a step's multiply-adds.
 _CRAMPED = 0.75  # A rank that fills more of its capacity leaves the basis little room to move.

@@ -3,15 +3,12 @@
 import dataclasses
 from typing import Any
 
-from robustlr.attacks._threat import NORMS
-from robustlr.data._numbers import MARKS
-from robustlr.objectives._objective import METHODS
-from robustlr.objectives._penalties import DEFAULT_SHARE, PENALTIES
-from robustlr.ode._solve import SOLVERS, is_fixed
-from robustlr.optim._moments import RULES
-from robustlr.training import _adversarial, _methods, _second_order
-from robustlr.training._optimizers import FIRST_ORDER
-from robustlr.training._options import (
+from robustlr.attacks import NORMS
+from robustlr.data import MARKS
+from robustlr.objectives import DEFAULT_SHARE, METHODS, PENALTIES
+from robustlr.ode import SOLVERS, is_fixed
+from robustlr.optim import RULES
+from robustlr.options import (
     EARLIER_RUNS,
     LARGEST_SEED,
     MOST_INNER_STEPS,
@@ -23,6 +20,8 @@ from robustlr.training._options import (
     option,
     refuse,
 )
+from robustlr.training import _adversarial, _methods, _second_order
+from robustlr.training._optimizers import FIRST_ORDER
 from robustlr.training._presets import ELLE_PAPER, PRESETS
 
 _PENALTY_ONLY = "penalty_share", "penalty_weight", "penalty_warmup", "penalty_stride"

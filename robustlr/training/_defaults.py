@@ -4,24 +4,17 @@ import dataclasses
 import math
 from typing import Any
 
-from robustlr.data._dataset import Dataset, channel_statistics, public_view
+from robustlr.data import Dataset, channel_statistics, default_radii, image_side, is_colour, public_view
+from robustlr.models import is_import_path
+from robustlr.options import Unchosen, filled, private_defaults
 from robustlr.training import _adversarial, _methods, _second_order
 from robustlr.training._config import Config
-from robustlr.training._network import is_import_path
-from robustlr.training._options import Unchosen, filled, private_defaults
 from robustlr.training._presets import PRESETS, TUNED, TUNED_RATES
 
-PHOTO_MODEL = "timm/resnet18.a1_in1k"
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
-
-
-def default_model(dataset: Dataset, preset: str | None = None) -> str:
-    if (dataset.preprocessing or {}).get("source") == "folder" and _side(dataset) >= 64:
-        return PHOTO_MODEL
-    return "mlp" if _side(dataset) < 16 else "smooth-cnn" if preset == "robust" else "cnn"
 
 
 def with_defaults(
@@ -43,7 +36,7 @@ def with_defaults(
         "learning_rate": 0.05 if sgd else rates[0] if fine_tuning and long else rates[1],
         "warmup": 0.05,
         "weight_decay": 5e-4 if sgd else 0.01,
-        "augment": "shift" if _is_colour(dataset) and _side(dataset) >= 24 else "none",
+        "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(_readable(config, dataset), config.norm),
         "rank": 32,
         "tolerance": 0.1,
@@ -90,7 +83,7 @@ def _preset(config: Config, dataset: Dataset, *, has_ranks: bool) -> dict[str, A
         if config.eps and config.eps[0] > options["eps"]:  # Plain FGSM overfits at larger radii.
             options["adversarial"] = _objective_for(config.eps[0], config.norm, readable)
     elif config.preset == "robust":
-        colour = _is_colour(dataset)
+        colour = is_colour(dataset)
         options["eps"] = _BENCHMARK_RADII[config.norm] if colour else default_radii(readable, config.norm)[2]
         options["adversarial"] = _objective_for(config.eps[0] if config.eps else options["eps"], config.norm, readable)
         if colour and config.model in ("cnn", "smooth-cnn") and len(dataset.train) >= _LARGE_SET:  # As it was tuned.
@@ -111,22 +104,3 @@ def _objective_for(eps: float, norm: str, dataset: Dataset) -> str:
 def _readable(config: Config, dataset: Dataset) -> Dataset:
     """Under a budget, no default may follow from a training row."""
     return public_view(dataset) if config.epsilon else dataset
-
-
-def _side(dataset: Dataset) -> int:
-    return min(dataset.input_shape[:2]) if len(dataset.input_shape) == 3 else 0
-
-
-def _is_colour(dataset: Dataset) -> bool:
-    return dataset.bounds is not None and dataset.input_shape[-1] == 3
-
-
-def default_radii(dataset: Dataset, norm: str) -> tuple[float, ...]:
-    """Four radii, each twice the last, over which a model without adversarial training usually breaks."""
-    if dataset.bounds is None:
-        least = float(f"{0.025 * channel_statistics(dataset.train)[1].min():.1g}") * (1 if norm == "linf" else 4)
-    elif norm == "linf":
-        least = 0.5 / 255 if _is_colour(dataset) else 0.025
-    else:
-        least = 0.0625 if _is_colour(dataset) else 0.25
-    return tuple(least * 2**doubling for doubling in range(4))

@@ -5,16 +5,12 @@ from typing import Any
 
 from robustlr import data
 from robustlr._tree import PyTree
-from robustlr.data._source import READING
-from robustlr.training import _network
+from robustlr.data import READING
+from robustlr.models import Network, solver_options
+from robustlr.options import filled, flag
+from robustlr.store import RunFolder, data_digest, decisive, digest, load_data, open_run
 from robustlr.training._config import Config
-from robustlr.training._digest import digest
-from robustlr.training._folder import RunFolder, decisive
-from robustlr.training._options import filled, flag
-from robustlr.training._private import data_digest, load_data
-from robustlr.training._trained import open_run
-from robustlr.weights._lowrank import factors_in
-from robustlr.weights._structured import densify
+from robustlr.weights import densify, factors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +26,7 @@ class EarlierRun:
 
     option: str
     description: dict[str, Any]
-    network: _network.Network
+    network: Network
     params: PyTree
 
     @property
@@ -84,7 +80,7 @@ def read_warm_start(config: Config) -> tuple[Config, EarlierRun]:
     solver = () if config.solver else ("solver", "solver_steps", "solver_tolerance", "solver_max_steps")
     reading = READING if config.data == before["data"] else ()
     config = filled(config, {name: before.get(name) for name in ("model", "width", *solver, *reading)})
-    return config, read_earlier(config, "warm_start", _network.solver_options(dataclasses.asdict(config)))
+    return config, read_earlier(config, "warm_start", solver_options(dataclasses.asdict(config)))
 
 
 def read_earlier(config: Config, option: str, solver: dict[str, Any] | None = None) -> EarlierRun:

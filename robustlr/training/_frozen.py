@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.training._options import flag
+from robustlr.options import flag
 from robustlr.training._step import Forward, TrainState
-from robustlr.weights._structured import is_structured
+from robustlr.weights import is_structured
 
 
 def frozen_paths(config: Any, paths: Sequence[str]) -> frozenset[str]:

@@ -13,22 +13,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from robustlr.optim._resize import end_cycle
-from robustlr.training import _hosts
+from robustlr.optim import end_cycle
+from robustlr.reports import epoch_summary, step_status
+from robustlr.runtime import Progress, hosts
+from robustlr.store import KEPT_CHECKPOINTS, Guarantee, RunFolder, save_model
 from robustlr.training._capacity import capacities_of, ranks_of, refit_capacities
 from robustlr.training._feed import batches
-from robustlr.training._folder import KEPT_CHECKPOINTS, RunFolder
-from robustlr.training._guarantee import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import History, Monitor, best_epoch
 from robustlr.training._plan import Plan
-from robustlr.training._progress import Progress
 from robustlr.training._second_order import diagnostics
 from robustlr.training._step import Tally, TrainState
-from robustlr.training._trained import save_model
 
 CHECKPOINT_SECONDS = 300.0  # Within an epoch; every epoch also ends with a checkpoint.
-_LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait for the devices.
+LOOK_EVERY = 10  # Steps between reading the tally, which makes the host wait for the devices.
 _MOST_SKIPS_IN_A_ROW = 20
 
 
@@ -52,7 +50,7 @@ def fit(
     folder.write_metrics(history)
     began = saved = time.monotonic()
 
-    with progress.bar(first, plan.steps) as bar, _hosts.noticing_termination() as asked:
+    with progress.bar(first, plan.steps) as bar, hosts.noticing_termination() as asked:
         for index, examples in batches(plan, first):
             batch = index % per_epoch
             stale = False  # Whether the curvature is to be collected again.
@@ -70,15 +68,15 @@ def fit(
                 state = dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
 
             bar.update()
-            if not (ends_epoch or (batch + 1) % _LOOK_EVERY == 0 or (asked.is_set() and _hosts.count() == 1)):
+            if not (ends_epoch or (batch + 1) % LOOK_EVERY == 0 or (asked.is_set() and hosts.count() == 1)):
                 continue
             tally = jax.device_get(state.tally)
             _check_finite(tally, done, ends_epoch, folder)
-            stops = _hosts.anywhere(asked.is_set())
-            overdue = _hosts.anywhere(time.monotonic() - saved > CHECKPOINT_SECONDS) and not tally.skipped_in_a_row
+            stops = hosts.anywhere(asked.is_set())
+            overdue = hosts.anywhere(time.monotonic() - saved > CHECKPOINT_SECONDS) and not tally.skipped_in_a_row
             stores = ends_epoch or stops or overdue
             if not guarantee:
-                status = progress.status(tally.loss / max(tally.taken, 1), ranks_of(plan, state))
+                status = step_status(tally.loss / max(tally.taken, 1), ranks_of(plan, state))
                 bar.set_postfix_str(status, refresh=False)
             elif stores:
                 guarantee.charge([0], done - guarantee.released, done)
@@ -87,7 +85,7 @@ def fit(
                 if monitor:
                     row["checkup"] = monitor.examine(state.params, state.model_state, history, done)
                 history.append(row | {"seconds": round(time.monotonic() - began, 2) if plan.open else None})
-                progress.epoch(history[-1], config.epochs)
+                progress.say(epoch_summary(history[-1], config.epochs))
                 state = dataclasses.replace(state, tally=devices.replicate(plan.empty_tally()))
                 began = time.monotonic()
             if stores:
@@ -99,7 +97,7 @@ def fit(
                 saved = time.monotonic()
             if stops:
                 progress.say(f"Stopped after step {done}, which is stored. The same command resumes the run.")
-                raise _hosts.terminated()
+                raise hosts.terminated()
     return state, history
 
 

@@ -9,16 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.attacks._apgd import APGD
-from robustlr.attacks._draws import SEARCH_DRAWS, correct_share
-from robustlr.attacks._ensemble import EnsembleResult
-from robustlr.attacks._losses import LOSSES, is_correct
-from robustlr.attacks._precision import full_precision
-from robustlr.data._dataset import Split, as_inputs
-from robustlr.training._evaluate import default_batch_size, evaluate
-from robustlr.training._noise import drawn_logits
+from robustlr.attacks import APGD, LOSSES, SEARCH_DRAWS, EnsembleResult, correct_share, full_precision, is_correct
+from robustlr.data import Split, as_inputs
+from robustlr.evaluation import default_batch_size, evaluate
+from robustlr.models import drawn_logits
 from robustlr.training._plan import Plan
-from robustlr.weights._factored import factored
+from robustlr.weights import factored
 
 
 class Meter:

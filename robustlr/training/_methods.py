@@ -11,11 +11,9 @@ import optax
 from robustlr import optim, regularizers
 from robustlr._linalg import orthonormalize, precise, project
 from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.options import refuse
 from robustlr.training._optimizers import FIRST_ORDER, inner_optimizer
-from robustlr.training._options import refuse
-from robustlr.weights._lowrank import Factors, factors_in
-from robustlr.weights._structured import is_structured
-from robustlr.weights._survey import Usage
+from robustlr.weights import Factors, Usage, factors_in, is_structured
 
 ADAPTIVE = "robust-dlrt", "dlrt"
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from robustlr import objectives
 from robustlr._tree import PyTree
-from robustlr.data._dataset import as_inputs
+from robustlr.data import as_inputs
+from robustlr.reports import monitor_attack, robust_figure
+from robustlr.store import restore_model
 from robustlr.training._plan import Plan
 from robustlr.training._step import TrainState
-from robustlr.training._trained import restore_model
-from robustlr.training._wording import monitor_attack
-from robustlr.weights._factored import factored
+from robustlr.weights import factored
 
 History = list[dict[str, Any]]
 
@@ -106,10 +106,6 @@ def summarize(plan: Plan, history: History) -> dict[str, Any] | None:
         "examples": best["checkup"]["examples"],
         "split": "validation" if len(plan.dataset.validation) else "training",
     }
-
-
-def robust_figure(row: dict[str, Any]) -> float:
-    return row.get("recheck", row["checkup"])["pgd"]
 
 
 def _has_apgd(row: dict[str, Any]) -> bool:

@@ -15,31 +15,50 @@ import optax
 from robustlr import data, optim, privacy
 from robustlr._checks import draws_noise
 from robustlr._tree import PyTree, replace_leaves
-from robustlr.data._dataset import channel_statistics, public_view
-from robustlr.models._pretrained import Checkpoint, find_checkpoint
-from robustlr.models._settings import reading_of
-from robustlr.models._zoo import is_pretrained
+from robustlr.data import channel_statistics, public_view
+from robustlr.models import (
+    Checkpoint,
+    Network,
+    build,
+    find_checkpoint,
+    is_import_path,
+    is_pretrained,
+    model_key,
+    reading_of,
+    solver_options,
+)
 from robustlr.objectives import Objective
-from robustlr.training import _frozen, _methods, _network
+from robustlr.options import MOST_STEPS
+from robustlr.runtime import Devices
+from robustlr.store import load_data, plan_ledger
+from robustlr.tasks import default_model
+from robustlr.training import _frozen, _methods
 from robustlr.training._adversarial import make_objective
 from robustlr.training._config import Config
-from robustlr.training._defaults import default_model, with_defaults
-from robustlr.training._devices import Devices
+from robustlr.training._defaults import with_defaults
 from robustlr.training._distillation import Distillation
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
-from robustlr.training._guarantee import plan_ledger
 from robustlr.training._optimizers import inner_optimizer
-from robustlr.training._options import MOST_STEPS
-from robustlr.training._private import load_data, make_private_step
+from robustlr.training._private import make_private_step
 from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
 from robustlr.training._step import Forward, Tally, TrainState, make_step
-from robustlr.weights._factored import factored
-from robustlr.weights._factorize import factorize, initialize
-from robustlr.weights._layers import Layer, describe, plan
-from robustlr.weights._layout import Layout
-from robustlr.weights._lowrank import Factors, Ranks, default_min_rank, factors_in
-from robustlr.weights._structured import unstack
-from robustlr.weights._survey import Usage, kernels, survey
+from robustlr.weights import (
+    Factors,
+    Layer,
+    Layout,
+    Ranks,
+    Usage,
+    default_min_rank,
+    describe,
+    factored,
+    factorize,
+    factors_in,
+    initialize,
+    kernels,
+    plan,
+    survey,
+    unstack,
+)
 
 _PURPOSES = "model", "factors", "steps", "attacks", "monitor"
 _CALIBRATION_EXAMPLES = 512
@@ -55,7 +74,7 @@ class Plan:
     config: Any
     dataset: data.Dataset
     architecture: str
-    network: _network.Network
+    network: Network
     usages: list[Usage]
     devices: Devices
     frozen: frozenset[str] = frozenset()
@@ -322,17 +341,17 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
 
 
 def _checkpoint(name: str, reading: int) -> Checkpoint | None:
-    return find_checkpoint(name, reading) if not _network.is_import_path(name) and is_pretrained(name) else None
+    return find_checkpoint(name, reading) if not is_import_path(name) and is_pretrained(name) else None
 
 
-def _new_network(config: Config, name: str, dataset: data.Dataset, reading: int) -> _network.Network:
+def _new_network(config: Config, name: str, dataset: data.Dataset, reading: int) -> Network:
     mean, std = channel_statistics(_readable(config, dataset))
-    return _network.build(
-        _network.model_key(config.seed),
+    return build(
+        model_key(config.seed),
         name,
         dataset.input_shape,
         len(dataset.classes),
-        solver=_network.solver_options(dataclasses.asdict(config)),
+        solver=solver_options(dataclasses.asdict(config)),
         classes=dataset.classes,
         reading=reading,
         copies=2 if _methods.has_factors(config.method) else 5,  # With gradients and Adam's moments.

@@ -1,20 +1,18 @@
 """Measures a finished model: the contents of report.json."""
 
 import dataclasses
-from importlib import metadata
 from typing import Any
 
 import jax
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves
-from robustlr.training._guarantee import Guarantee
+from robustlr.runtime import environment
+from robustlr.store import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
-from robustlr.weights._lowrank import factors_in
-from robustlr.weights._structured import is_structured, unstack
-from robustlr.weights._survey import kernels
+from robustlr.weights import factors_in, is_structured, kernels, unstack
 
 _PUBLIC = ["the validation and test rows", "the number of training rows", "their shape, range and classes"]
 
@@ -70,13 +68,6 @@ def _by_class(classes: tuple[str, ...], y: np.ndarray, correct: np.ndarray) -> l
         {"class": name, "accuracy": hit / count if count else None, "examples": count}
         for name, hit, count in zip(classes, hits, counts, strict=True)
     ]
-
-
-def environment(devices: int) -> dict[str, Any]:
-    return {
-        "devices": f"{devices} x {jax.local_devices()[0].device_kind}",
-        "versions": {name: metadata.version(name) for name in ("robustlr", "jax", "flax", "optax")},
-    }
 
 
 def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:

@@ -8,10 +8,8 @@ import optax
 
 from robustlr import optim
 from robustlr._tree import PyTree
-from robustlr.optim import _gda
-from robustlr.optim._adversary import game_states
-from robustlr.optim._game import Game
-from robustlr.training._options import flag
+from robustlr.optim import GDA_DEFAULTS, Game, game_states
+from robustlr.options import flag
 
 _GAME = dataclasses.asdict(Game()) | {"learning_rate": 0.03, "weight_decay": None, "refresh_every": 100}
 # Each optimizer's own options, with their defaults. None is for one that it does not take.
@@ -25,7 +23,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "gtsono": _GAME,
     "c-gtsono": _GAME,
-    "gda": _gda.DEFAULTS | {"learning_rate": 0.1, "weight_decay": None},
+    "gda": GDA_DEFAULTS | {"learning_rate": 0.1, "weight_decay": None},
 }
 _OPTIONS = "damping", "coupled_decay", "refresh_every", "r_u", "r_v", "eps_u", "eps_v"
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._tree import PyTree
-from robustlr.data._dataset import as_inputs
+from robustlr.data import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
 from robustlr.optim import batch_adversary
 from robustlr.training._augment import augment
 from robustlr.training._distillation import Distillation
-from robustlr.weights._lowrank import freeze_bases
+from robustlr.weights import freeze_bases
 
 Forward = Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
 

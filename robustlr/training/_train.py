@@ -4,25 +4,30 @@ import dataclasses
 import os
 from typing import Any
 
-from robustlr.data._pictures import for_pixels
-from robustlr.models._settings import READING
-from robustlr.training import _storage
+from robustlr.data import for_pixels
+from robustlr.models import READING, model_seed
+from robustlr.reports import NORM_NAMES, radius, truncation_cost
+from robustlr.runtime import Progress
+from robustlr.store import (
+    Guarantee,
+    RunFolder,
+    Secret,
+    checkpoints,
+    data_digest,
+    decisive,
+    publish,
+    restore_model,
+    row_digests,
+    save_model,
+    with_earlier_defaults,
+    witness,
+)
 from robustlr.training._config import Config
-from robustlr.training._folder import RunFolder, decisive
 from robustlr.training._frozen import describe_frozen
-from robustlr.training._guarantee import Guarantee, Secret
 from robustlr.training._loop import fit
 from robustlr.training._monitor import kept_epoch
-from robustlr.training._network import model_seed
 from robustlr.training._plan import Plan, make_plan
-from robustlr.training._private import data_digest, row_digests
-from robustlr.training._progress import Progress
-from robustlr.training._publish import publish
 from robustlr.training._report import make_report
-from robustlr.training._trained import restore_model, save_model
-from robustlr.training._upgrade import with_earlier_defaults
-from robustlr.training._witness import witness
-from robustlr.training._wording import NORM_NAMES, radius, truncation_cost
 
 
 def train(
@@ -65,7 +70,7 @@ def train(
             folder.write_json("run.json", _description(plan, digest) | {"earlier_runs_sha256": earlier})
         if config.epsilon:
             witness(folder, row_digests(plan.dataset.train), told.say, new=new)
-        if not folder.is_finished(folder.model, _storage.read, told.say):
+        if not folder.is_finished(folder.model, checkpoints.read, told.say):
             _finish(plan, folder, source, told)
         report = folder.read_json("report.json")
     assert report is not None

@@ -2,3 +2,32 @@
 
 The public names are exported by `robustlr` itself.
 """
+
+from robustlr.weights._adapt import adapt, kaiming, orthonormal, pissa
+from robustlr.weights._adapters import DoRA, LoRA, adapter_dropout, adapters_in, as_base, base_matrix
+from robustlr.weights._bfloat16 import rounded
+from robustlr.weights._factored import factored
+from robustlr.weights._factorize import factorize, initialize
+from robustlr.weights._inference_form import Folded, fold
+from robustlr.weights._layers import Layer, Rank, Where, describe, layers, plan
+from robustlr.weights._layout import Layout
+from robustlr.weights._loop_bodies import Body, driven
+from robustlr.weights._lowrank import (
+    Factors,
+    LowRank,
+    Ranks,
+    Tucker,
+    active_ranks,
+    cores_of,
+    count_parameters,
+    default_min_rank,
+    factors_in,
+    freeze_bases,
+    layout_of,
+    with_capacity,
+)
+from robustlr.weights._rewriter import intercept
+from robustlr.weights._site import Site
+from robustlr.weights._structured import Stacked, densify, is_structured, stands_in, unstack
+from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
+from robustlr.weights._usages import Usage, kernels, survey

@@ -18,7 +18,7 @@ from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
 from robustlr.weights._statistics import row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._structured import densify, is_structured, unstack
-from robustlr.weights._survey import Usage, kernels, survey
+from robustlr.weights._usages import Usage, kernels, survey
 
 _FILLER = 1e-3  # As a share of the mean eigenvalue: above rounding, and below what the data show.
 

@@ -19,7 +19,7 @@ from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, with_capacity
 from robustlr.weights._statistics import warn_of_nonfinite
 from robustlr.weights._structured import is_structured, unstack
-from robustlr.weights._survey import Usage, kernels, survey
+from robustlr.weights._usages import Usage, kernels, survey
 
 _NEEDS_ONES = {"mul", "div", "log", "sqrt", "rsqrt"}
 

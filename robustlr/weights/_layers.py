@@ -12,7 +12,7 @@ from robustlr._checks import check_integer, is_concrete
 from robustlr._tree import PyTree
 from robustlr.weights._layout import Shape
 from robustlr.weights._lowrank import Ranks, active_ranks, count_parameters, factors_in
-from robustlr.weights._survey import Usage, kernels, survey
+from robustlr.weights._usages import Usage, kernels, survey
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from jax.extend import core
 
 from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._convolution import CHOICE_NAME
-from robustlr.weights._driven import Driven, driven, read_driven
 from robustlr.weights._layout import View
+from robustlr.weights._loop_bodies import Driven, driven, read_driven
 from robustlr.weights._scans import scan_counts, written_out
 from robustlr.weights._site import Site, Use, convolution_use, product_use
 from robustlr.weights._structured import Stacked, is_structured, misuse, stands_in

@@ -12,8 +12,8 @@ from scipy.stats import norm
 
 from robustlr import attacks, training
 from robustlr.attacks._draws import as_mask
-from robustlr.training import _evaluate
-from robustlr.training._batches import Batches
+from robustlr.evaluation import _evaluate
+from robustlr.evaluation._batches import Batches
 from tests.helpers import KEY, assert_close
 
 W, EPS = np.float32([1, -1, 1, 1]), 0.15

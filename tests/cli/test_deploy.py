@@ -15,9 +15,9 @@ from PIL import Image
 from robustlr import data, training
 from robustlr.cli import main
 from robustlr.data._pictures import for_pixels
-from robustlr.training import _export
-from robustlr.training._defaults import PHOTO_MODEL, default_model
-from robustlr.training._predict import as_csv
+from robustlr.deploy import _export
+from robustlr.deploy._predict import as_csv
+from robustlr.tasks._default_model import PHOTO_MODEL, default_model
 from tests.helpers import ROOT, assert_close
 from tests.pictures import CLASSES, drawn, write_folder
 
@@ -56,9 +56,7 @@ def test_a_streamed_run_that_meets_a_damaged_file_resumes_to_the_weights_of_one_
     source = shutil.copytree(photos[0] / "photos", tmp_path / "photos")
     config = training.Config(data=source, stream=True, **SMALL)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "robustlr.training._progress.Progress.epoch", lambda *_: (source / "train/car/4.png").write_text("")
-        )
+        patch.setattr("robustlr.training._loop.epoch_summary", lambda *_: (source / "train/car/4.png").write_text(""))
         with pytest.raises(ValueError, match="Cannot read .*car/4.png"):
             training.train(config, tmp_path / "run", progress=False)
     shutil.copy(photos[0] / "photos/train/car/4.png", source / "train/car")

@@ -10,7 +10,7 @@ import pytest
 
 from robustlr import data, training
 from robustlr.cli import main
-from robustlr.training._wording import interval
+from robustlr.reports._wording import interval
 from tests.helpers import ROOT
 from tests.training import user_models
 

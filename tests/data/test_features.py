@@ -12,7 +12,7 @@ from robustlr.data._assemble import divided
 from robustlr.data._cells import blocks_of
 from robustlr.data._dataset import fingerprint
 from robustlr.data._features import read_unlabelled
-from robustlr.data._load import read
+from robustlr.data._load import read_source
 from robustlr.data._numbers import MARKS, number, readings
 from robustlr.data._source import Reading
 
@@ -218,11 +218,11 @@ def test_a_run_of_the_first_version_keeps_its_columns_marks_and_classes(tmp_path
     )
     (tmp_path / "test.csv").write_text("userid,a,label\n9,2.125,1\n")
     stored = {"kind": "table", "features": [{"name": "userid", "decimal": None}, {"name": "a", "decimal": "comma"}]}
-    dataset = divided(tmp_path, read(tmp_path, Reading(stored=stored)), 0, 0)
+    dataset = divided(tmp_path, read_source(tmp_path, Reading(stored=stored)), 0, 0)
     assert (dataset.test.x.tolist(), dataset.classes, dataset.preprocessing) == ([[9, 2125]], ("+1", "1"), stored)
 
 
 def test_a_stored_run_gets_the_same_arrays_again(tmp_path):
     first = load(tmp_path, FORMS["german.csv"].replace("1.074,50 €", ""))
     reading = Reading(stored=json.loads(json.dumps(first.preprocessing)))
-    assert fingerprint(divided("", read(tmp_path / "rows.csv", reading), 0, 0)) == fingerprint(first)
+    assert fingerprint(divided("", read_source(tmp_path / "rows.csv", reading), 0, 0)) == fingerprint(first)

@@ -80,7 +80,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(("layout", "source"), [(name, source) for name in LAYOUTS for source in LAYOUTS[name][1:]])
 def test_each_picture_gets_the_label_of_its_row(tmp_path, layout, source):
     LAYOUTS[layout][0](tmp_path)
-    shards = {shard.part or "train": shard for shard in _load.read(tmp_path / source, Reading())}
+    shards = {shard.part or "train": shard for shard in _load.read_source(tmp_path / source, Reading())}
     expected = {"train": TRAIN} | ({"test": TEST} if layout in ("imagefolder", "a column of splits") else {})
     assert shards.keys() == expected.keys()
     for part, numbers in expected.items():
@@ -94,7 +94,7 @@ def test_a_competition_s_unlabelled_pictures_are_told_of_and_never_become_a_clas
     table(tmp_path / "test.csv", "id,diagnosis", "{n},0", range(6))
     dataset = data.load(tmp_path)
     assert dataset.classes == CLASSES and "no table labels them: test_images/0.png" in dataset.notes[-1]
-    (before,) = _load.read(tmp_path, Reading(stored=for_pixels((12, 16, 3), (0, 1), "crop")))
+    (before,) = _load.read_source(tmp_path, Reading(stored=for_pixels((12, 16, 3), (0, 1), "crop")))
     assert set(before.y) == {"train_images", "test_images"}
     for name in ("train.csv", "test.csv"):
         (tmp_path / name).unlink()
@@ -149,7 +149,7 @@ def test_a_table_stays_one_beside_plots_and_pictures_that_share_its_numbers(tmp_
 
 def test_under_a_budget_the_table_tells_the_part_and_no_private_row_shows(tmp_path):
     def told():
-        shards = _load.read(tmp_path, Reading(public=lambda parts, names: np.array(parts) == "test"))
+        shards = _load.read_source(tmp_path, Reading(public=lambda parts, names: np.array(parts) == "test"))
         return [(shard.told_by, shard.notes, shard.preprocessing, sorted(set(shard.y))) for shard in shards]
 
     imagefolder(tmp_path)

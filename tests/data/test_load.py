@@ -163,6 +163,6 @@ def test_a_part_is_traced_to_the_name_that_told_it_unless_the_format_did(tmp_pat
     write(tmp_path / "blood_test.npz", x=X[:2], y=Y[:2])
     write(tmp_path / "whole.npz", x_test=X[:1], y_test=Y[:1], x_train=X[:1], y_train=Y[:1])
     calls = []
-    shards = _load.read(tmp_path, Reading(public=lambda *call: calls.append(call)))
+    shards = _load.read_source(tmp_path, Reading(public=lambda *call: calls.append(call)))
     assert [shard.told_by for shard in shards] == ["blood_test.npz", None, None]
     assert calls == [(["test", "test", "train", "test"], None)]

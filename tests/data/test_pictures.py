@@ -165,5 +165,5 @@ def test_spellings_of_one_class_are_merged_unless_a_stored_run_kept_them_apart(t
         (write_folder(tmp_path, numbers) / CLASSES[numbers[0] % 3]).rename(tmp_path / name)
     dataset = data.load(tmp_path)
     assert dataset.classes == ("2", "10") and np.bincount(dataset.train.y).tolist() == [2, 2]
-    (shard,) = _load.read(tmp_path, Reading(stored=for_pixels((12, 16, 3), (0, 1), "crop")))
+    (shard,) = _load.read_source(tmp_path, Reading(stored=for_pixels((12, 16, 3), (0, 1), "crop")))
     assert set(shard.y) == {"2", "+2", "10", "10 "}

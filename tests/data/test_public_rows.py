@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from robustlr.data._assemble import divided
-from robustlr.data._load import read
+from robustlr.data._load import read_source
 from robustlr.data._pool import array_pool
 from robustlr.data._source import Reading, Shard
 from robustlr.data._text import Columns, text_pool
@@ -31,7 +31,7 @@ def outcome(path, rows, **options):
     """All that a run could show, and the inputs of all rows but the first."""
     path.write_text("\n".join(rows), encoding="utf-8", errors="surrogateescape")
     try:
-        (shard,) = read(path, Reading(public=last_five, **options))
+        (shard,) = read_source(path, Reading(public=last_five, **options))
     except ValueError:
         return None
     return shard.preprocessing, shard.notes, shard.classes.tolist(), shard.x[1:].tolist(), shard.y[1:].tolist()

@@ -34,7 +34,7 @@ def folder_of(root, **classes):
 
 
 def read(root, **options):
-    (shard,) = _load.read(root, Reading(**options))
+    (shard,) = _load.read_source(root, Reading(**options))
     return shard
 
 
@@ -166,7 +166,7 @@ def test_private_pictures_decide_nothing_and_are_never_named(tmp_path):
     def told():
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
-            shards = _load.read(tmp_path, Reading(public=public))
+            shards = _load.read_source(tmp_path, Reading(public=public))
         facts = [(shard.preprocessing, shard.notes, shard.told_by, shard.x[1:].tolist()) for shard in shards]
         return facts, [str(warning.message) for warning in said], shards
 

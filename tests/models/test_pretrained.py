@@ -11,7 +11,7 @@ from scipy.special import erf, softmax
 
 import robustlr
 from robustlr.models import _image_config, _pretrained, _vit, create
-from robustlr.training._network import build
+from robustlr.models._network import build
 from tests.helpers import KEY, assert_close, normal
 
 

@@ -11,8 +11,8 @@ import safetensors.numpy
 
 from robustlr import models, training
 from robustlr.models._settings import reading_of
-from robustlr.training._federation._rows import read_rows
-from robustlr.training._federation._text_task import TextTask
+from robustlr.simulation._rows import read_rows
+from robustlr.simulation._text_task import TextTask
 from tests.helpers import KEY, assert_close
 from tests.text import WIDTH, WORDS, add_tensors, checkpoint, piece_tokenizer, write_json, write_rows
 

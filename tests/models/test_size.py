@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from robustlr.models import _zoo, create
-from robustlr.training._network import build
+from robustlr.models._network import build
 from tests.helpers import KEY
 
 

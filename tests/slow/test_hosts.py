@@ -14,8 +14,8 @@ import pytest
 import robustlr
 from robustlr import training
 from robustlr.cli import main
-from robustlr.data._bucket import UNFINISHED
-from robustlr.data._paths import as_path
+from robustlr.runtime._paths import as_path
+from robustlr.runtime.buckets import UNFINISHED
 from tests import bucket
 from tests.helpers import ROOT, assert_close
 from tests.pictures import write_folder

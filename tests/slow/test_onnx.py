@@ -10,8 +10,8 @@ from jax import lax
 from PIL import Image
 
 from robustlr import data, training
-from robustlr.training._export import _for_any_batch, _to_stablehlo
-from robustlr.training._onnx import to_onnx
+from robustlr.deploy._export import _for_any_batch, _to_stablehlo
+from robustlr.deploy._onnx import to_onnx
 from tests.helpers import ROOT, assert_close
 from tests.pictures import CLASSES, drawn, write_folder
 

@@ -28,9 +28,10 @@ from experiments.robustdlrt import studies as robustdlrt
 from experiments.speed import ours as speed_steps
 from experiments.speed import wide_layer, workloads
 from robustlr import models, multiindex, training
-from robustlr.training import _network, _plan
-from robustlr.training._federation import _clients
-from robustlr.training._federation._plan import make_plan
+from robustlr.models import _network
+from robustlr.simulation import _clients
+from robustlr.simulation._plan import make_plan
+from robustlr.training import _plan
 from tests.helpers import KEY
 from tests.pictures import blank_dataset
 from tests.text import checkpoint, reviews, write_rows

@@ -11,14 +11,14 @@ import pytest
 from robustlr import data, training
 from robustlr.data._dataset import fingerprint
 from robustlr.objectives._objective import METHODS
+from robustlr.reports._wording import summary
+from robustlr.store._folder import RunFolder
+from robustlr.store._trained import restore_model
+from robustlr.store._upgrade import with_earlier_defaults
 from robustlr.training import Config, _feed, _loop, _monitor
 from robustlr.training._adversarial import bounded_loss
-from robustlr.training._folder import RunFolder
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._plan import make_plan
-from robustlr.training._trained import restore_model
-from robustlr.training._upgrade import with_earlier_defaults
-from robustlr.training._wording import summary
 from tests.helpers import KEY, ROOT, assert_close
 
 MODELS = "tests.training.user_models"

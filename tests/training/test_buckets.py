@@ -9,10 +9,10 @@ import pytest
 
 from robustlr import data, models, training
 from robustlr.cli import main
-from robustlr.data import _bucket
-from robustlr.data._bucket import upload
-from robustlr.data._paths import as_path, entries
-from robustlr.training._folder import RunFolder
+from robustlr.runtime import buckets
+from robustlr.runtime._paths import as_path, entries
+from robustlr.runtime.buckets import upload
+from robustlr.store._folder import RunFolder
 from tests import bucket
 from tests.helpers import assert_close
 from tests.pictures import write_folder
@@ -52,14 +52,14 @@ def test_data_in_a_bucket_is_read_as_on_disk(tmp_path, name):
 
 @pytest.mark.slow
 def test_a_run_survives_a_broken_upload_and_a_damaged_checkpoint(tmp_path, monkeypatch, capsys):
-    def cut_off_at(place, copy=_bucket._copy):
+    def cut_off_at(place, copy=buckets._copy):
         def failing(source, target):
             copy(source, target)
             if place in str(target):
                 raise OSError("The connection broke.")
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="connection"):
-            patch.setattr(_bucket, "_copy", failing)
+            patch.setattr(buckets, "_copy", failing)
             training.train(CONFIG, RUN)
 
     cut_off_at("run/checkpoints/120/")
@@ -95,13 +95,13 @@ def test_the_newest_job_takes_the_folder_and_the_other_writes_no_more():
 
 
 def test_a_takeover_during_an_upload_leaves_no_folder_behind(monkeypatch):
-    def copy_after_a_takeover(source, target, copy=_bucket._copy):
+    def copy_after_a_takeover(source, target, copy=buckets._copy):
         (folder.path / ".lock").write_bytes(b"another job's claim")
         (folder.path / "model.unfinished").unlink()
         copy(source, target)
 
     folder = RunFolder(RUN)
-    monkeypatch.setattr(_bucket, "_copy", copy_after_a_takeover)
+    monkeypatch.setattr(buckets, "_copy", copy_after_a_takeover)
     with folder.locked(), pytest.raises(ValueError, match="taken over"):
         training.save(folder.model, [np.ones(2)])
     assert names(RUN) == [".lock"]

@@ -10,9 +10,9 @@ from scipy.stats import entropy
 import robustlr
 from robustlr import data, training
 from robustlr._tree import named_leaves
+from robustlr.store._folder import RunFolder
 from robustlr.training import Config
 from robustlr.training._distillation import Distillation
-from robustlr.training._folder import RunFolder
 from robustlr.training._plan import make_plan
 from tests.helpers import assert_close, normal
 

@@ -9,9 +9,9 @@ import pytest
 from flax import linen, nnx
 
 from robustlr import attacks, training
-from robustlr.training import _evaluate
-from robustlr.training._batches import Batches
-from robustlr.training._digest import digest
+from robustlr.evaluation import _evaluate
+from robustlr.evaluation._batches import Batches
+from robustlr.store._digest import digest
 from tests.attacks.linear import assert_honest, digits, linear
 from tests.helpers import KEY, ROOT, assert_close
 

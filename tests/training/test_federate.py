@@ -9,8 +9,8 @@ import pytest
 
 from robustlr import models, training
 from robustlr.cli import main
-from robustlr.training._federation._clients import Clients
-from robustlr.training._federation._plan import make_plan
+from robustlr.simulation._clients import Clients
+from robustlr.simulation._plan import make_plan
 from tests.helpers import KEY, ROOT, assert_close
 from tests.text import checkpoint, reviews, write_rows
 

@@ -10,12 +10,12 @@ from scipy import special, stats
 from robustlr import training
 from robustlr.data import Dataset, Split
 from robustlr.privacy import _gradient
-from robustlr.training import _storage
+from robustlr.runtime._progress import Progress
+from robustlr.simulation._rows import read_rows
+from robustlr.store import checkpoints
+from robustlr.store._folder import RunFolder
+from robustlr.store._run_data import load_data
 from robustlr.training._defaults import with_defaults
-from robustlr.training._federation._rows import read_rows
-from robustlr.training._folder import RunFolder
-from robustlr.training._private import load_data
-from robustlr.training._progress import Progress
 
 SECRET, LINEAR = "not a secret at all", "tests.training.user_models:linear"
 CANARIES, GUESSES = 600, 200
@@ -42,7 +42,7 @@ def run(command, data, out, secret=SECRET, **changes):
 
 
 def kernel(out):
-    return _storage.read(out / "model").arrays["params/kernel"]
+    return checkpoints.read(out / "model").arrays["params/kernel"]
 
 
 def audited_epsilon(out):
@@ -177,7 +177,7 @@ def test_low_rank_image_models_train_privately_with_batch_norm_frozen(tmp_path):
     model = "tests.training.user_models:normalized"
     config = training.Config(model=model, epsilon=6, epochs=8, rank=4, learning_rate=0.03, attack_examples=0)
     report = training.train(config, tmp_path, secret=SECRET, progress=False)
-    statistics = [a for name, a in _storage.read(tmp_path / "model").arrays.items() if name.endswith("/mean")]
+    statistics = [a for name, a in checkpoints.read(tmp_path / "model").arrays.items() if name.endswith("/mean")]
     assert report["clean_accuracy"] > 0.5 and report["compression"]["rate"] > 0 and not np.any(statistics[0])
     ((row,),) = training.evaluate_runs(tmp_path, ensemble="quick", limit=8, progress=False)
     assert row["examples"] == 8 and "Privacy" in (tmp_path / "report.html").read_text()

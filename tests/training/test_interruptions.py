@@ -10,8 +10,9 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from robustlr import data, training
-from robustlr.training import _loop, _storage
-from robustlr.training._folder import write_whole
+from robustlr.store import checkpoints
+from robustlr.store._folder import write_whole
+from robustlr.training import _loop
 
 CONFIG = training.Config(model="tests.training.user_models:stack", method="dense", epochs=3, attack_examples=0)
 
@@ -42,7 +43,7 @@ def test_a_run_outlives_sigterm_and_a_failed_write_and_its_logs_are_whole(tmp_pa
             signal.raise_signal(signal.SIGTERM)
         return False
 
-    def save(*arguments, save=_storage.save, **options):
+    def save(*arguments, save=checkpoints.save, **options):
         with room_for(2000):
             save(*arguments, **options)
 
@@ -50,7 +51,7 @@ def test_a_run_outlives_sigterm_and_a_failed_write_and_its_logs_are_whole(tmp_pa
         patch.setattr(_loop, "_augments", augments)
         training.train(CONFIG, tmp_path, tensorboard=True)
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"Cannot write '.*80': File too large\.$"):
-        patch.setattr(_storage, "save", save)
+        patch.setattr(checkpoints, "save", save)
         training.train(CONFIG, tmp_path, progress=False)
 
     capsys.readouterr()

@@ -15,9 +15,9 @@ from PIL import Image
 from robustlr import training
 from robustlr.cli import main
 from robustlr.privacy import _gradient
-from robustlr.training import _storage
-from robustlr.training._federation import _rows
-from robustlr.training._private import load_data
+from robustlr.simulation import _rows
+from robustlr.store import checkpoints
+from robustlr.store._run_data import load_data
 from tests.helpers import KEY
 from tests.text import checkpoint, reviews, write_rows
 
@@ -83,7 +83,7 @@ def test_without_its_signal_a_run_says_nothing_about_a_row(kind, tmp_path, monke
         files = [path for path in sorted(place.glob("run/**/*")) if path.is_file()]
         assert stored and not any(SECRET.encode() in path.read_bytes() for path in files)
         plain = {path: path.read_bytes() for path in files if not set(path.parents) & set(stored)}
-        contents = [(c.notes, {k: a.tobytes() for k, a in c.arrays.items()}) for c in map(_storage.read, stored)]
+        contents = [(c.notes, {k: a.tobytes() for k, a in c.arrays.items()}) for c in map(checkpoints.read, stored)]
         outputs.append((capfd.readouterr(), plain, contents))
         for name in ("data", "run"):
             shutil.rmtree(place / name)

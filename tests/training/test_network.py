@@ -5,7 +5,7 @@ from flax import linen as nn
 from flax import nnx
 
 from robustlr._checks import draws_noise
-from robustlr.training._network import from_module
+from robustlr.models._network import from_module
 from tests.helpers import KEY, normal
 
 X = normal(8, 4)

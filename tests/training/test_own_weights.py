@@ -8,9 +8,9 @@ import pytest
 
 import robustlr
 from robustlr import data, training
-from robustlr.training._federation import _plan as federated
+from robustlr.simulation import _plan as federated
+from robustlr.store._upgrade import with_earlier_defaults
 from robustlr.training._plan import make_plan
-from robustlr.training._upgrade import with_earlier_defaults
 from tests.helpers import KEY, ROOT, assert_close
 from tests.training.user_models import nearest_mean
 

@@ -6,7 +6,8 @@ import pytest
 
 from robustlr import data, training
 from robustlr.cli import main
-from robustlr.training._defaults import default_model, with_defaults
+from robustlr.tasks._default_model import default_model
+from robustlr.training._defaults import with_defaults
 from robustlr.training._plan import make_plan
 from tests.pictures import blank_dataset
 

@@ -9,7 +9,7 @@ from flax import nnx
 from scipy.stats import norm
 
 from robustlr import attacks, data, objectives, training
-from robustlr.training._network import from_module
+from robustlr.models._network import from_module
 from tests.helpers import KEY, normal
 
 SIGMA, EPS = 0.3, 0.05

@@ -11,10 +11,10 @@ from flax import nnx
 
 import robustlr
 from robustlr import data, training
+from robustlr.reports import training_page
+from robustlr.reports._wording import summary
+from robustlr.store._folder import RunFolder
 from robustlr.training import Config, _loop
-from robustlr.training._folder import RunFolder
-from robustlr.training._page import render
-from robustlr.training._wording import summary
 from tests.helpers import KEY, ROOT, assert_close
 
 DEVICES = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
@@ -104,7 +104,7 @@ def test_a_model_that_masks_its_gradients_is_broken_all_the_same_and_warned_of_o
 
 def test_the_pgd_figures_of_a_stored_run_are_shown_as_diagnostics():
     report = json.loads((ROOT / "tests/stored/run-1/report.json").read_text())
-    for text in (summary(report), render(report, [], {})):
+    for text in (summary(report), training_page(report, [], {})):
         assert "PGD" in text and "APGD" not in text and "a diagnostic, not robustness" in text
 
 
@@ -129,7 +129,7 @@ def test_a_run_resumed_inside_a_cycle_and_past_a_damaged_checkpoint_ends_with_th
 
     with monkeypatch.context() as patch:
         patch.setattr(_loop, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(_loop, "_LOOK_EVERY", 7)
+        patch.setattr(_loop, "LOOK_EVERY", 7)
         patch.setattr(RunFolder, "save_checkpoint", save_then_stop)
         with pytest.raises(KeyboardInterrupt):
             train(SMALL, tmp_path)

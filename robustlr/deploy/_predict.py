@@ -1,0 +1,105 @@
+"""A finished model's answers for files."""
+
+import csv
+import dataclasses
+import io
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from robustlr._checks import check_choice, check_integer
+from robustlr.data import MARKS, Reading, as_inputs, printable, read_inputs, some
+from robustlr.store import Trained, load
+
+Path = str | os.PathLike[str]
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r\n]")
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """One row for each example.
+
+    Attributes:
+        names: A picture's path, a table's path and line, or an array's path and index.
+        logits: `[examples, classes]`.
+        classes: The name of each logit.
+        notes: What the readers filled in or left out.
+    """
+
+    names: tuple[str, ...]
+    logits: np.ndarray
+    classes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return softmax(self.logits, -1)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Each example's likeliest class."""
+        return tuple(self.classes[index] for index in self.logits.argmax(-1))
+
+
+def predict(
+    model: Path | Trained,
+    files: Path | Sequence[Path],
+    *,
+    batch_size: int = 64,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Predictions:
+    """Reads `files` as the model's training data was read, and classifies them: `robustlr predict` in Python.
+
+    Args:
+        model: A run folder or an export, or what `load` made of one.
+        files: Pictures or folders of them; tables; or .npz files with the array `x`.
+        batch_size: The examples that are read and classified at once.
+        decimal, encoding: Those of the tables, as in `robustlr.data.load`.
+    """
+    check_integer("--batch-size", batch_size)
+    if decimal is not None:
+        check_choice("--decimal", decimal, MARKS)
+    model = model if isinstance(model, Trained) else load(model)
+    files = [files] if isinstance(files, str | os.PathLike) else files
+    reading = Reading(decimal=decimal, encoding=encoding, stored=model.preprocessing)
+    entries = read_inputs(files, model.input_shape, reading, pixels=model.bounds is not None)
+    if not entries:
+        raise ValueError("files must name at least one file, got none.")
+    size, logits = min(batch_size, max(len(entry.x) for entry in entries)), []
+    for _, x, _ in entries:
+        for start in range(0, len(x), size):
+            batch = as_inputs(x[start : start + size])
+            padded = batch[np.minimum(np.arange(size), len(batch) - 1)]  # So that one program serves.
+            logits.append(np.asarray(model(padded), np.float32)[: len(batch)])
+    names = tuple(name for entry in entries for name in entry.names)
+    notes = tuple(note for entry in entries for note in entry.notes)
+    answers = Predictions(names, np.concatenate(logits), model.classes, notes)
+    if (lost := np.flatnonzero(~np.isfinite(answers.logits.max(-1)))).size:
+        raise ValueError(
+            f"The model's logits are not finite for {some([repr(names[row]) for row in lost])}. Are the "
+            "inputs on the scale of the training data?"
+        )
+    return answers
+
+
+def as_csv(predictions: Predictions, top: int) -> str:
+    """Each example's `top` likeliest classes, one a line."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["input", "class", "probability"])
+    for name, row in zip(predictions.names, predictions.probabilities, strict=True):
+        for index in np.argsort(-row, kind="stable")[:top]:
+            writer.writerow([_as_text(name), _as_text(predictions.classes[index]), f"{row[index]:.6f}"])
+    return text.getvalue().removesuffix("\n")
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula, and end the row at a bare carriage return."""
+    guard = "'" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else ""
+    return guard + printable(cell).replace("\r", "\\r")

@@ -1,0 +1,6 @@
+"""The driver `federate`, which runs all clients in one job."""
+
+from robustlr.simulation._clients import client_step
+from robustlr.simulation._config import FederateConfig, with_defaults
+from robustlr.simulation._federate import federate
+from robustlr.simulation._plan import make_plan

@@ -1,0 +1,67 @@
+"""Federated classification of images or features."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr._tree import PyTree
+from robustlr.data import Pool, Split, as_inputs, channel_statistics, for_pixels
+from robustlr.models import build, find_checkpoint
+from robustlr.simulation._rows import Rows
+from robustlr.simulation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
+from robustlr.store import save_model
+from robustlr.weights import densify, factored, layers
+
+
+class ArrayTask(Task):
+    """The model is in inference mode throughout, which freezes BatchNorm."""
+
+    product = "model"
+
+    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, pretrained: bool, reading: int) -> None:
+        self._classes, self._microbatch = rows.classes, config.microbatch or 16
+        public = self.encode(rows.validation, training=False)
+        shape, (mean, std) = public["x"].shape[1:], channel_statistics(Split(**public))
+        architecture = find_checkpoint(config.model, reading).architecture if pretrained else config.model
+        if pretrained and rows.train.bounds is None:
+            raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
+        self._network = build(
+            key, config.model, shape, len(rows.classes), classes=rows.classes, reading=reading, mean=mean, std=std
+        )
+        self.params, self.targets, self.everything = self._network.params, None, "."
+        last = [layer for layer in layers(self.apply, self.params, as_inputs(public["x"][:1])) if layer.multiply_adds][
+            -1
+        ]
+        self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
+        facts = {"input_shape": shape, "classes": rows.classes, "bounds": rows.train.bounds}
+        facts["preprocessing"] = rows.train.preprocessing or for_pixels(shape, rows.train.bounds)
+        self.description = {"architecture": architecture, "reading": reading, "data": facts}
+
+    def encode(self, pool: Pool, *, training: bool) -> Arrays:
+        return {"x": pool.columns["x"], "y": class_numbers(pool, self._classes)}
+
+    def apply(self, params: PyTree, inputs: Any) -> jax.Array:
+        return self._network.infer(params, self._network.state, inputs)
+
+    def sample(self, public: Arrays) -> Any:
+        return as_inputs(public["x"][:CALIBRATION_ROWS])
+
+    def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
+        apply = factored(self.apply, convolutions="auto" if key is None else "patches")
+        return graded(apply(params, as_inputs(batch["x"])), batch["y"])
+
+    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
+        return self._microbatch, None
+
+    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
+        count, size = len(arrays["y"]), 4 * self._microbatch
+        for start in range(0, count, size):
+            index = np.minimum(np.arange(start, start + size), count - 1)
+            yield {name: array[index] for name, array in arrays.items()}, min(size, count - start)
+
+    def export(self, path: Path, params: PyTree) -> None:
+        save_model(path, densify(params), self._network.state)

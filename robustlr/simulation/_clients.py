@@ -1,0 +1,92 @@
+"""Runs a round's clients side by side, on all devices of all hosts."""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from robustlr import privacy
+from robustlr._tree import PyTree
+from robustlr.federated import Message
+from robustlr.runtime import hosts
+from robustlr.simulation._plan import Plan
+from robustlr.weights import Leaves, adapter_dropout
+
+_MOST_THREADS = 8
+
+
+class Job(NamedTuple):
+    """One client's part in one exchange."""
+
+    client: int
+    key: jax.Array
+    noise_multiplier: float
+    previous: Leaves | None
+
+
+class Clients:
+    """Each device holds the model and the rows once, however many clients there are. One program serves them all."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._longest = plan, max(map(len, plan.clients))
+        self._devices = jax.local_devices()[: plan.config.per_round]
+        microbatch, lengths = plan.task.batching(plan.arrays["train"])
+        self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
+        self._step = jax.jit(functools.partial(client_step, plan, microbatch))
+        # One client's small products keep a CPU's cores less busy than several clients do.
+        on_cpu = self._devices[0].platform == "cpu"
+        self._threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS) if on_cpu else len(self._devices)
+
+    def run(self, message: Message, learning_rate: float, jobs: Sequence[Job]) -> list[tuple[Leaves, Any]]:
+        """Each client's update and figures, on the host."""
+
+        def work(place: int, job: Job) -> Any:
+            device, rows = place % len(self._devices), self._plan.clients[job.client]
+            padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
+            rate, size = self._plan.rates[job.client], self._plan.sizes[job.client]
+            terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
+            sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
+            return jax.device_get(self._step(*self._held[device], *sent))
+
+        own = hosts.own_share(jobs)
+        with ThreadPoolExecutor(self._threads) as pool:
+            results = list(pool.map(work, range(len(own)), own))
+        if hosts.count() == 1:
+            return results
+        stacked = hosts.gathered(jax.tree.map(lambda *arrays: np.stack(arrays), *results), len(jobs))
+        return [jax.tree.map(operator.itemgetter(place), stacked) for place in range(len(jobs))]
+
+
+def client_step(
+    plan: Plan,
+    microbatch: Any,
+    params: PyTree,
+    data: PyTree,
+    lengths: jax.Array | None,
+    key: jax.Array,
+    message: Message,
+    previous: Leaves | None,
+    rows: jax.Array,
+    terms: jax.Array,
+) -> tuple[Leaves, Any]:
+    config, (rate, size, noise, learning_rate) = plan.config, terms
+    optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
+    private: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise}
+    if plan.ledger is None:
+        optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer) if config.clip else optimizer
+        private = {"clip": None, "noise_multiplier": 0}
+    batches = {"rows": rows, "declared_rows": size, "sample_rate": rate, "microbatch": microbatch, "lengths": lengths}
+    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, **batches, **private)
+
+    def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
+        adapter_key, model_key = jax.random.split(key)
+        return plan.task.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
+
+    steps = config.local_steps
+    return plan.federation.client_step(key, params, message, loss, gradient, optimizer, steps=steps, previous=previous)

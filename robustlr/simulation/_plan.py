@@ -1,0 +1,211 @@
+"""Turns options into a federated run that is ready to start. Every mistake in them is found here."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr import federated, privacy
+from robustlr._tree import PyTree
+from robustlr.data import Dataset, Split
+from robustlr.models import (
+    ZOO,
+    default_head,
+    is_import_path,
+    is_pretrained,
+    model_key,
+    read_architecture,
+    reading_of,
+)
+from robustlr.options import filled
+from robustlr.simulation import _rows
+from robustlr.simulation._array_task import ArrayTask
+from robustlr.simulation._config import FederateConfig, with_defaults
+from robustlr.simulation._task import Arrays, Task
+from robustlr.simulation._text_task import TextTask
+from robustlr.store import plan_ledger
+from robustlr.tasks import default_model
+from robustlr.weights import Where, adapt, factorize, initialize, layers
+
+_ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CLIENTS = 6
+_PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
+_MOST_EXACT_RATES = 32  # Beyond this many clients, rates are rounded down, so that they share their calibrations.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything that a federated run is made of. `config` has every choice made.
+
+    Attributes:
+        params, first: The common start, and the first message.
+        arrays: The encoded `train`, `validation` and `test` rows.
+        clients, sizes, names: Each one's training rows, their number as it may be published, and its name.
+        row_digests: Those of the training rows, which no file of a private run may hold.
+        schedule: The clients of each round.
+        rates: Each one's sample rate.
+        ledger: The empty one; None without privacy.
+        label_counts: By client, if they may be recorded.
+        public: What the guarantee takes as public, in words.
+    """
+
+    config: Any
+    task: Task
+    federation: federated.Federation | federated.FeDLRT
+    params: PyTree
+    first: federated.Message
+    arrays: dict[str, Arrays]
+    clients: list[np.ndarray]
+    sizes: list[int]
+    names: list[str]
+    row_digests: list[bytes]
+    schedule: np.ndarray
+    rates: list[float]
+    ledger: privacy.Ledger | None
+    digest: str
+    label_counts: list[dict[str, int]] | None
+    public: list[str]
+
+    @property
+    def open(self) -> bool:
+        """Whether figures of the training rows may be recorded."""
+        return self.ledger is None or bool(self.config.unsafe_diagnostics)
+
+    def key(self, purpose: str) -> jax.Array:
+        return _key(self.config.seed, purpose)
+
+
+def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the run.json of a run that has begun."""
+    rows = _rows.read_rows(given, stored)
+    owners, names = _rows.own_clients(given, rows.train) or (None, list(map(str, range(given.clients or _CLIENTS))))
+    name = given.model or _default_model(rows)
+    pretrained = not is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
+    if rows.is_text and not pretrained:
+        raise ValueError(
+            f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {_ENCODER}; got {name!r}."
+        )
+    decoder = rows.is_text and read_architecture(name).family == "llama"
+    generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
+    if rows.is_text and rows.classes and not (stored or given.preset):
+        given = filled(given, {"head": default_head(name, rows.classes)})
+    config: Any = with_defaults(
+        filled(given, {"model": name}),
+        text=rows.is_text,
+        pretrained=pretrained,
+        generates=generates,
+        clients=len(names),
+        rows=len(rows.train),
+    )
+    clients, sizes = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
+    schedule = federated.schedule(
+        _key(config.seed, "schedule"),
+        clients=len(clients),
+        per_round=config.per_round,
+        rounds=config.rounds,
+        balanced=config.sampling == "balanced",
+    )
+    key, reading = model_key(config.seed), reading_of(stored)
+    task = (
+        TextTask(key, config, rows, generates=generates, reading=reading)
+        if rows.is_text
+        else ArrayTask(key, config, rows, pretrained=pretrained, reading=reading)
+    )
+    arrays = {part: task.encode(getattr(rows, part), training=part == "train") for part in ("train", "validation")}
+    arrays["test"] = arrays["validation"] if rows.test is rows.validation else task.encode(rows.test, training=False)
+    federation = _federation(config, task, pretrained)
+    params, first = federation.init(_start(config, task, arrays["validation"], pretrained))
+
+    private = config.epsilon is not None
+    rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
+    steps = np.bincount(schedule.ravel(), minlength=len(sizes)) * sum(federation.exchanges(config.local_steps))
+    counted = rows.classes and (config.unsafe_diagnostics or not private)
+    return Plan(
+        config=config,
+        task=task,
+        federation=federation,
+        params=params,
+        first=first,
+        arrays=arrays,
+        clients=clients,
+        sizes=sizes,
+        names=names,
+        row_digests=_rows.row_digests(rows.train) if private else [],
+        schedule=schedule,
+        rates=rates,
+        ledger=plan_ledger(config, rates, steps.tolist()),
+        digest=rows.digest([sizes, names if private else None], private=private),
+        label_counts=[dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients] if counted else None,
+        public=_public(config, rows, simulated=owners is None),
+    )
+
+
+def _public(config: Any, rows: _rows.Rows, *, simulated: bool) -> list[str]:
+    files = ", ".join(dict.fromkeys(rows.test.held_files))
+    return [
+        f"the rows of {files}" if files else "the held-out rows",
+        "the number of training rows" if simulated else "the clients' names and sizes",
+        *(["the labels, and so the simulated partition"] if config.public_labels else []),
+        *([] if rows.is_text else ["the inputs' shape and range"]),
+    ]
+
+
+def _default_model(rows: _rows.Rows) -> str:
+    if rows.is_text:
+        return _ENCODER if rows.train.task == "classification" else _DECODER
+    split = Split(rows.test.columns["x"], np.zeros(len(rows.test), np.int32))
+    return default_model(Dataset(split, split, split, rows.classes, rows.test.bounds))
+
+
+def _federation(config: Any, task: Task, pretrained: bool) -> federated.Federation | federated.FeDLRT:
+    head = task.head if config.train_head else None
+    if config.method == "head-only" and head is None:
+        raise ValueError("--method head-only needs a head to train, which this task or --no-train-head rules out.")
+    if config.method == "dense":
+        return federated.Federation("head-only", also=task.everything)
+    if config.method == "fedlrt":
+        options = {name: getattr(config, name) for name in ("beta", "tolerance", "correction")}
+        return federated.FeDLRT(also=head if pretrained else task.everything, **options)
+    rule = "ffa-lora" if config.method == "public-subspace" else config.method
+    return federated.Federation(rule, also=head, period=config.period or 0, warmup=config.period_warmup or 0)
+
+
+def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
+    """Only public rows calibrate."""
+    if config.method == "dense":
+        return task.params
+    sample, key = task.sample(public), _key(config.seed, "adapters")
+    model = task.apply, task.params, jax.tree.map(lambda x: x[:1], sample)
+    options = {"rank": config.rank, "where": _targets(config.targets or task.targets, task, model)}
+    if config.method == "fedlrt":
+        if pretrained or is_import_path(config.model):
+            return factorize(*model, calibration=(sample,), **options)
+        return initialize(key, *model, **options)
+    calibration = (sample,) if config.method == "public-subspace" else None
+    return adapt(key, *model, alpha=config.alpha, dora=bool(config.dora), calibration=calibration, **options)
+
+
+def _targets(pattern: str | None, task: Task, model: Any) -> Where:
+    """The kernels whose paths match, but never the head's."""
+    if pattern is None:
+        return None
+    paths = [layer.path for layer in layers(*model) if not (task.head and re.search(task.head, layer.path))]
+    try:
+        chosen = set(filter(re.compile(pattern).search, paths))
+    except re.error as error:
+        raise ValueError(f"--targets must be a regular expression, got {pattern!r}: {error}.") from None
+    if not chosen:
+        raise ValueError(f"--targets {pattern!r} matches no kernel. The last are {', '.join(paths[-7:])}.")
+    return lambda layer: layer.path in chosen
+
+
+def _rate(wanted: float, *, exact: bool) -> float:
+    return min(wanted if exact else 2 ** (math.floor(2 * math.log2(wanted)) / 2), 1.0)
+
+
+def _key(seed: int, purpose: str) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(np.uint32(seed)), _PURPOSES.index(purpose))

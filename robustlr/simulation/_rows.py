@@ -1,0 +1,202 @@
+"""Reads a federated run's rows, and decides which are public and who holds the others."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr import federated
+from robustlr.data import (
+    TEST_SHARE,
+    Columns,
+    Pool,
+    PublicSplit,
+    Reading,
+    Split,
+    array_pool,
+    check_classes_are_public,
+    check_declared,
+    discreetly,
+    exists,
+    hold_out,
+    holds_pictures,
+    parts_named,
+    table_files,
+    text_pool,
+)
+from robustlr.options import refuse
+from robustlr.runtime import as_path
+from robustlr.simulation._config import TEXT_ONLY
+from robustlr.store import is_earlier, preprocessing_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Only `train` is private. `validation` is `test`, unless the data has both parts."""
+
+    train: Pool
+    validation: Pool
+    test: Pool
+    classes: tuple[str, ...]
+
+    @property
+    def is_text(self) -> bool:
+        return "text" in self.train.columns
+
+    def digest(self, clients: Any, *, private: bool) -> str:
+        """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
+        digest = hashlib.sha256(json.dumps([clients, self.classes]).encode())
+        for pool in (self.validation, self.test, *([] if private else [self.train])):
+            digest.update(b"".join(row_digests(pool)))
+        return digest.hexdigest()
+
+
+def read_rows(config: Any, stored: dict[str, Any] | None = None) -> Rows:
+    """`stored` is the run.json of a run that has begun."""
+    named, protected = " ".join(config.data), config.epsilon is not None and config.data != ("digits",)
+    public = (
+        PublicSplit(named, config.seed, bool(config.public_split), by_name=not is_earlier(stored))
+        if protected
+        else None
+    )
+    with discreetly(public):
+        pool = _pool(config, public, stored["data"] if stored else None)
+    told = pool.columns["part"]
+    if "train" not in told:
+        raise ValueError(f"--data {named!r} has no training rows. Name their file train, such as train.csv.")
+    if public and not stored:
+        check_declared(pool.held_files, config.public_parts)
+    parts = public.parts(told.tolist(), None) if public else _open_parts(pool, config.seed, named)
+    train, validation, test = (pool.take(parts == name) for name in ("train", "validation", "test"))
+    # In an order of their own, so that a file that is written again gives every row to the same client.
+    train = train.take(np.argsort(np.array(row_digests(train)), kind="stable"))
+    validation = validation if len(validation) else test
+    classes = _classes(config, train, validation, test) if pool.task == "classification" else ()
+    return Rows(train, validation, test, classes)
+
+
+def _open_parts(pool: Pool, seed: int, named: str) -> np.ndarray:
+    """Each row's part, where the labels may decide it."""
+    parts = pool.columns["part"].astype("U10")
+    if "test" not in parts:
+        parts[parts == "validation"] = "test"
+    if "test" not in parts:
+        everything = Split(np.arange(len(pool)), _strata(pool, "label"))
+        parts[hold_out(everything, TEST_SHARE, np.random.default_rng(seed))[1].x] = "test"
+    if "test" not in parts:
+        raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
+    return parts
+
+
+def own_clients(config: Any, train: Pool) -> tuple[np.ndarray, list[str]] | None:
+    """Each row's client and the clients' names, if the data itself says."""
+    if config.client_column is None and len(config.data) == 1:
+        return None
+    if not config.client_column and (empty := set(range(len(config.data))) - set(train.columns["site"].tolist())):
+        raise ValueError(f"--data {config.data[min(empty)]!r} has no training rows, and a client needs one.")
+    names = sorted(set(train.columns["client"]), key=_natural) if config.client_column else list(config.data)
+    if config.clients not in (None, len(names)):
+        raise ValueError(f"The data names {len(names)} clients, but --clients is {config.clients}. Leave it out.")
+    return _strata(train, "client" if config.client_column else "site"), names
+
+
+def _classes(config: Any, train: Pool, *held: Pool) -> tuple[str, ...]:
+    learnt, shown = set(train.columns["label"].tolist()), {y for pool in held for y in pool.columns["label"].tolist()}
+    if unknown := shown - learnt:
+        raise ValueError(
+            f"The label {min(unknown)!r} is in held-out rows but in no training row. Leave out a test part that has "
+            "no true labels, and spell the labels alike."
+        )
+    if config.epsilon and not train.classes:
+        check_classes_are_public(learnt, shown)
+    if len(learnt) < 2:
+        raise ValueError(f"--data must have at least 2 classes, got only {min(learnt)!r}.")
+    return train.classes or tuple(sorted(learnt, key=_natural))
+
+
+def row_digests(pool: Pool, without: tuple[str, ...] = ("part",)) -> list[bytes]:
+    columns = [c if name == "x" else c.tolist() for name, c in pool.columns.items() if name not in without]
+    rows = (
+        [hashlib.sha256(v.tobytes()).hexdigest() if isinstance(v, np.ndarray) else v for v in row]
+        for row in zip(*columns, strict=True)
+    )
+    return [hashlib.sha256(json.dumps(row).encode()).digest() for row in rows]
+
+
+def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) -> tuple[list[np.ndarray], list[int]]:
+    """Each client's rows, and the number of them that it declares."""
+    if owners is None and config.clients > len(train):
+        raise ValueError(f"--clients must be at most the {len(train):,} training rows, got {config.clients:,}.")
+    if owners is None and config.epsilon and not config.public_labels:
+        # A client's true size depends on the private rows, so each declares an equal share.
+        share, spare = divmod(len(train), config.clients)
+        sizes = [share + (client < spare) for client in range(config.clients)]
+        return _grouped(_by_own_digest(train, config.clients, config.seed), config.clients), sizes
+    clients = _skewed(key, config, train) if owners is None else _grouped(owners, owners.max() + 1)
+    return clients, [len(rows) for rows in clients]
+
+
+def _by_own_digest(train: Pool, clients: int, seed: int) -> np.ndarray:
+    """A client for each row, which neither its label nor any other row decides."""
+    digests = (hashlib.sha256(b"%d " % seed + row).digest() for row in row_digests(train, ("part", "label")))
+    return np.array([int.from_bytes(digest) % clients for digest in digests])
+
+
+def _grouped(owners: np.ndarray, clients: int) -> list[np.ndarray]:
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=clients))[:-1])
+
+
+def _skewed(key: jax.Array, config: Any, train: Pool) -> list[np.ndarray]:
+    strata = _strata(train, "stratum" if config.partition_by else "label")
+    if config.shares is None:
+        return federated.partition(key, strata, clients=config.clients, concentration=config.concentration)
+    if len(config.shares) != (count := (strata.max() + 1) * config.clients):
+        raise ValueError(f"--shares needs {count} numbers, one for each class and client; got {len(config.shares)}.")
+    return federated.partition(
+        key, strata, clients=config.clients, shares=np.reshape(config.shares, (-1, config.clients))
+    )
+
+
+def _pool(config: Any, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
+    for source in config.data:
+        if not exists(source):
+            raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
+        if (
+            len(config.data) > 1
+            and as_path(source).is_file()
+            and parts_named(Path(os.path.basename(source))) - {"train"}
+        ):
+            raise ValueError(
+                f"Several --data are one client each, but {source!r} is named like held-out rows. Put it in one "
+                "folder with the training file, and pass that folder; or rename it."
+            )
+    if len(set(map(os.path.realpath, config.data))) < len(config.data):
+        raise ValueError("--data names one source twice, which would spend its rows' budget twice.")
+    first = config.data[0]
+    reading = Reading(label=config.label, encoding=config.encoding, public=public)
+    tables = first != "digits" and bool(table_files(first))
+    if tables and ("input_shape" not in facts if facts else config.text or not holds_pictures(first, reading)):
+        wanted = Columns(
+            config.task, config.text, config.label, config.client_column, config.partition_by, config.encoding
+        )
+        return text_pool(config.data, wanted, public, facts["classes"] if facts else ())
+    refuse(config, [name for name in TEXT_ONLY if name != "label"], f"is for text, and {first!r} holds none.")
+    classes, prepared = (facts["classes"], preprocessing_of(facts)) if facts else ((), None)
+    return array_pool(config.data, public, classes, prepared, label=config.label, encoding=config.encoding)
+
+
+def _strata(pool: Pool, column: str) -> np.ndarray:
+    """The column's values as numbers from 0; all 0 if there is no such column."""
+    values = pool.columns.get(column, np.zeros(len(pool), int)).tolist()
+    numbers = {value: number for number, value in enumerate(sorted(set(values), key=_natural))}
+    return np.array([numbers[value] for value in values])
+
+
+def _natural(value: Any) -> tuple[float, str]:
+    """Whole numbers first, by size."""
+    return int(value) if str(value).removeprefix("-").isdecimal() else np.inf, str(value)

@@ -1,0 +1,131 @@
+"""Federated training on text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr import models
+from robustlr._tree import PyTree
+from robustlr.data import Pool
+from robustlr.models import READING, read_text_model
+from robustlr.runtime import hosts
+from robustlr.simulation._rows import Rows
+from robustlr.simulation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
+from robustlr.weights import rounded
+
+_NARROWEST, _WIDTH_RATIO = 10, 1.6  # Each width is compiled, so there are few.
+_TOKENS_AT_ONCE = {"cpu": 384}
+_TOKENS_ON_ACCELERATORS = 8192
+
+
+class TextTask(Task):
+    """Classification, the next token, or multiple choice.
+
+    A decoder learns multiple choice from the right endings alone, and answers with the ending of the best mean log
+    likelihood. An ending need not finish its text, so only the task of the next token has an end token. An encoder
+    scores each ending with its head.
+    """
+
+    product = "adapter"
+
+    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, generates: bool, reading: int = READING) -> None:
+        self._config, self._classes, self._task = config, rows.classes, rows.train.task
+        self._generates = generates
+        head = "language-model" if self._generates else config.head
+        self._model = read_text_model(
+            key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens, reading=reading
+        )
+        self.params, self.targets, self.everything = self._model.params, "query|value", "^(backbone/.*kernel|head/.*)$"
+        self.head = None if self._generates else "^head/"
+        self.description = {
+            "architecture": config.model,
+            "reading": reading,
+            "data": {"task": self._task, "classes": rows.classes, "columns": rows.train.names},
+        }
+
+    def encode(self, pool: Pool, *, training: bool) -> Arrays:
+        columns = pool.columns
+        texts, pairs = columns["text"].tolist(), columns["pair"].tolist() if "pair" in columns else None
+        if self._task == "multiple-choice" and not (training and self._generates):
+            return self._choices(texts, columns["choices"]) | {"y": columns["label"].astype(np.int32)}
+        if self._task == "multiple-choice":
+            pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
+        tokens = self._model.tokenize(texts, pairs, end=self._task == "language-model")
+        if not self._generates:
+            return tokens | {"y": class_numbers(pool, self._classes)}
+        return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
+
+    def apply(self, params: PyTree, inputs: Any) -> jax.Array:
+        return self._model.apply(params, inputs)
+
+    def sample(self, public: Arrays) -> Any:
+        """The longer half of the rows, cut so that none has padding."""
+        rows = {name: public[name].reshape(-1, public[name].shape[-1]) for name in ("ids", "mask", "types")}
+        lengths = rows["mask"].sum(1)
+        width = max(int(np.median(lengths)), 1)
+        index = np.argsort(lengths < width, kind="stable")[: min(max(np.sum(lengths >= width), 1), CALIBRATION_ROWS)]
+        return {name: array[index, :width] for name, array in rows.items()}
+
+    def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
+        *lead, width = batch["ids"].shape
+        tokens = {name: batch[name].reshape(-1, width) for name in ("ids", "mask", "types")}
+        coarse = key is not None and self._config.precision == "bfloat16"
+        apply = rounded(self._model._apply_dense) if coarse else self._model.apply
+        logits = apply(params, tokens, key if self._config.model_dropout else None)
+        if self._generates:
+            predicted = tokens["types"][:, 1:] > 0
+            scores = jnp.where(predicted, graded(logits[:, :-1], tokens["ids"][:, 1:]), 0).sum(-1)
+            if len(lead) == 1:
+                return scores
+            logits = jnp.where(scores[2] > 0, -scores[0] / jnp.maximum(scores[2], 1), -1e9)
+        if len(lead) == 2:
+            logits = jnp.where(batch["mask"][..., 0] > 0, logits.reshape(lead), -1e9)
+        return graded(logits, batch["y"])
+
+    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
+        widths = [train["ids"].shape[-1]]
+        while widths[-1] / _WIDTH_RATIO >= _NARROWEST:
+            widths.append(round(widths[-1] / _WIDTH_RATIO))
+        return {width: min(self._rows_at(width, train), self._config.batch_size) for width in widths}, _lengths(train)
+
+    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
+        lengths = _lengths(arrays)
+        order = np.argsort(-lengths, kind="stable")
+        while len(order):
+            width = min(max(2 ** int(lengths[order[0]] - 1).bit_length(), 16), arrays["ids"].shape[-1])
+            size = 2 * self._rows_at(width, arrays)
+            index = order[np.minimum(np.arange(size), len(order) - 1)]
+            yield (
+                {name: a[index][..., :width] if a.ndim > 1 else a[index] for name, a in arrays.items()},
+                min(size, len(order)),
+            )
+            order = order[size:]
+
+    def export(self, path: Path, params: PyTree) -> None:
+        dropout = self._config.adapter_dropout or 0.0
+        hosts.on_first(lambda: models.save_adapter(path, self._model, params, dropout=dropout))
+
+    def _rows_at(self, width: int, arrays: Arrays) -> int:
+        tokens = _TOKENS_AT_ONCE.get(jax.default_backend(), _TOKENS_ON_ACCELERATORS)
+        return self._config.microbatch or max(tokens // (width * int(np.prod(arrays["ids"].shape[1:-1]))), 1)
+
+    def _choices(self, texts: list[str], choices: np.ndarray) -> Arrays:
+        """`[rows, choices, tokens]`. A row with fewer choices has no tokens in the last ones."""
+        counts = np.array([len(offered) for offered in choices])
+        contexts = [text for text, count in zip(texts, counts, strict=True) for _ in range(count)]
+        endings = [ending for offered in choices for ending in offered]
+        tokens = self._model.tokenize(contexts, endings)
+        offered = np.arange(counts.max()) < counts[:, None]
+        arrays = {name: np.zeros((*offered.shape, array.shape[1]), array.dtype) for name, array in tokens.items()}
+        for name, array in arrays.items():
+            array[offered] = tokens[name]
+        return arrays
+
+
+def _lengths(arrays: Arrays) -> np.ndarray:
+    lengths = arrays["mask"].sum(-1, dtype=np.int32)
+    return lengths.reshape(len(lengths), -1).max(1)

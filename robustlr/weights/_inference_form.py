@@ -1,0 +1,78 @@
+"""Factorised kernels in their cheapest form for inference, which needs no orthonormal bases."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from robustlr._linalg import precise
+from robustlr._tree import PyTree, replace_leaves
+from robustlr.weights._convolution import Geometry
+from robustlr.weights._layout import Layout, Shape
+from robustlr.weights._lowrank import Factors, factors_in, layout_of
+from robustlr.weights._site import Site
+from robustlr.weights._structured import Structured, is_structured
+from robustlr.weights._usages import Usage, kernels
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Folded(Structured):
+    """A layer's own operation with `core` `[*window, a, b]`, between the mixes `first` `[n_in, a]` and `last`
+    `[b, n_out]`. A mix that has been folded into the core is None."""
+
+    first: jax.Array | None
+    core: jax.Array
+    last: jax.Array | None
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    dtype: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @precise
+    def dense(self) -> jax.Array:
+        kernel = self.core if self.first is None else self.first @ self.core
+        return self.layout.from_standard(kernel if self.last is None else kernel @ self.last).astype(self.dtype)
+
+    def _apply(self, site: Site, x: jax.Array) -> jax.Array:
+        first, core, last = self.first, self.core, self.last
+        if site.layout != self.layout:  # A tied matrix, transposed.
+            first, core, last = (None if part is None else part.T for part in (last, core, first))  # type: ignore[assignment]
+        mixing = site
+        if site.geometry is not None:  # As convolutions, runtimes keep one order of axes and fuse what follows.
+            ones = (1,) * len(site.geometry.window)
+            mixing = dataclasses.replace(site, geometry=Geometry(ones, ones, ((0, 0),) * len(ones), ones, ones, 1))
+        y = site.apply(x if first is None else mixing.apply(x, first), core)
+        return y if last is None else mixing.apply(y, last)
+
+
+def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
+    """Compact `params` with each core folded into its bases where that saves multiply-adds and adds no parameters."""
+    by_path = kernels(usages)
+    return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
+
+
+@precise
+def _folded(weight: Factors, usage: Usage) -> Any:
+    layout, (rank_in, rank_out) = layout_of(weight), weight.S.shape[-2:]
+    before, after = (sum(counts) for counts in zip(*usage.positions, strict=True))
+
+    def costs(folds: tuple[bool, bool]) -> tuple[int, int]:
+        """Multiply-adds and parameters."""
+        first, last = 0 if folds[0] else layout.n_in * rank_in, 0 if folds[1] else rank_out * layout.n_out
+        core = math.prod(layout.window) * (layout.n_in if folds[0] else rank_in)
+        core *= layout.n_out if folds[1] else rank_out
+        return before * first + after * (core + last), first + core + last
+
+    choices = (True, True), (True, False), (False, True), (False, False)
+    folds = min((choice for choice in choices if costs(choice)[1] <= costs(choices[-1])[1]), key=costs)
+    folds = folds if usage.stack is None else choices[-1]  # One program runs a stack's layers.
+    if all(folds):
+        return weight.dense()
+    core = weight.U @ weight.S if folds[0] else weight.S @ weight.V.T if folds[1] else weight.S
+    first, last = None if folds[0] else weight.U, None if folds[1] else weight.V.T
+    return Folded(first, core, last, layout, str(usage.dtype))
