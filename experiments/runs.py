@@ -15,9 +15,8 @@ import numpy as np
 from experiments.records import FORMAT_VERSION, Record, digest, recorded
 from robustlr import attacks, data, training
 from robustlr.data import fingerprint
-from robustlr.options import EARLIER_RUNS
+from robustlr.options import EARLIER_RUNS, PRESETS, TUNED, TUNED_RATES
 from robustlr.runtime import on_first
-from robustlr.training import PRESETS, TUNED, TUNED_RATES
 
 Options = dict[str, Any]  # For a config, but a warm start or a teacher is given by its own options.
 

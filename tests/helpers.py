@@ -97,3 +97,10 @@ def run(arguments, **options):
 def optimized(fn):
     """`jit` for a long loop, which repays the optimiser that the tests otherwise switch off."""
     return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 1})
+
+
+def load_data(source, options):
+    """A source as `train` reads it with these options."""
+    from robustlr import tasks, training
+
+    return tasks.load_task(training.Config(data=source, **options))[0]

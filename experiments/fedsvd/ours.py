@@ -25,7 +25,7 @@ def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> T
         Path(folder, "train.jsonl").write_text(rows)
         Path(folder, "dev.jsonl").write_text('{"text": "a", "label": 0}\n{"text": "b", "label": 1}\n')
         plan = make_plan(training.FederateConfig(data=(folder,), model=workload.model, epsilon=6, **options))
-    microbatch, lengths = plan.task.batching(plan.arrays["train"])
+    microbatch, lengths = plan.learner.batching(plan.arrays["train"])
     held = jax.device_put((plan.params, plan.arrays["train"], lengths, secret_key(), plan.first, None))
     step = jax.jit(lambda *args: client_step(plan, microbatch, *args))
     batches = np.arange(len(texts), dtype=np.int32).reshape(workload.steps, -1)

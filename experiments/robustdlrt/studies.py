@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from experiments.robustdlrt import published
 from experiments.robustdlrt.published import Attack, Figures, columns, under
 from experiments.runs import Options
-from robustlr.training import unused_options
+from robustlr.options import unused_options
 
 
 class Row(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any
 from etils import epath
 
 from robustlr import training
-from robustlr._checks import check_integer
 from robustlr.cli._hosts import join_if_asked
 from robustlr.cli._options import parser
 from robustlr.deploy import as_csv
 from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
+from robustlr.options import PredictOptions
 from robustlr.reports import federation_summary, summary
 from robustlr.runtime import as_path, hosts, retain_freed_memory
 
@@ -84,8 +84,8 @@ def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
     return "\n".join(lines + [f"PEFT adapter   {adapter}"] * as_path(adapter).is_dir())
 
 
-def _predict(run: str, files: list[str], top: int = 1, **options: Any) -> str:
-    check_integer("--top", top)
+def _predict(run: str, files: list[str], top: int = PredictOptions.top, **options: Any) -> str:
+    PredictOptions(top=top)  # Checks it.
     answers, encoding = training.predict(run, files, **options), sys.stdout.encoding or "utf-8"
     for note in answers.notes:
         print(note, file=sys.stderr)
@@ -97,7 +97,9 @@ def _export(run: str, out: str | None = None, format: list[str] | None = None, *
     lines = [f"{name:15}{path} ({epath.Path(path).stat().length / 1e6:.2f} MB)" for name, path in paths.items()]
     if format is None and "onnx" not in paths:
         lines.append("onnx           needs an extra: pip install '.[onnx]'")
-    return "\n".join([*lines, f"Classes and preprocessing are in {min(paths.values()).with_suffix('.json')}."])
+    return "\n".join(
+        [*lines, f"The outputs' meaning and the preprocessing are in {min(paths.values()).with_suffix('.json')}."]
+    )
 
 
 _COMMANDS: dict[str, Callable[..., str]] = {

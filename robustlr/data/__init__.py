@@ -14,13 +14,12 @@ from robustlr.data._dataset import (
 from robustlr.data._labels import plain_label
 from robustlr.data._listing import printable
 from robustlr.data._load import exists, holds_pictures, load, read_source
-from robustlr.data._numbers import MARKS
 from robustlr.data._pictures import for_pixels
 from robustlr.data._pool import Pool, array_pool, table_files
 from robustlr.data._public_rows import PublicSplit, check_classes_are_public, check_declared
-from robustlr.data._source import READING, Reading, Shard, discreetly, parts_named, some
+from robustlr.data._source import READING, Quantity, Reading, Shard, Target, discreetly, parts_named, some
 from robustlr.data._stream import select
-from robustlr.data._text import TASKS, Columns, text_pool
+from robustlr.data._text import Columns, text_pool
 from robustlr.data._traits import default_radii, image_side, is_colour
 from robustlr.data._unlabelled import read_inputs
 

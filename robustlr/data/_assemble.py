@@ -8,7 +8,8 @@ import numpy as np
 
 from robustlr.data._dataset import TEST_SHARE, Dataset, Split, hold_out
 from robustlr.data._labels import check_class_count, class_names
-from robustlr.data._source import PublicRows, Shard
+from robustlr.data._quantities import with_quantities
+from robustlr.data._source import PublicRows, Quantity, Shard
 from robustlr.data._stream import Stream, concatenate, select
 
 _MOST_CHANNELS = 4
@@ -26,31 +27,36 @@ def divided(
     stratified: bool = True,
     private: bool = False,
     stored_classes: Collection[str] = (),
+    quantity: Quantity = False,
 ) -> Dataset:
     """The three splits. If the training part is `private`, the other parts alone decide the scale and the classes."""
-    shards = checked_together(shards)
     parts = _parts(shards)
+    shards = checked_together(with_quantities(shards, [private and part == "train" for part in parts], quantity))
     if "train" not in parts:
         raise ValueError(f"{str(source)!r} has no training examples. Expected x_train, or train in a name.")
     public = [np.full(len(s.y), part != "train") for s, part in zip(shards, parts, strict=True)] if private else None
     inputs, bounds = common_inputs(shards, public)
-    labels, classes = class_indices(shards, public, stored_classes)
+    target = shards[0].target
+    labels, classes = ([shard.y for shard in shards], ()) if target else class_indices(shards, public, stored_classes)
+    stratified = stratified and not target
 
     # Rows' numbers are split in place of the inputs, which are then copied only once.
     sizes, y = [len(x) for x in inputs], np.concatenate(labels)
     masks = (np.repeat([part == name for part in parts], sizes) for name in ("train", "validation", "test"))
     train, held, test = (Split(np.arange(len(y), dtype=np.int32)[mask], y[mask]) for mask in masks)
-    _check_classes(source, train, y, classes)
+    if not target:
+        _check_classes(source, train, y, classes)
     del labels, y
     rng = np.random.default_rng(seed)
     if not len(test):
         train, test = hold_out(train, TEST_SHARE, rng, stratified=stratified)
     if not len(test):
-        raise ValueError(f"{str(source)!r} has too few examples to split: no class has 3. Are the labels classes?")
+        reason = "it needs 3." if target else "no class has 3. Are the labels classes?"
+        raise ValueError(f"{str(source)!r} has too few examples to split: {reason}")
     if not len(held):
         train, held = hold_out(train, validation, rng, stratified=stratified)
     train, held, test = (Split(_gathered(inputs, split.x), split.y) for split in (train, held, test))
-    return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes)
+    return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes, target)
 
 
 def _gathered(inputs: list[Any], rows: np.ndarray) -> Any:
@@ -144,11 +150,14 @@ def _checked(shard: Shard) -> Shard:
             raise ValueError(
                 f"{origin}: {bad.size} of the inputs hold NaN or infinity, first example {bad[0]}. Remove or fill them."
             )
+    x = x if _are_pictures([shard]) else channels_last(x)
+    if shard.target:
+        return shard._replace(x=x, y=y)
     if y.dtype.kind == "f" and (bad := np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))).size:
         raise ValueError(f"{origin}: labels must be whole numbers or words, got {y[bad[0]]} for example {bad[0]}.")
     classes = None if shard.classes is None else _as_text(shard.classes)
     y = _as_text(y) if y.dtype.kind in "SU" else y if y.dtype.kind == "i" else y.astype(np.int64)
-    return shard._replace(x=x if _are_pictures([shard]) else channels_last(x), y=y, classes=classes)
+    return shard._replace(x=x, y=y, classes=classes)
 
 
 def channels_last(x: np.ndarray) -> np.ndarray:

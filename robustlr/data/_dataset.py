@@ -13,12 +13,12 @@ TEST_SHARE = 0.2
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Inputs and their class indices.
+    """Inputs and their targets.
 
     Attributes:
         x: `[examples, ...]`, channels last: uint8 pixels, or float32. `inputs` gives what a model takes. For
             data that streams, it only stands in for the array: indexing it, or `take`, reads the examples.
-        y: `[examples]`, int32.
+        y: `[examples]`: int32 class indices, or float32 quantities.
     """
 
     x: Any
@@ -45,6 +45,7 @@ class Dataset:
         bounds: (0, 1) for pixels; None for inputs with no natural limits.
         preprocessing: How a picture or a table's row became an input. None for arrays.
         notes: What the reader chose or left out.
+        target: The name of the quantity that `y` holds; None for classes.
     """
 
     train: Split
@@ -54,6 +55,7 @@ class Dataset:
     bounds: tuple[float, float] | None
     preprocessing: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
+    target: str | None = None
 
     @property
     def streams(self) -> bool:
@@ -93,7 +95,7 @@ def hold_out(split: Split, share: float, rng: np.random.Generator, *, stratified
 
     Unless `stratified`, all examples count as one class, so that which are held says nothing about the others' labels.
     """
-    held, strata = np.zeros(len(split), bool), split.y * stratified
+    held, strata = np.zeros(len(split), bool), split.y if stratified else np.zeros(len(split), np.int8)
     for label in np.unique(strata):
         members = rng.permutation(np.flatnonzero(strata == label))
         held[members[: min(round(share * len(members)), len(members) - 1)]] = True

@@ -20,6 +20,7 @@ from robustlr.data._inputs import (
     starts,
 )
 from robustlr.data._marks import Habit, choose_marks, has_groups, only_mark, survey
+from robustlr.data._quantities import is_quantity
 from robustlr.data._source import Reading, Shard, one_part, some
 from robustlr.data._table_files import (
     Files,
@@ -46,19 +47,20 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
     first = tables[parts.index("train") if "train" in parts else 0]
     check_has(first, label, " Name the target's column with --label.")
     public = public_masks(reading.public, parts, list(map(len, tables))) if reading.public else None
-    ys, classes = read_labels(tables, label, public, as_typed=lambda _: first_version)
-    check_are_classes(first, label, classes)
 
     # Statistics come from the public rows under a budget, and else from those for training.
     meant = meanings(parts) if "train" in meanings(parts) else ["train"] * len(parts)
     typical = public or [np.full(len(table), part == "train") for table, part in zip(tables, meant, strict=True)]
+    target = [label] if is_quantity(tables, label, typical, reading.quantity) else []
+    ys, classes = ([], []) if target else read_labels(tables, label, public, as_typed=lambda _: first_version)
+    check_are_classes(first, label, classes)
     notes: list[str]
     if stored:
         names, notes = [feature["name"] for feature in stored["features"]], []
     else:
         names, notes = choose_columns(first, tables, public, typical, label, reading)
-    own = [survey(table, names) for table in tables]
-    shown = own if public is None or first_version else _surveys(tables, names, public, own)
+    own = [survey(table, names + target) for table in tables]
+    shown = own if public is None or first_version else _surveys(tables, names + target, public, own)
     preprocessing = stored or {
         "kind": "table",
         "version": _VERSION,
@@ -70,11 +72,15 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
 
     features = preprocessing["features"]
     check_size(tables, features)
+    quantity = [{"name": name, "decimal": reading.decimal} for name in target]
     xs = []
     for place, table in enumerate(tables):
-        habits = _habits(table, tables, features, shown, first_version)
+        habits = _habits(table, tables, features + quantity, shown, first_version)
         marks = choose_marks(table, own[place], habits, reading.decimal, shown[place])
         xs.append(inputs_of(table, features, marks, new_words=public is not None))
+        if target:
+            fill(table, y := inputs_of(table, quantity, marks, new_words=False), quantity)  # Refuses an empty cell.
+            ys.append(y[:, 0])
     if not stored:
         add_fills(features, xs, typical)
     filled = collections.Counter[str]()
@@ -90,10 +96,11 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
             x,
             y,
             f"the rows of {str(table.path)!r}",
-            np.array(classes),
+            None if target else np.array(classes),
             preprocessing,
             (" ".join(notes),),
             told_by=relative_name(table.path, files) if part else None,
+            target=label if target else None,
         )
         for part, x, y, table in zip(parts, xs, ys, tables, strict=True)
     ]

@@ -13,9 +13,10 @@ import numpy as np
 
 from robustlr.data._cells import Block
 from robustlr.data._identifiers import is_named_like_id
-from robustlr.data._numbers import MARKS, readings
+from robustlr.data._numbers import readings
 from robustlr.data._source import some
 from robustlr.data._tables import Table
+from robustlr.options import MARKS
 
 LARGEST_ARRAY = 2**31  # Bytes, of all rows' inputs.
 MOST_CATEGORIES = 256

@@ -17,12 +17,12 @@ from robustlr.data._listed import Listed, listed_by, listed_in
 from robustlr.data._listing import Listing, list_pictures
 from robustlr.data._lookup import are_stores
 from robustlr.data._npz import is_archive_of_arrays, is_npz, read_shards
-from robustlr.data._numbers import MARKS
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._pictures import LARGEST_SIDE, crops
 from robustlr.data._source import Reading, Shard, data_files, discreetly
 from robustlr.data._tables import table_kind
 from robustlr.data._tfds import PREFIX, read_tfds
+from robustlr.options import MARKS
 from robustlr.runtime import as_path
 
 _SOURCES = (

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from robustlr.data._cells import NESTED
-from robustlr.data._numbers import MARKS, are_missing, readings
+from robustlr.data._numbers import are_missing, readings
 from robustlr.data._tables import Table
+from robustlr.options import MARKS
 
 _NO_ROW = np.iinfo(np.int64).max
 

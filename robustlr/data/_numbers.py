@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from robustlr.data._cells import NUMBER, Block
-
-MARKS = {"point": ".", "comma": ","}
+from robustlr.options import MARKS
 
 _MISSING = [
     *("", "-", "--", "\u2013", "\u2014", ".", "?", "na", "n/a", "n.a.", "<na>", "nan", "null", "none", "\\n"),

@@ -28,6 +28,24 @@ READING = "image_size", "stream", "label", "ignore", "include", "decimal", "enco
 PublicRows = Callable[[Sequence[str | None], Sequence[str] | None], np.ndarray]
 
 
+class Target(NamedTuple):
+    """A target whose values are numbers, which may stand for classes or be a quantity.
+
+    Attributes:
+        name: That of its column or its array.
+        counts: How many rows have each value. Under a privacy budget, only public rows count.
+        of_table: Whether each input is a flat row of features.
+    """
+
+    name: str
+    counts: dict[float, int]
+    of_table: bool
+
+
+# Whether to read the target as a quantity, or the rule that decides it for a target of numbers.
+Quantity = bool | Callable[[Target], bool]
+
+
 @dataclasses.dataclass(frozen=True)
 class Reading:
     """The options of `load` that some readers take, and what a run adds to them.
@@ -47,6 +65,7 @@ class Reading:
     encoding: str | None = None
     public: PublicRows | None = None
     stored: dict[str, Any] | None = None
+    quantity: Quantity = False
 
     def check_only(self, what: str, *taken: str) -> None:
         for name in READING:
@@ -63,6 +82,7 @@ class Shard(NamedTuple):
         preprocessing, notes: As in `Dataset`.
         told_by: The file or folder whose name told the `part`, relative to the source.
         names: Those that were given to `Reading.public`.
+        target: The name of `y`, if it has been read as a quantity.
     """
 
     part: str | None
@@ -74,6 +94,7 @@ class Shard(NamedTuple):
     notes: tuple[str, ...] = ()
     told_by: str | None = None
     names: Sequence[str] | None = None
+    target: str | None = None
 
 
 def discreetly(public: PublicRows | None) -> contextlib.AbstractContextManager[object]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from robustlr.data._cells import NESTED
 from robustlr.data._labels import LONGEST_LABEL, check_class_count, class_names
-from robustlr.data._numbers import MARKS, number
+from robustlr.data._numbers import number
 from robustlr.data._tables import Table, label_name
+from robustlr.options import MARKS
 
 _MOST_FRACTIONS = 20
 
@@ -70,5 +71,6 @@ def check_are_classes(table: Table, name: str, classes: Sequence[str]) -> None:
     if len(classes) > _MOST_FRACTIONS and are_numbers and not are_whole(classes):
         raise ValueError(
             f"{str(table.path)!r}: the target {name} has {len(classes):,} different numbers, so it holds no "
-            "classes. Bin it, or name another with --label; robustlr.multiindex does regression."
+            "classes. Bin it, or name another with --label. For a table, "
+            "`robustlr train --task regression` predicts such numbers."
         )

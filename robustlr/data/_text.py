@@ -17,8 +17,6 @@ from robustlr.data._tables import Table, cell_text, cells, check_has, label_name
 from robustlr.data._targets import read_labels
 from robustlr.runtime import as_path
 
-TASKS = "classification", "multiple-choice", "language-model"
-
 _USUAL_TEXTS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),

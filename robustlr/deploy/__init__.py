@@ -1,4 +1,5 @@
 """The drivers for a finished model: `predict` and `export`."""
 
-from robustlr.deploy._export import FORMATS, export
+from robustlr.deploy._export import export
 from robustlr.deploy._predict import Predictions, as_csv, predict
+from robustlr.deploy._trained import Trained, fixed_grid, load, open_run

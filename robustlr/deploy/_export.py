@@ -12,19 +12,17 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from robustlr._checks import check_choice, check_integer
 from robustlr.deploy._onnx import to_onnx
-from robustlr.models import Network, model_seed, native_pooling
+from robustlr.deploy._trained import fixed_grid, open_run
+from robustlr.models import Network, native_pooling
 from robustlr.ode import is_fixed
-from robustlr.options import MOST_INNER_STEPS
+from robustlr.options import FORMATS, ExportOptions, SolverOptions
 from robustlr.runtime import as_path, locked
-from robustlr.store import digest, export_file, fixed_grid, open_run, preprocessing_of, write_whole
+from robustlr.store import digest, export_file, write_whole
 from robustlr.weights import factored, fold, survey
 
-FORMATS = "safetensors", "stablehlo", "onnx"
-
-_SOLVER_OPTIONS = "solver", "solver_steps", "solver_tolerance", "solver_max_steps"
-_MODEL_OPTIONS = "model", "width", *_SOLVER_OPTIONS
+_MODEL_OPTIONS = "model", "width", *SolverOptions.names()
+_DATA_FACTS = "input_shape", "bounds", "preprocessing", "task", "classes", "target"
 _TOLERANCE = 1e-3  # Of the largest logit. It is for catching a wrong conversion, and accelerators round coarsely.
 
 Model = Callable[[Any], Any]
@@ -51,13 +49,11 @@ def export(
     Returns:
         The path of each format's file.
     """
-    formats = _chosen(formats)
-    if rk4_steps is not None:
-        check_integer("--rk4-steps", rk4_steps, most=MOST_INNER_STEPS)
+    formats = _chosen(ExportOptions(format=formats, rk4_steps=rk4_steps).format)  # type: ignore[arg-type]
     description, network, params, state = open_run(run, fixed_grid(rk4_steps))
     if rk4_steps is not None:
-        description["config"] |= dict.fromkeys(_SOLVER_OPTIONS) | {"solver": "rk4", "solver_steps": rk4_steps}
-    if not is_fixed(solver := description["config"].get("solver") or "rk4") and formats != ["safetensors"]:
+        description["config"] |= dict.fromkeys(SolverOptions.names()) | {"solver": "rk4", "solver_steps": rk4_steps}
+    if not is_fixed(solver := description["config"]["solver"] or "rk4") and formats != ["safetensors"]:
         raise ValueError(
             f"The adaptive solver {solver} can be exported only with --format safetensors. For the other formats, "
             "replace it by a fixed grid, as with --rk4-steps 8."
@@ -91,12 +87,10 @@ def has_onnx() -> bool:
     return importlib.util.find_spec("jax2onnx") is not None
 
 
-def _chosen(formats: str | Sequence[str] | None) -> list[str]:
+def _chosen(formats: Sequence[str] | None) -> list[str]:
     if formats is None:
         return [name for name in FORMATS if name != "onnx" or has_onnx()]
-    names = [formats] if isinstance(formats, str) else list(dict.fromkeys(formats))
-    for name in names or [""]:
-        check_choice("--format", name, FORMATS)
+    names = list(dict.fromkeys(formats))
     if "onnx" in names and not has_onnx():
         raise ValueError("ONNX needs an extra. In robustlr's folder, run: pip install '.[onnx]'")
     return names
@@ -104,14 +98,12 @@ def _chosen(formats: str | Sequence[str] | None) -> list[str]:
 
 def _card(description: dict[str, Any], weights: str, folded: Any) -> dict[str, Any]:
     """What a user of the files needs, and nothing about where the data was."""
-    facts = description["data"]
     return {
         "format_version": export_file.FORMAT_VERSION,
         "architecture": description["architecture"],
-        "model_seed": model_seed(description),
-        "config": {name: description["config"].get(name) for name in _MODEL_OPTIONS},
-        "data": {name: facts[name] for name in ("input_shape", "classes", "bounds")}
-        | {"preprocessing": preprocessing_of(facts)},
+        "model_seed": description["model_seed"],
+        "config": {name: description["config"][name] for name in _MODEL_OPTIONS},
+        "data": {name: description["data"][name] for name in _DATA_FACTS},
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(folded)),
         "weights_sha256": weights,
     }

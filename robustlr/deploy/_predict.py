@@ -10,14 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import softmax
 
-from robustlr._checks import check_choice, check_integer
-from robustlr.data import MARKS, Reading, as_inputs, printable, read_inputs, some
-from robustlr.store import Trained, load
+from robustlr.data import Reading, as_inputs, printable, read_inputs, some
+from robustlr.deploy._trained import Trained, load
+from robustlr.options import PredictOptions
+from robustlr.tasks import Classification, Task
 
 Path = str | os.PathLike[str]
 
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r\n]")
-_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,45 +27,52 @@ class Predictions:
 
     Attributes:
         names: A picture's path, a table's path and line, or an array's path and index.
-        logits: `[examples, classes]`.
+        logits: The model's outputs, `[examples, classes]`.
         classes: The name of each logit.
         notes: What the readers filled in or left out.
+        task: As in `Trained`.
     """
 
     names: tuple[str, ...]
     logits: np.ndarray
     classes: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    task: Task | None = None
+
+    @property
+    def values(self) -> np.ndarray:
+        """Each example's answer: its likeliest class or, for regression, its number."""
+        return _task(self).decode(self.logits)
 
     @property
     def probabilities(self) -> np.ndarray:
+        _task(self).require_classes("Predictions.probabilities")
         return softmax(self.logits, -1)
 
     @property
     def labels(self) -> tuple[str, ...]:
         """Each example's likeliest class."""
-        return tuple(self.classes[index] for index in self.logits.argmax(-1))
+        _task(self).require_classes("Predictions.labels")
+        return tuple(self.values)
 
 
 def predict(
     model: Path | Trained,
     files: Path | Sequence[Path],
     *,
-    batch_size: int = 64,
+    batch_size: int = PredictOptions.batch_size,
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Predictions:
-    """Reads `files` as the model's training data was read, and classifies them: `robustlr predict` in Python.
+    """Reads `files` as the model's training data was read, and answers for each example: `robustlr predict` in Python.
 
     Args:
         model: A run folder or an export, or what `load` made of one.
         files: Pictures or folders of them; tables; or .npz files with the array `x`.
-        batch_size: The examples that are read and classified at once.
+        batch_size: The examples that are read and answered at once.
         decimal, encoding: Those of the tables, as in `robustlr.data.load`.
     """
-    check_integer("--batch-size", batch_size)
-    if decimal is not None:
-        check_choice("--decimal", decimal, MARKS)
+    PredictOptions(batch_size=batch_size, decimal=decimal, encoding=encoding)  # Checks them.
     model = model if isinstance(model, Trained) else load(model)
     files = [files] if isinstance(files, str | os.PathLike) else files
     reading = Reading(decimal=decimal, encoding=encoding, stored=model.preprocessing)
@@ -79,7 +87,7 @@ def predict(
             logits.append(np.asarray(model(padded), np.float32)[: len(batch)])
     names = tuple(name for entry in entries for name in entry.names)
     notes = tuple(note for entry in entries for note in entry.notes)
-    answers = Predictions(names, np.concatenate(logits), model.classes, notes)
+    answers = Predictions(names, np.concatenate(logits), model.classes, notes, model.task)
     if (lost := np.flatnonzero(~np.isfinite(answers.logits.max(-1)))).size:
         raise ValueError(
             f"The model's logits are not finite for {some([repr(names[row]) for row in lost])}. Are the "
@@ -89,14 +97,17 @@ def predict(
 
 
 def as_csv(predictions: Predictions, top: int) -> str:
-    """Each example's `top` likeliest classes, one a line."""
+    """A table of the answers: for classes, each example's `top` likeliest, one a line."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["input", "class", "probability"])
-    for name, row in zip(predictions.names, predictions.probabilities, strict=True):
-        for index in np.argsort(-row, kind="stable")[:top]:
-            writer.writerow([_as_text(name), _as_text(predictions.classes[index]), f"{row[index]:.6f}"])
+    writer.writerow(map(_as_text, ["input", *_task(predictions).columns()]))
+    for name, outputs in zip(predictions.names, predictions.logits, strict=True):
+        writer.writerows(map(_as_text, [name, *cells]) for cells in _task(predictions).lines(outputs, top))
     return text.getvalue().removesuffix("\n")
+
+
+def _task(predictions: Predictions) -> Task:
+    return predictions.task or Classification(predictions.classes)
 
 
 def _as_text(cell: str) -> str:

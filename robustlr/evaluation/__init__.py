@@ -2,4 +2,4 @@
 
 from robustlr.evaluation._comparison import compare_runs
 from robustlr.evaluation._evaluate import default_batch_size, evaluate
-from robustlr.evaluation._evaluate_runs import RUN_ENSEMBLES, evaluate_runs
+from robustlr.evaluation._evaluate_runs import evaluate_runs

@@ -113,7 +113,7 @@ def as_stages(ensemble: Any) -> Any:
     return stages
 
 
-class Task(NamedTuple):
+class Assignment(NamedTuple):
     """A batch of runs. Padding is not `active`."""
 
     number: jax.Array
@@ -173,12 +173,12 @@ class Batches:
         attempts = [self._verdict(task, *outcome) for task, outcome in zip(tasks, outcomes, strict=True)]
         return Attempt(*(np.concatenate(field)[: len(index)] for field in zip(*attempts, strict=True)))
 
-    def _task(self, index: np.ndarray, run: np.ndarray, carried: dict[int, np.ndarray]) -> Task:
+    def _task(self, index: np.ndarray, run: np.ndarray, carried: dict[int, np.ndarray]) -> Assignment:
         numbers, x, y = self._examples(index)
         start = self._pad(np.stack([carried.get(i, self.x[i]) for i in index]).astype(x.dtype)) if carried else x
-        return Task(numbers, x, y, self._pad(run), start, self.devices.spread(np.arange(self.size) < len(index)))
+        return Assignment(numbers, x, y, self._pad(run), start, self.devices.spread(np.arange(self.size) < len(index)))
 
-    def _verdict(self, task: Task, point: jax.Array, nonfinite: jax.Array, key: jax.Array | None) -> Attempt:
+    def _verdict(self, task: Assignment, point: jax.Array, nonfinite: jax.Array, key: jax.Array | None) -> Attempt:
         point, key = self.devices.spread(point), self.devices.replicate(self.setting.key if key is None else key)
         _, broken, length = _judge(self.setting, key, task.x, task.y, point)
         return jax.device_get(Attempt(point, broken, length, nonfinite))
@@ -201,7 +201,7 @@ def _examine(setting: Setting, index: jax.Array, x: jax.Array, y: jax.Array) -> 
 
 
 @functools.partial(jax.jit, static_argnames="search")
-def _search(setting: Setting, search: Any, task: Task) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def _search(setting: Setting, search: Any, task: Assignment) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The points, their counts of non-finite gradient entries, and a stochastic model's key for the verdict."""
     problem, keys = setting.pose(setting.key, task.x, task.y), run_keys(setting.key, search, task.number, task.run)
     if isinstance(search, Function):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,29 +11,18 @@ import jax
 import numpy as np
 
 from robustlr import data
-from robustlr._checks import check_choice, check_integer, check_number
 from robustlr.attacks import LABELS, NORMS, VERDICT_DRAWS, EnsembleResult, oversized_radius
-from robustlr.data import default_radii, exists, public_view
+from robustlr.data import default_radii, exists
+from robustlr.deploy import Trained, load
 from robustlr.evaluation._evaluate import evaluate
-from robustlr.models import drawn_logits
-from robustlr.options import LARGEST_SEED, MOST_COUNT, MOST_RADII
+from robustlr.models import drawn_logits, is_import_path
+from robustlr.options import DataOptions, EvaluateOptions
 from robustlr.reports import ATTACK_NAMES, MOST_PICTURES, interval, pictures, threat
 from robustlr.runtime import Progress
-from robustlr.store import (
-    EVALUATIONS,
-    RunFolder,
-    Trained,
-    data_digest,
-    load,
-    load_data,
-    publish,
-    read_evaluation,
-    write_whole,
-)
+from robustlr.store import EVALUATIONS, RunFolder, publish, read_evaluation, write_whole
+from robustlr.tasks import data_digest, load_task, readable, task_of
 
 Path = str | os.PathLike[str]
-
-RUN_ENSEMBLES = "standard", "plus", "quick"  # For a random model, "standard" stands for "rand".
 
 _RAND_NOTE = {
     "name": "random",
@@ -55,9 +45,9 @@ def evaluate_runs(
     *,
     eps: float | Sequence[float] | None = None,
     norm: str | None = None,
-    ensemble: str = "standard",
-    limit: int = 1000,
-    seed: int = 0,
+    ensemble: str = EvaluateOptions.ensemble,
+    limit: int = EvaluateOptions.limit,
+    seed: int = EvaluateOptions.seed,
     data: Path | None = None,
     batch_size: int | None = None,
     progress: bool = True,
@@ -80,20 +70,19 @@ def evaluate_runs(
     Returns:
         For each run, a row of its report's `robust_accuracy` for each radius.
     """
-    check_choice("--ensemble", ensemble, RUN_ENSEMBLES)
-    check_integer("--limit", limit)
-    check_integer("--seed", seed, low=0, most=LARGEST_SEED)
-    if batch_size is not None:
-        check_integer("--batch-size", batch_size, most=MOST_COUNT)
-    if norm is not None:
-        check_choice("--norm", norm, NORMS)
-    opened = [_open(run, data, limit, seed) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    radii = None if eps is None else tuple(np.ravel(np.asarray(eps, object)))
+    given = EvaluateOptions(
+        eps=radii, norm=norm, ensemble=ensemble, limit=limit, seed=seed, batch_size=batch_size
+    ).settled()
+    opened = [
+        _open(run, data, given.limit, given.seed) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)
+    ]
     if not opened:
         raise ValueError("runs must name at least one run folder, got none.")
     norm = norm or opened[0].config["norm"]
-    radii = _radii(opened, norm, eps)
-    options = {"norm": norm, "ensemble": ensemble, "batch_size": batch_size, "progress": progress}
-    return [[_evaluate(run, radius, seed, options) for radius in radii] for run in opened]
+    radii = _radii(opened, norm, given.eps)
+    options = {"norm": norm, "ensemble": given.ensemble, "batch_size": batch_size, "progress": progress}
+    return [[_evaluate(run, radius, given.seed, options) for radius in radii] for run in opened]
 
 
 def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
@@ -101,38 +90,35 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     description = folder.read_json("run.json")
     if description is None:
         raise ValueError(f"{str(path)!r} is not a run folder. Name the --out of a `robustlr train` command.")
-    if description.get("command") == "federate":
+    if description["command"] == "federate":
         raise ValueError(f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate.")
     if folder.read_json("report.json") is None:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
+    task_of(description["data"]).require_classes(f"Attacking {str(path)!r}")
     config = description["config"]
-    source = config["data"] if source is None else os.fspath(source)
-    if not exists(source):
-        raise ValueError(f"The data of {str(path)!r} is not at {source!r}. Say where it is with --data.")
-    dataset = load_data(source, config, description)
-    if data_digest(dataset, config) != description["data"]["sha256"]:
-        raise ValueError(f"{source!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
+    options = DataOptions.among(config if source is None else config | {"data": source})
+    if not exists(options.data):
+        raise ValueError(f"The data of {str(path)!r} is not at {options.data!r}. Say where it is with --data.")
+    dataset, _ = load_task(options, description)
+    if data_digest(dataset, options) != description["data"]["sha256"]:
+        raise ValueError(f"{options.data!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
     examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])
-    radii = {norm: default_radii(public_view(dataset) if config.get("epsilon") else dataset, norm) for norm in NORMS}
+    radii = {norm: default_radii(readable(dataset, options), norm) for norm in NORMS}
     if own := tuple(eps for eps in config["eps"] if eps):
         radii[config["norm"]] = own
     return _Run(folder, config, load(path), examples, dataset.bounds, radii)
 
 
-def _radii(runs: list[_Run], norm: str, eps: float | Sequence[float] | None) -> list[float]:
-    if eps is None:
+def _radii(runs: list[_Run], norm: str, radii: tuple[float, ...] | None) -> tuple[float, ...]:
+    if radii is None:
         known = runs[0].default_radii[norm]
-        eps = known[(len(known) - 1) // 2]
-    radii: list[Any] = np.ravel(np.asarray(eps, object)).tolist()
+        radii = (known[(len(known) - 1) // 2],)
     if not radii:
         raise ValueError("--eps must hold at least one radius, got none.")
-    check_integer("The number of radii in --eps", len(radii), most=MOST_RADII)
-    for radius in radii:
-        check_number("--eps", radius)
-        for run in runs:
-            if problem := oversized_radius(run.model.input_shape, norm, radius, run.bounds):
-                raise ValueError(f"--eps {problem}")
-    return sorted(set(map(float, radii)))
+    for radius, run in itertools.product(radii, runs):
+        if problem := oversized_radius(run.model.input_shape, norm, radius, run.bounds):
+            raise ValueError(f"--eps {problem}")
+    return radii
 
 
 def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +133,7 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
     options = options | {"eps": eps, "bounds": run.bounds, "channels_first": False, "folder": folder.path / name}
     options["stochastic"] = model.stochastic
     # A private run's folder is made to be shared, so it gets no copy of an example, however public.
-    shows_inputs = run.config.get("epsilon") is None
+    shows_inputs = run.config["epsilon"] is None
     attack = functools.partial(evaluate, key, model.apply_fn, model.params, x, y, save_points=shows_inputs, **options)
     if read_evaluation(folder, name) is None:
         say(f"{folder.path}: {ATTACK_NAMES[row['attack']]} at {threat(row)} on {len(run.examples):,} test examples.")
@@ -157,7 +143,7 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
             truths, answers = (np.take(model.classes, c).tolist() for c in (y[shown], _answers(key, model, points)))
             write_whole(folder.path / name / "pictures.png", pictures(x[shown], points, truths, answers))
         folder.write_json(f"{name}/result.json", row | _figures(result) | {"seed": seed})
-    elif ":" in run.config["model"] and (folder.path / name / "progress.npz").exists():
+    elif is_import_path(run.config["model"]) and (folder.path / name / "progress.npz").exists():
         attack()  # Attacks nothing, but refuses the figure if the user has edited the model since.
     with folder.locked(wait=True):
         publish(folder, folder.read_json("report.json") or {})

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr.attacks import Diagnostics, drawn_verdicts, example_keys, standing
-from robustlr.evaluation._batches import Attempt, Batches, Setting, Task
+from robustlr.evaluation._batches import Assignment, Attempt, Batches, Setting
 from robustlr.evaluation._scoreboard import Scoreboard
 
 
@@ -21,7 +21,7 @@ class RandomBatches(Batches):
         numbers, x, y = self._examples(index)
         return self._unpad(_judge(self.setting, numbers, x, y, x)[0], index), super().examine(index)[1]
 
-    def _verdict(self, task: Task, point: jax.Array, nonfinite: jax.Array, key: jax.Array | None) -> Attempt:
+    def _verdict(self, task: Assignment, point: jax.Array, nonfinite: jax.Array, key: jax.Array | None) -> Attempt:
         point = self.devices.spread(point)
         verdicts, length = _judge(self.setting, task.number, task.x, task.y, point)
         return jax.device_get(Attempt(point, verdicts, length, nonfinite))

@@ -8,7 +8,7 @@ from robustlr.models._heads import Names, names_in
 from robustlr.models._hub import has_file, optional_json, read_json
 from robustlr.models._settings import (
     HARMLESS,
-    READING,
+    READER_VERSION,
     check_settings,
     file_of,
     number_in,
@@ -69,10 +69,10 @@ class Checkpoint:
     epsilon: float = 1e-6
     grid: tuple[int, int] | None = None
     sharp: bool = False
-    reading: int = READING
+    reading: int = READER_VERSION
 
 
-def find_checkpoint(source: str, reading: int = READING) -> Checkpoint:
+def find_checkpoint(source: str, reading: int = READER_VERSION) -> Checkpoint:
     """Reads only the small configuration files."""
     config = read_json(source, "config.json")
     architecture = config.get("architecture") or config.get("model_type")

@@ -20,7 +20,7 @@ from robustlr.models._bridge import split
 from robustlr.models._image_config import find_checkpoint
 from robustlr.models._noise import advancing, reseeded
 from robustlr.models._ode import set_solver
-from robustlr.models._settings import READING
+from robustlr.models._settings import READER_VERSION
 from robustlr.models._size import check_input
 from robustlr.models._zoo import check_size, check_width, create, from_checkpoint, is_pretrained
 
@@ -50,26 +50,30 @@ class Network:
     infer: Callable[[PyTree, PyTree, jax.Array], jax.Array]
     draw: Callable[[PyTree, PyTree, jax.Array, jax.Array], jax.Array] | None = None
 
+    def followed_by(self, last: Callable[[jax.Array], jax.Array]) -> "Network":
+        """The network with `last` applied to its outputs."""
+
+        def plain(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+            return lambda *args: last(fn(*args))
+
+        def with_state(fn: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapped(*args: Any) -> Any:
+                outputs, state = fn(*args)
+                return last(outputs), state
+
+            return wrapped
+
+        training = with_state(self.train), with_state(self.steady)
+        return Network(self.params, self.state, *training, plain(self.infer), self.draw and plain(self.draw))
+
 
 def is_import_path(name: str) -> bool:
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name) is not None
 
 
-def solver_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an `ODEBlock` that a run's options give."""
-    names = {"solver": "solver"} | {name: f"solver_{name}" for name in ("steps", "tolerance", "max_steps")}
-    return {name: config[option] for name, option in names.items() if config.get(option) is not None}
-
-
 def model_key(seed: int | None) -> jax.Array:
     """The key that builds a run's model. A user's function may draw constants from it, which no checkpoint holds."""
     return jax.random.key(0) if seed is None else jax.random.fold_in(jax.random.key(np.uint32(seed)), 0)
-
-
-def model_seed(description: Mapping[str, Any]) -> int | None:
-    """The seed of that key, from a run.json or a model.json. Those without the entry built a warm start with none."""
-    config = description["config"]
-    return description.get("model_seed", None if config.get("warm_start") else config.get("seed"))
 
 
 def build(
@@ -80,7 +84,7 @@ def build(
     *,
     solver: Mapping[str, Any] | None = None,
     classes: Sequence[str] | None = None,
-    reading: int = READING,
+    reading: int = READER_VERSION,
     copies: int = 2,
     **options: Any,
 ) -> Network:

@@ -15,7 +15,7 @@ from robustlr.models._heads import names_in, numbered, own_classes
 from robustlr.models._hub import has_file, optional_json, read_json, read_tensors
 from robustlr.models._peft_config import AdapterConfig
 from robustlr.models._peft_export import OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER
-from robustlr.models._settings import READING, file_of, well_formed
+from robustlr.models._settings import READER_VERSION, file_of, well_formed
 from robustlr.models._text import TextModel, classes_of, read_text_model
 from robustlr.models._text_weights import Tensors, backbone_prefix
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
@@ -56,7 +56,7 @@ def load_adapter(adapter: str | os.PathLike[str], *, source: str | os.PathLike[s
         head=head,
         classes=classes,
         max_tokens=own.get("max_tokens"),
-        reading=own.get("format_version", READING),
+        reading=own.get("format_version", READER_VERSION),
         adapter=adapter,
     )
     if head == "mean":
@@ -71,10 +71,10 @@ def _own_config(adapter: str) -> dict[str, Any]:
     if not has_file(adapter, OWN_CONFIG):
         return {}
     own = read_json(adapter, OWN_CONFIG)
-    if own.get("format_version") not in range(1, READING + 1):
+    if own.get("format_version") not in range(1, READER_VERSION + 1):
         raise ValueError(
-            f"{adapter!r} has format version {own.get('format_version')!r:.20}; this release reads up to {READING}. "
-            "Upgrade robustlr."
+            f"{adapter!r} has format version {own.get('format_version')!r:.20}; this release reads up to "
+            f"{READER_VERSION}. Upgrade robustlr."
         )
     if not isinstance(names := own.get("classes", []), list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"The {OWN_CONFIG} of {adapter!r} is damaged: its classes must be a list of names.")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 # The version of the way in which checkpoints are read. Runs and adapters record it, since their weights fit only the
 # function that they were trained on. Version 1 reads little but sizes, and tokenises the texts of a pair apart.
-READING = 2
+READER_VERSION = 2
 
 
 def words(text: str) -> list[str]:
@@ -25,11 +25,6 @@ HARMLESS = words("""
     num_beams num_beam_groups temperature top_k top_p typical_p *_penalty *no_repeat_ngram_size bad_words_ids
     num_return_sequences return_dict_in_generate remove_invalid_values *suppress_tokens
 """)
-
-
-def reading_of(stored: Mapping[str, Any] | None) -> int:
-    """That of a run with this run.json, or of a new run."""
-    return READING if stored is None else stored.get("reading", 1)
 
 
 def check_settings(

@@ -17,7 +17,7 @@ from robustlr.models._attention import Architecture, Dropout, Tokens
 from robustlr.models._heads import Names, Rows, fits, kept_rows, numbered, warn
 from robustlr.models._hub import has_file, read_json, read_shapes, read_weights, weight_files
 from robustlr.models._sentence import Embedding, read_embedding
-from robustlr.models._settings import READING
+from robustlr.models._settings import READER_VERSION
 from robustlr.models._size import check_parameters
 from robustlr.models._text_weights import (
     Tensors,
@@ -122,7 +122,7 @@ def load_text_model(
         classes = tuple(map(str, classes))
     source = os.fspath(source)
     head = default_head(source, classes) if head is None else head
-    return read_text_model(key, source, head=head, classes=classes, max_tokens=max_tokens, reading=READING)
+    return read_text_model(key, source, head=head, classes=classes, max_tokens=max_tokens, reading=READER_VERSION)
 
 
 def default_head(source: str, classes: int | Sequence[str] | None) -> str:
@@ -137,7 +137,7 @@ def default_head(source: str, classes: int | Sequence[str] | None) -> str:
 def classes_of(source: str) -> Names:
     """Those of the checkpoint's trained classifier, if it has one."""
     config = read_json(source, "config.json")
-    family = checked_architecture(source, config, READING).family
+    family = checked_architecture(source, config, READER_VERSION).family
     return trained_classes(source, config, family, read_shapes(source, *weight_files(source)))
 
 

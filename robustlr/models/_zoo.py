@@ -79,7 +79,7 @@ def create(
         ValueError: For a model past 2 billion parameters or the machine's memory, before any of it is built; and for a
             checkpoint with a setting that we do not compute.
     """
-    check_integer("num_classes", num_classes, low=2)
+    check_integer("num_classes", num_classes)
     check_width(name, width)
     if classes is not None and (isinstance(classes, str) or len(classes) != num_classes):
         raise ValueError(f"classes must be a list of {num_classes} names, one for each logit; got {classes!r:.80}.")

@@ -1,19 +1,14 @@
 """The options of the drivers, each declared once in a typed group."""
 
-from robustlr.options._fields import (
-    EARLIER_RUNS,
-    LARGEST_SEED,
-    MOST_COUNT,
-    MOST_INNER_STEPS,
-    MOST_RADII,
-    MOST_STEPS,
-    PRIVATE_ONLY,
-    PrivacyOptions,
-    Unchosen,
-    check_fields,
-    filled,
-    flag,
-    option,
-    private_defaults,
-    refuse,
-)
+from robustlr.options._adversary import ATTACK_STEPS, IMAGENET_PENALTY, TERM_WEIGHTS, AdversarialOptions
+from robustlr.options._data import MARKS, DataOptions
+from robustlr.options._federate import TEXT_ONLY, ClientOptions, FederateConfig
+from robustlr.options._fields import Declaration, Options, declarations, flag
+from robustlr.options._finished_runs import FORMATS, EvaluateOptions, ExportOptions, PredictOptions
+from robustlr.options._hosts import HostOptions
+from robustlr.options._low_rank import LowRankOptions, unused_options
+from robustlr.options._model import EARLIER_RUNS, ModelOptions, SolverOptions
+from robustlr.options._optimizer import SECOND_ORDER, OptimizerOptions
+from robustlr.options._presets import ELLE_PAPER, PRESETS, TUNED, TUNED_RATES
+from robustlr.options._run import PrivacyOptions, RunOptions
+from robustlr.options._train import Config

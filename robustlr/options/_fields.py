@@ -1,100 +1,154 @@
-"""Declares and checks the fields of a command's options, each of which is also a flag."""
+"""Declares and checks options. Each is a field of a frozen dataclass, and also a flag."""
 
 import dataclasses
 import os
-from collections.abc import Iterable
-from typing import Any, TypeVar
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 from robustlr._checks import check_choice, check_integer, check_number
-from robustlr.privacy import ACCOUNTANTS
 
-T = TypeVar("T")
-
-EARLIER_RUNS = "warm_start", "teacher"  # The options that name a finished run.
-PRIVATE_ONLY = "delta", "accountant", "public_split", "public_parts", "unsafe_diagnostics"
 MOST_COUNT = 10**6  # For every whole-number option that sets no limit of its own.
 MOST_INNER_STEPS = 10**4  # Within one step of training: an attack's, or a solver's.
-MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
 MOST_RADII = 100
-LARGEST_SEED = 2**32 - 1
 
 
-class Unchosen(str):
-    """A default that a preset may replace, unlike the same word from the user."""
+class Unchosen:
+    """Marks a default value. A preset or a stored run may replace it, unlike the same value from the user."""
 
 
-def option(kind: type, text: str, default: Any = None, **limits: Any) -> Any:
-    """`tuple` is the kind of a set of radii. With `many=True`, the field is a tuple of its kind."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
+class _UnchosenStr(Unchosen, str): ...
+
+
+class _UnchosenInt(Unchosen, int): ...
+
+
+class _UnchosenFloat(Unchosen, float): ...
+
+
+class _UnchosenTuple(Unchosen, tuple[Any, ...]): ...
+
+
+_UNCHOSEN: dict[type, type] = {str: _UnchosenStr, int: _UnchosenInt, float: _UnchosenFloat, tuple: _UnchosenTuple}
+
+
+def option(text: str, default: Any = None, *, usual: Any = None, common: bool = False, **limits: Any) -> Any:
+    """Declares an option. Its annotation is the type that it has once the defaults are resolved.
+
+    Args:
+        text: The help. The default is added to it, unless it states one itself.
+        default: The value that always applies unless the user gives another.
+        usual: The default of an option that only some runs have. The field is None until a run resolves it.
+        common: Whether `--help` lists it first.
+        limits: `choices`; `radii=True` for a set of radii; or the limits of `check_integer` or `check_number`.
+    """
+    shown = usual if default is None else default
+    if shown is not None and "(default" not in text:
+        words = " ".join(shown) if isinstance(shown, tuple) else {"True": "yes", "False": "no"}.get(str(shown), shown)
+        text += f" (default: {words})"
+    metadata = {"help": text, "usual": usual, "common": common, "limits": limits}
+    return dataclasses.field(default=None if default is None else _UNCHOSEN[type(default)](default), metadata=metadata)
+
+
+class Declaration(NamedTuple):
+    """An option as `option` declared it. With `many`, its value is a tuple of its `kind`."""
+
+    name: str
+    group: type
+    kind: type
+    many: bool
+    help: str
+    usual: Any
+    common: bool
+    limits: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of options. A command's options inherit from all its groups, so that their keywords are flat."""
+
+    def __post_init__(self) -> None:
+        for declared in declarations(type(self)):
+            if self.is_given(declared.name):
+                object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+        self._check()
+
+    def _check(self) -> None:
+        """Refuses options that do not go together. An override calls `super()._check()`."""
+
+    def is_given(self, name: str) -> bool:
+        return not isinstance(getattr(self, name), Unchosen | None)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if self.is_given(name)}
+
+    def filled(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which the options that are not given have these values."""
+        missing = {name: value for name, value in defaults.items() if not self.is_given(name)}
+        return dataclasses.replace(self, **missing)
+
+    def settled(self) -> Self:
+        """A copy in which the remaining defaults are plain values."""
+        plain = {marked: kind for kind, marked in _UNCHOSEN.items()}
+        return self.filled({name: plain[type(v)](v) for name, v in vars(self).items() if isinstance(v, Unchosen)})
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raises if any of these options is given."""
+        for name in filter(self.is_given, names):
+            raise ValueError(f"{flag(name)} {reason}")
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Self:
+        """This group, from the options of a whole command."""
+        return cls(**{name: values[name] for name in cls.names()})
+
+    @classmethod
+    def usual_values(cls) -> dict[str, Any]:
+        return {each.name: each.usual for each in declarations(cls) if each.usual is not None}
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [each.name for each in declarations(cls)]
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PrivacyOptions:
-    """What `train` and `federate` share."""
-
-    epsilon: float | None = option(float, "train with differential privacy, within this budget", positive=True)
-    delta: float | None = option(
-        float, "the guarantee's delta (default: 1e-5, or less to stay below 1 / rows)", low=1e-12, below=1
-    )
-    accountant: str | None = option(str, "how epsilon is bounded (default: pld)", choices=ACCOUNTANTS)
-    public_split: bool | None = option(bool, "declare the rows that a random split holds out to be public")
-    public_parts: tuple[str, ...] | None = option(
-        str, "declare held-out files or folders public, where their names are not just dev or test", many=True
-    )
-    unsafe_diagnostics: bool | None = option(
-        bool, "also record training losses, times and label counts, which are NOT private"
-    )
-    microbatch: int | None = option(int, "how many examples' own gradients are held at once; lower it to save memory")
+def declarations(options: type) -> list[Declaration]:
+    """Those of a class and of its groups, in the order in which it lists them."""
+    return [declared for group in options.__mro__ for declared in _declared_by(group)]
 
 
-def private_defaults(rows: int) -> dict[str, Any]:
-    """A delta of 1 / rows would allow for publishing one row outright, so the default is a power of ten below that."""
-    return {"delta": float(f"1e-{max(len(str(rows)), 5)}"), "accountant": "pld"}
+def _declared_by(group: Any) -> Iterator[Declaration]:
+    for field in dataclasses.fields(group) if dataclasses.is_dataclass(group) else ():
+        if not any(field.name in getattr(base, "__dataclass_fields__", ()) for base in group.__bases__):
+            kind: Any = typing.get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type
+            many = typing.get_origin(kind) is tuple
+            yield Declaration(field.name, group, typing.get_args(kind)[0] if many else kind, many, **field.metadata)
 
 
-def check_fields(config: Any) -> None:
-    """Checks each field of a frozen dataclass, and converts it to its kind."""
-    for field in dataclasses.fields(config):
-        value, limits = getattr(config, field.name), dict(field.metadata)
-        if value is field.default:
-            continue
-        if limits.pop("many", False):
-            values = value if isinstance(value, tuple | list) and value else [value]
-            value = tuple(_checked(flag(field.name), each, **limits) for each in values)
-        else:
-            value = _checked(flag(field.name), value, **limits)
-        object.__setattr__(config, field.name, value)
+def _checked(declared: Declaration, value: Any) -> Any:
+    """`value` in the declared type."""
+    name, limits = flag(declared.name), declared.limits
+    if limits.get("radii"):
+        radii = value if isinstance(value, tuple | list) else [value]
+        check_integer(f"The number of radii in {name}", len(radii), low=0, most=MOST_RADII)
+        return tuple(sorted({_checked_one(name, radius, float) for radius in radii}))
+    if declared.many:
+        values = value if isinstance(value, tuple | list) and value else [value]
+        return tuple(_checked_one(name, each, declared.kind, **limits) for each in values)
+    return _checked_one(name, value, declared.kind, **limits)
 
 
-def refuse(config: Any, names: Iterable[str], reason: str) -> None:
-    """Raises if any of these options is given."""
-    for name in names:
-        if getattr(config, name) is not None:
-            raise ValueError(f"{flag(name)} {reason}")
-
-
-def filled(config: T, defaults: dict[str, Any]) -> T:
-    missing = {name: value for name, value in defaults.items() if getattr(config, name) is None}
-    return dataclasses.replace(config, **missing)  # type: ignore[type-var]
-
-
-def _checked(name: str, value: Any, *, kind: type, help: str, choices: Any = None, **limits: Any) -> Any:
+def _checked_one(name: str, value: Any, kind: type, choices: Any = None, **limits: Any) -> Any:
     if choices:
         check_choice(name, value, choices)
     elif kind is int:
         check_integer(name, value, **{"most": MOST_COUNT} | limits)
     elif kind is float:
         check_number(name, value, **limits)
-    elif kind is tuple:
-        radii = value if isinstance(value, tuple | list) else [value]
-        check_integer(f"The number of radii in {name}", len(radii), low=0, most=MOST_RADII)
-        for radius in radii:
-            check_number(name, radius)
-        return tuple(sorted(set(map(float, radii))))
     elif isinstance(value, os.PathLike) and kind is str:
         return os.fspath(value)
     elif not isinstance(value, kind):

@@ -12,7 +12,6 @@ from robustlr.reports._wording import (
     csv_cell,
     duration,
     epoch_summary,
-    figure,
     interval,
     monitor_attack,
     radius,

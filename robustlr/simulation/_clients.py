@@ -36,7 +36,7 @@ class Clients:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._longest = plan, max(map(len, plan.clients))
         self._devices = jax.local_devices()[: plan.config.per_round]
-        microbatch, lengths = plan.task.batching(plan.arrays["train"])
+        microbatch, lengths = plan.learner.batching(plan.arrays["train"])
         self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
         self._step = jax.jit(functools.partial(client_step, plan, microbatch))
         # One client's small products keep a CPU's cores less busy than several clients do.
@@ -86,7 +86,7 @@ def client_step(
 
     def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
         adapter_key, model_key = jax.random.split(key)
-        return plan.task.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
+        return plan.learner.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
 
     steps = config.local_steps
     return plan.federation.client_step(key, params, message, loss, gradient, optimizer, steps=steps, previous=previous)

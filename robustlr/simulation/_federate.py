@@ -1,24 +1,18 @@
 """A federated run from its options to its report."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from robustlr import models
+from robustlr.options import FederateConfig
 from robustlr.reports import budget, federation_page
-from robustlr.runtime import Progress, hosts
-from robustlr.simulation._config import FederateConfig
+from robustlr.runtime import hosts
 from robustlr.simulation._plan import Plan, make_plan
 from robustlr.simulation._report import make_report
 from robustlr.simulation._rounds import Keys, Meter, run_rounds
-from robustlr.store import MAY_CHANGE, Guarantee, RunFolder, Secret, checkpoints, decisive, witness
-
-_READERS: dict[str, Callable[[Path], object]] = {"model": checkpoints.read, "adapter": models.load_adapter}
+from robustlr.store import OpenRun, Secret, decisive, run_to_end
 
 
 def federate(
@@ -51,43 +45,33 @@ def federate(
     """
     if not isinstance(config, FederateConfig):
         raise TypeError(f"config must be a robustlr.training.FederateConfig, got {type(config).__name__}.")
-    folder, source = RunFolder(out, "federate", tensorboard=tensorboard), Secret(secret) if config.epsilon else None
-    folder.check_is_ours(config)
-    given, stored, told = decisive(config), folder.description(), Progress(progress)
-    if stored and stored["given"] == given:  # Its defaults stay those that it began with.
-        config = FederateConfig(**stored["config"] | {name: getattr(config, name) for name in MAY_CHANGE})
-    plan = make_plan(config, stored)
-    with folder.locked():
-        folder.check_is_ours(plan.config, plan.digest)
-        if new := folder.description() is None:
-            description = plan.task.description | {"data": plan.task.description["data"] | {"sha256": plan.digest}}
-            head = {"command": "federate", "config": dataclasses.asdict(plan.config), "given": given}
-            folder.write_json("run.json", head | description)
-        if config.epsilon:
-            witness(folder, plan.row_digests, told.say, new=new)
-        if not folder.is_finished(folder.path / plan.task.product, _READERS[plan.task.product], told.say):
-            _finish(plan, folder, _keys(plan, source), told)
-        report = folder.read_json("report.json")
-    assert report is not None
-    return report
+    return run_to_end(
+        "federate",
+        config,
+        out,
+        make_plan=make_plan,
+        finish=_finish,
+        secret=secret,
+        progress=progress,
+        tensorboard=tensorboard,
+    )
 
 
-def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> None:
-    config, sizes, meter = plan.config, plan.sizes, Meter(plan)
-    guarantee = Guarantee(folder, plan.ledger) if plan.ledger else None
+def _finish(plan: Plan, run: OpenRun) -> None:
+    config, sizes, meter, (folder, progress, guarantee, secret) = plan.config, plan.sizes, Meter(plan), run
     progress.say(
         f"{config.model} with {config.method}: {len(sizes):,} clients hold {min(sizes):,} to {max(sizes):,} rows, and "
         f"{config.per_round} take {config.local_steps} steps in each of {config.rounds} rounds."
     )
-    if guarantee:
+    if config.epsilon:
         progress.say(
             f"Each row gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. Taken as public: "
             f"{'; '.join(plan.public)}."
         )
-    message, history = run_rounds(plan, folder, guarantee, keys, meter, progress)
-    if not (product := folder.path / plan.task.product).exists():
-        plan.task.export(product, plan.federation.model(plan.params, message))
-    hosts.on_first(lambda: _READERS[plan.task.product](product))  # No report, unless the model reads back.
+    message, history = run_rounds(plan, folder, guarantee, _keys(plan, secret), meter, progress)
+    if not (product := folder.path / plan.product).exists():
+        plan.learner.export(product, plan.federation.model(plan.params, message))
+    hosts.on_first(lambda: plan.read_product(product))  # No report, unless the model reads back.
     report = make_report(plan, message, history, guarantee, meter)
     folder.write("report.html", federation_page(report, history))
     folder.write_json("report.json", report)
@@ -96,4 +80,4 @@ def _finish(plan: Plan, folder: RunFolder, keys: Keys, progress: Progress) -> No
 def _keys(plan: Plan, secret: Secret | None) -> Keys:
     if secret is None:
         return lambda *numbers: functools.reduce(jax.random.fold_in, numbers, plan.key("clients"))
-    return functools.partial(secret.key, decisive(plan.config), plan.digest)
+    return functools.partial(secret.key, decisive(vars(plan.config)), plan.digest)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,32 +14,31 @@ from robustlr import federated, privacy
 from robustlr._tree import PyTree
 from robustlr.data import Dataset, Split
 from robustlr.models import (
+    READER_VERSION,
     ZOO,
     default_head,
     is_import_path,
     is_pretrained,
     model_key,
     read_architecture,
-    reading_of,
 )
-from robustlr.options import filled
+from robustlr.options import ClientOptions, FederateConfig
 from robustlr.simulation import _rows
-from robustlr.simulation._array_task import ArrayTask
-from robustlr.simulation._config import FederateConfig, with_defaults
-from robustlr.simulation._task import Arrays, Task
-from robustlr.simulation._text_task import TextTask
-from robustlr.store import plan_ledger
+from robustlr.simulation._array_learner import ArrayLearner
+from robustlr.simulation._defaults import with_defaults
+from robustlr.simulation._learner import Arrays, Learner
+from robustlr.simulation._text_learner import TextLearner
+from robustlr.store import RunPlan, has_stored_defaults, plan_ledger, purpose_key
 from robustlr.tasks import default_model
 from robustlr.weights import Where, adapt, factorize, initialize, layers
 
 _ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CLIENTS = 6
 _PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
 _MOST_EXACT_RATES = 32  # Beyond this many clients, rates are rounded down, so that they share their calibrations.
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(RunPlan):
     """Everything that a federated run is made of. `config` has every choice made.
 
     Attributes:
@@ -53,8 +53,8 @@ class Plan:
         public: What the guarantee takes as public, in words.
     """
 
-    config: Any
-    task: Task
+    config: FederateConfig
+    learner: Learner
     federation: federated.Federation | federated.FeDLRT
     params: PyTree
     first: federated.Message
@@ -69,20 +69,29 @@ class Plan:
     digest: str
     label_counts: list[dict[str, int]] | None
     public: list[str]
-
-    @property
-    def open(self) -> bool:
-        """Whether figures of the training rows may be recorded."""
-        return self.ledger is None or bool(self.config.unsafe_diagnostics)
+    product: str
 
     def key(self, purpose: str) -> jax.Array:
-        return _key(self.config.seed, purpose)
+        return purpose_key(self.config.seed, _PURPOSES, purpose)
+
+    def describe(self) -> dict[str, Any]:
+        described = self.learner.description
+        return described | {"data": described["data"] | {"sha256": self.digest}, "earlier_runs_sha256": {}}
+
+    def private_rows(self) -> list[bytes]:
+        return self.row_digests
+
+    def read_product(self, path: Path) -> object:
+        return self.learner.read_product(path)
 
 
 def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Plan:
     """`stored` is the run.json of a run that has begun."""
     rows = _rows.read_rows(given, stored)
-    owners, names = _rows.own_clients(given, rows.train) or (None, list(map(str, range(given.clients or _CLIENTS))))
+    owners, names = _rows.own_clients(given, rows.train) or (
+        None,
+        list(map(str, range(given.clients or ClientOptions.usual_values()["clients"]))),
+    )
     name = given.model or _default_model(rows)
     pretrained = not is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
     if rows.is_text and not pretrained:
@@ -92,33 +101,38 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
     decoder = rows.is_text and read_architecture(name).family == "llama"
     generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
     if rows.is_text and rows.classes and not (stored or given.preset):
-        given = filled(given, {"head": default_head(name, rows.classes)})
-    config: Any = with_defaults(
-        filled(given, {"model": name}),
-        text=rows.is_text,
-        pretrained=pretrained,
-        generates=generates,
-        clients=len(names),
-        rows=len(rows.train),
+        given = given.filled({"head": default_head(name, rows.classes)})
+    config = (
+        given
+        if has_stored_defaults(given, stored)
+        else with_defaults(
+            given.filled({"model": name}),
+            text=rows.is_text,
+            pretrained=pretrained,
+            generates=generates,
+            clients=len(names),
+            rows=len(rows.train),
+        )
     )
-    clients, sizes = _rows.divide(_key(config.seed, "partition"), config, rows.train, owners)
+    config = config.settled()
+    clients, sizes = _rows.divide(purpose_key(config.seed, _PURPOSES, "partition"), config, rows.train, owners)
     schedule = federated.schedule(
-        _key(config.seed, "schedule"),
+        purpose_key(config.seed, _PURPOSES, "schedule"),
         clients=len(clients),
         per_round=config.per_round,
         rounds=config.rounds,
         balanced=config.sampling == "balanced",
     )
-    key, reading = model_key(config.seed), reading_of(stored)
-    task = (
-        TextTask(key, config, rows, generates=generates, reading=reading)
+    key, reading = model_key(config.seed), stored["reading"] if stored else READER_VERSION
+    learner = (
+        TextLearner(key, config, rows, generates=generates, reading=reading)
         if rows.is_text
-        else ArrayTask(key, config, rows, pretrained=pretrained, reading=reading)
+        else ArrayLearner(key, config, rows, pretrained=pretrained, reading=reading)
     )
-    arrays = {part: task.encode(getattr(rows, part), training=part == "train") for part in ("train", "validation")}
-    arrays["test"] = arrays["validation"] if rows.test is rows.validation else task.encode(rows.test, training=False)
-    federation = _federation(config, task, pretrained)
-    params, first = federation.init(_start(config, task, arrays["validation"], pretrained))
+    arrays = {part: learner.encode(getattr(rows, part), training=part == "train") for part in ("train", "validation")}
+    arrays["test"] = arrays["validation"] if rows.test is rows.validation else learner.encode(rows.test, training=False)
+    federation = _federation(config, learner, pretrained)
+    params, first = federation.init(_start(config, learner, arrays["validation"], pretrained))
 
     private = config.epsilon is not None
     rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
@@ -126,7 +140,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
     counted = rows.classes and (config.unsafe_diagnostics or not private)
     return Plan(
         config=config,
-        task=task,
+        learner=learner,
         federation=federation,
         params=params,
         first=first,
@@ -141,10 +155,11 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
         digest=rows.digest([sizes, names if private else None], private=private),
         label_counts=[dict(Counter(rows.train.columns["label"][own].tolist())) for own in clients] if counted else None,
         public=_public(config, rows, simulated=owners is None),
+        product=learner.product,
     )
 
 
-def _public(config: Any, rows: _rows.Rows, *, simulated: bool) -> list[str]:
+def _public(config: FederateConfig, rows: _rows.Rows, *, simulated: bool) -> list[str]:
     files = ", ".join(dict.fromkeys(rows.test.held_files))
     return [
         f"the rows of {files}" if files else "the held-out rows",
@@ -161,26 +176,29 @@ def _default_model(rows: _rows.Rows) -> str:
     return default_model(Dataset(split, split, split, rows.classes, rows.test.bounds))
 
 
-def _federation(config: Any, task: Task, pretrained: bool) -> federated.Federation | federated.FeDLRT:
-    head = task.head if config.train_head else None
+def _federation(config: FederateConfig, learner: Learner, pretrained: bool) -> federated.Federation | federated.FeDLRT:
+    head = learner.head if config.train_head else None
     if config.method == "head-only" and head is None:
         raise ValueError("--method head-only needs a head to train, which this task or --no-train-head rules out.")
     if config.method == "dense":
-        return federated.Federation("head-only", also=task.everything)
+        return federated.Federation("head-only", also=learner.everything)
     if config.method == "fedlrt":
         options = {name: getattr(config, name) for name in ("beta", "tolerance", "correction")}
-        return federated.FeDLRT(also=head if pretrained else task.everything, **options)
+        return federated.FeDLRT(also=head if pretrained else learner.everything, **options)
     rule = "ffa-lora" if config.method == "public-subspace" else config.method
     return federated.Federation(rule, also=head, period=config.period or 0, warmup=config.period_warmup or 0)
 
 
-def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
+def _start(config: FederateConfig, learner: Learner, public: Arrays, pretrained: bool) -> PyTree:
     """Only public rows calibrate."""
     if config.method == "dense":
-        return task.params
-    sample, key = task.sample(public), _key(config.seed, "adapters")
-    model = task.apply, task.params, jax.tree.map(lambda x: x[:1], sample)
-    options = {"rank": config.rank, "where": _targets(config.targets or task.targets, task, model)}
+        return learner.params
+    sample, key = learner.sample(public), purpose_key(config.seed, _PURPOSES, "adapters")
+    model = learner.apply, learner.params, jax.tree.map(lambda x: x[:1], sample)
+    options: dict[str, Any] = {
+        "rank": config.rank,
+        "where": _targets(config.targets or learner.targets, learner, model),
+    }
     if config.method == "fedlrt":
         if pretrained or is_import_path(config.model):
             return factorize(*model, calibration=(sample,), **options)
@@ -189,11 +207,11 @@ def _start(config: Any, task: Task, public: Arrays, pretrained: bool) -> PyTree:
     return adapt(key, *model, alpha=config.alpha, dora=bool(config.dora), calibration=calibration, **options)
 
 
-def _targets(pattern: str | None, task: Task, model: Any) -> Where:
+def _targets(pattern: str | None, learner: Learner, model: Any) -> Where:
     """The kernels whose paths match, but never the head's."""
     if pattern is None:
         return None
-    paths = [layer.path for layer in layers(*model) if not (task.head and re.search(task.head, layer.path))]
+    paths = [layer.path for layer in layers(*model) if not (learner.head and re.search(learner.head, layer.path))]
     try:
         chosen = set(filter(re.compile(pattern).search, paths))
     except re.error as error:
@@ -205,7 +223,3 @@ def _targets(pattern: str | None, task: Task, model: Any) -> Where:
 
 def _rate(wanted: float, *, exact: bool) -> float:
     return min(wanted if exact else 2 ** (math.floor(2 * math.log2(wanted)) / 2), 1.0)
-
-
-def _key(seed: int, purpose: str) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(np.uint32(seed)), _PURPOSES.index(purpose))

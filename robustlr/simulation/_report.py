@@ -1,6 +1,5 @@
 """The contents of a federated run's report.json."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -20,9 +19,9 @@ def make_report(
     last = history[-1] if history else {}
     measured = plan.arrays["test"] is plan.arrays["validation"] and last.get("validation_accuracy") is not None
     loss, accuracy = (last["validation_loss"], last["validation_accuracy"]) if measured else meter(message, "test")
-    not_private = ["training losses", "times", "label counts"] if plan.open else []
+    not_private = ["training losses", "times", "label counts"] if plan.config.records_training_rows else []
     return {
-        "config": dataclasses.asdict(plan.config),
+        "config": vars(plan.config),
         "clean_accuracy": accuracy,
         "test_loss": loss,
         "robust_accuracy": [],
@@ -30,7 +29,7 @@ def make_report(
         "privacy": guarantee
         and guarantee.report(dict(zip(plan.names, plan.sizes, strict=True)), plan.public, not_private),
         "federation": {
-            "task": plan.task.description["data"].get("task", "classification"),
+            "task": plan.learner.description["data"]["task"],
             "client_names": plan.names,
             "client_rows": plan.sizes,
             "label_counts": plan.label_counts,
@@ -41,7 +40,9 @@ def make_report(
             "row_space_drift": _drift(plan, message),
         },
         "examples": {part: len(jax.tree.leaves(arrays)[0]) for part, arrays in plan.arrays.items()},
-        "training_seconds": round(sum(row["seconds"] for row in history), 2) if plan.open else None,
+        "training_seconds": round(sum(row["seconds"] for row in history), 2)
+        if plan.config.records_training_rows
+        else None,
         "environment": environment(min(jax.device_count(), plan.config.per_round)),
     }
 

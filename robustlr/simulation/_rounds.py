@@ -13,6 +13,7 @@ from robustlr.runtime import Progress, hosts
 from robustlr.simulation._clients import Clients, Job
 from robustlr.simulation._plan import Plan
 from robustlr.store import Guarantee, RunFolder
+from robustlr.tasks import Scores
 
 History = list[dict[str, Any]]
 Keys = Callable[[int, int, int], jax.Array]  # Of a round, an exchange and a client.
@@ -23,15 +24,14 @@ class Meter:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._score = jax.jit(lambda params, message, x: plan.task.score(plan.federation.model(params, message), x))
+        self._score = jax.jit(lambda params, message, x: plan.learner.score(plan.federation.model(params, message), x))
 
-    def __call__(self, message: Message, part: str) -> tuple[float | None, float]:
+    def __call__(self, message: Message, part: str) -> tuple[float | None, float | None]:
         """The mean loss, if it is finite, and the accuracy."""
         plan, message = self._plan, Message(message.arrays, message.round)  # One program for all phases.
-        batches = plan.task.batches(plan.arrays[part])
-        scores = [np.asarray(self._score(plan.params, message, batch))[:, :real] for batch, real in batches]
-        loss, right, answers = np.concatenate(scores, 1).sum(1, dtype=float)
-        return float(loss / max(answers, 1)) if np.isfinite(loss) else None, float(right / max(answers, 1))
+        batches = plan.learner.batches(plan.arrays[part])
+        scores = Scores.of_batches((self._score(plan.params, message, batch), real) for batch, real in batches)
+        return scores.loss, plan.learner.task.accuracy(scores)
 
 
 def run_rounds(
@@ -63,7 +63,7 @@ def run_rounds(
                     f"{str(folder.path)!r} are intact. Try a lower --learning-rate, with a new --out."
                 )
             row = {"round": index + 1, "clients": chosen, **figures}
-            row |= {"seconds": round(time.monotonic() - began, 2) if plan.open else None}
+            row |= {"seconds": round(time.monotonic() - began, 2) if plan.config.records_training_rows else None}
             row |= dict.fromkeys(("validation_loss", "validation_accuracy", "epsilon"))
             if (index + 1) % config.measure_every == 0 or index + 1 == config.rounds:
                 row["validation_loss"], row["validation_accuracy"] = meter(message, "validation")
@@ -97,7 +97,7 @@ def _round(
         finite &= all(np.isfinite(array).all() for array in stacked.values())
         message = server(jax.random.fold_in(plan.key("server"), index), plan.params, message, stacked, weights)
     figures = {"bytes_down": down, "bytes_up": up, "loss": None, "nonfinite_examples": None}
-    if plan.open:
+    if plan.config.records_training_rows:
         total = jax.tree.map(lambda *arrays: np.sum(arrays).item(), *infos)
         figures |= {"loss": total.loss / max(total.examples, 1), "nonfinite_examples": total.nonfinite}
     return message, figures, finite

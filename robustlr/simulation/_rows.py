@@ -29,10 +29,8 @@ from robustlr.data import (
     table_files,
     text_pool,
 )
-from robustlr.options import refuse
+from robustlr.options import TEXT_ONLY, FederateConfig
 from robustlr.runtime import as_path
-from robustlr.simulation._config import TEXT_ONLY
-from robustlr.store import is_earlier, preprocessing_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +54,11 @@ class Rows:
         return digest.hexdigest()
 
 
-def read_rows(config: Any, stored: dict[str, Any] | None = None) -> Rows:
+def read_rows(config: FederateConfig, stored: dict[str, Any] | None = None) -> Rows:
     """`stored` is the run.json of a run that has begun."""
     named, protected = " ".join(config.data), config.epsilon is not None and config.data != ("digits",)
     public = (
-        PublicSplit(named, config.seed, bool(config.public_split), by_name=not is_earlier(stored))
+        PublicSplit(named, config.seed, bool(config.public_split), by_name=stored is None or stored["splits_by_name"])
         if protected
         else None
     )
@@ -93,7 +91,7 @@ def _open_parts(pool: Pool, seed: int, named: str) -> np.ndarray:
     return parts
 
 
-def own_clients(config: Any, train: Pool) -> tuple[np.ndarray, list[str]] | None:
+def own_clients(config: FederateConfig, train: Pool) -> tuple[np.ndarray, list[str]] | None:
     """Each row's client and the clients' names, if the data itself says."""
     if config.client_column is None and len(config.data) == 1:
         return None
@@ -105,7 +103,7 @@ def own_clients(config: Any, train: Pool) -> tuple[np.ndarray, list[str]] | None
     return _strata(train, "client" if config.client_column else "site"), names
 
 
-def _classes(config: Any, train: Pool, *held: Pool) -> tuple[str, ...]:
+def _classes(config: FederateConfig, train: Pool, *held: Pool) -> tuple[str, ...]:
     learnt, shown = set(train.columns["label"].tolist()), {y for pool in held for y in pool.columns["label"].tolist()}
     if unknown := shown - learnt:
         raise ValueError(
@@ -128,7 +126,9 @@ def row_digests(pool: Pool, without: tuple[str, ...] = ("part",)) -> list[bytes]
     return [hashlib.sha256(json.dumps(row).encode()).digest() for row in rows]
 
 
-def divide(key: jax.Array, config: Any, train: Pool, owners: np.ndarray | None) -> tuple[list[np.ndarray], list[int]]:
+def divide(
+    key: jax.Array, config: FederateConfig, train: Pool, owners: np.ndarray | None
+) -> tuple[list[np.ndarray], list[int]]:
     """Each client's rows, and the number of them that it declares."""
     if owners is None and config.clients > len(train):
         raise ValueError(f"--clients must be at most the {len(train):,} training rows, got {config.clients:,}.")
@@ -151,7 +151,7 @@ def _grouped(owners: np.ndarray, clients: int) -> list[np.ndarray]:
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=clients))[:-1])
 
 
-def _skewed(key: jax.Array, config: Any, train: Pool) -> list[np.ndarray]:
+def _skewed(key: jax.Array, config: FederateConfig, train: Pool) -> list[np.ndarray]:
     strata = _strata(train, "stratum" if config.partition_by else "label")
     if config.shares is None:
         return federated.partition(key, strata, clients=config.clients, concentration=config.concentration)
@@ -162,7 +162,7 @@ def _skewed(key: jax.Array, config: Any, train: Pool) -> list[np.ndarray]:
     )
 
 
-def _pool(config: Any, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
+def _pool(config: FederateConfig, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
     for source in config.data:
         if not exists(source):
             raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
@@ -185,8 +185,8 @@ def _pool(config: Any, public: PublicSplit | None, facts: dict[str, Any] | None)
             config.task, config.text, config.label, config.client_column, config.partition_by, config.encoding
         )
         return text_pool(config.data, wanted, public, facts["classes"] if facts else ())
-    refuse(config, [name for name in TEXT_ONLY if name != "label"], f"is for text, and {first!r} holds none.")
-    classes, prepared = (facts["classes"], preprocessing_of(facts)) if facts else ((), None)
+    config.refuse(TEXT_ONLY, f"is for text, and {first!r} holds none.")
+    classes, prepared = (facts["classes"], facts["preprocessing"]) if facts else ((), None)
     return array_pool(config.data, public, classes, prepared, label=config.label, encoding=config.encoding)
 
 

@@ -1,7 +1,6 @@
 """The run folder. Every file in it appears whole or not at all, so a run may be killed at any moment."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from robustlr._tree import PyTree
-from robustlr.options import EARLIER_RUNS, Unchosen, flag
 from robustlr.runtime import (
     as_path,
     buckets,
@@ -24,19 +22,10 @@ from robustlr.runtime import (
 )
 from robustlr.store import checkpoints
 from robustlr.store._tensorboard import TensorBoard
-from robustlr.store._upgrade import upgraded
+from robustlr.store._upgrade import upgraded, upgraded_history
 
 FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
-MAY_CHANGE = "data", "public_parts", "microbatch"  # On resuming: the data may move, and memory may have run out.
-
-
-def decisive(config: Any) -> dict[str, Any]:
-    """The options that are set and may not change, as JSON reads them back."""
-    options = dataclasses.asdict(config).items()
-    return json.loads(
-        json.dumps({name: value for name, value in options if value is not None and name not in MAY_CHANGE})
-    )
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -56,31 +45,34 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str], command: str = "train", *, tensorboard: bool = False) -> None:
-        self.path, self._command = as_path(path), command
+    def __init__(self, path: str | os.PathLike[str], *, tensorboard: bool = False) -> None:
+        self.path = as_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.best = self.path / "best"
         self._board = TensorBoard(self.path / "tensorboard") if tensorboard else None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """One of the folder's versioned JSON files, or None if it has not been written."""
+        """One of the folder's JSON files in today's form, or None if it has not been written."""
         path = self.path / name
         if not path.is_file():
             return None
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            version = content["format_version"]
+            if content["format_version"] == FORMAT_VERSION:
+                return upgraded(name, content)
         except (ValueError, KeyError, TypeError):
             remedy = "Choose another --out" if name == "run.json" else "Remove it, and repeat the command that made it"
             raise ValueError(f"{str(path)!r} is damaged, or was not written by robustlr. {remedy}.") from None
-        checkpoints.check_version(version, FORMAT_VERSION, path)
-        return content
+        raise checkpoints.later_version(content["format_version"], FORMAT_VERSION, path)
 
-    def description(self) -> dict[str, Any] | None:
-        """run.json, with the options that it lacks."""
-        stored = self.read_json("run.json")
-        return stored and upgraded(stored)
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The epochs or rounds so far; none if their file is missing or damaged."""
+        try:
+            lines = (self.path / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+            return upgraded_history(list(map(json.loads, lines)))
+        except (FileNotFoundError, ValueError):
+            return []
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
@@ -93,32 +85,6 @@ class RunFolder:
         self.write("metrics.jsonl", "".join(rows))
         if board := self._board:
             hosts.on_first(lambda: board.write(history))
-
-    def check_is_ours(self, config: Any, fingerprint: str | None = None, earlier: dict[str, str] | None = None) -> None:
-        """Refuses a folder that holds anything but this same run.
-
-        Without a `fingerprint` of the data, only the options that `config` has already decided are compared.
-        `earlier` has the digests of the finished runs that it reads, whose folders may move too.
-        """
-        if self.path.exists() and not self.path.is_dir():
-            raise ValueError(f"--out must be a folder, but {str(self.path)!r} is a file. Choose another.")
-        stored = self.description()
-        if stored is None:
-            if any(not entry.name.startswith(".") for entry in entries(self.path)):
-                raise ValueError(f"{str(self.path)!r} holds files that are not a run. Choose an empty or new --out.")
-            return
-        if (command := stored.get("command", "train")) != self._command:
-            raise self._foreign(f"it is a run of `robustlr {command}`")
-        for name, value in json.loads(json.dumps(dataclasses.asdict(config))).items():
-            before = stored["config"].get(name)
-            decided = fingerprint or not isinstance(getattr(config, name), Unchosen | None)
-            if name not in MAY_CHANGE + EARLIER_RUNS and value != before and decided:
-                raise self._foreign(f"{flag(name)} was {_spoken(before)}, and is now {_spoken(value)}")
-        if fingerprint and fingerprint != stored["data"]["sha256"]:
-            raise self._foreign(f"its --data was {_spoken(stored['config']['data'])}, with other contents")
-        for name in EARLIER_RUNS if fingerprint else ():
-            if (earlier or {}).get(name) != stored.get("earlier_runs_sha256", {}).get(name):
-                raise self._foreign(f"its {flag(name)} was {_spoken(stored['config'].get(name))}, with other weights")
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
@@ -162,7 +128,7 @@ class RunFolder:
                 continue
             for bad in damaged:
                 say(f"The checkpoint {bad.name} is damaged. It is kept as {_set_aside(bad)}.")
-            return step, checkpoints.fill(template(), checkpoint), checkpoint.notes["history"]
+            return step, checkpoints.fill(template(), checkpoint), upgraded_history(checkpoint.notes["history"])
         if damaged:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
         return None
@@ -181,12 +147,6 @@ class RunFolder:
             say(f"The run's {product.name} is damaged. It is kept as {_set_aside(product)}, and rebuilt.")
         return all(path.exists() for path in (product, self.path / "report.html", self.path / "report.json"))
 
-    def _foreign(self, difference: str) -> ValueError:
-        return ValueError(
-            f"{str(self.path)!r} was made by another command: {difference}. "
-            "Repeat that command to resume it, or choose another --out."
-        )
-
 
 def _numbered(folder: Path) -> list[int]:
     """The steps or epochs that it has a subfolder for, newest first."""
@@ -201,7 +161,3 @@ def _set_aside(folder: Path) -> Path:
 
 def _remove(folder: Path) -> None:
     hosts.on_first(lambda: remove_folder(folder))
-
-
-def _spoken(value: Any) -> str:
-    return "not set" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)

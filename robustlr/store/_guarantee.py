@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from robustlr.options import PrivacyOptions
 from robustlr.privacy import Account, Ledger, key_from_bytes
 from robustlr.runtime import entries, hosts, in_bucket
 from robustlr.store._folder import RunFolder
@@ -33,7 +34,7 @@ class Secret:
 
     def key(self, *labels: Any) -> jax.Array:
         """A key that tells nothing about those of other labels."""
-        return key_from_bytes(hmac.digest(self._bytes, json.dumps(labels).encode(), "sha256"))
+        return key_from_bytes(hmac.digest(self._bytes, json.dumps(labels, sort_keys=True).encode(), "sha256"))
 
 
 class Guarantee:
@@ -119,10 +120,17 @@ class Guarantee:
         )
 
 
-def plan_ledger(config: Any, sample_rates: list[float], limits: list[int]) -> Ledger | None:
+def plan_ledger(options: PrivacyOptions, sample_rates: list[float], limits: list[int]) -> Ledger | None:
     """The empty ledger of a run's options; None without a budget."""
-    terms = {name: getattr(config, name) for name in ("epsilon", "delta", "accountant")}
-    return Ledger.plan(sample_rates=sample_rates, limits=limits, **terms) if config.epsilon else None
+    if options.epsilon is None:
+        return None
+    return Ledger.plan(
+        epsilon=options.epsilon,
+        delta=options.delta,
+        accountant=options.accountant,
+        sample_rates=sample_rates,
+        limits=limits,
+    )
 
 
 def _terms(ledger: Ledger) -> Any:

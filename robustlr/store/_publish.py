@@ -1,6 +1,5 @@
 """Writes a run's report, with every evaluation that its folder holds."""
 
-import json
 from typing import Any
 
 from robustlr.reports import training_page
@@ -22,7 +21,7 @@ def publish(folder: RunFolder, report: dict[str, Any]) -> None:
     evaluations.sort(key=lambda row: [row[key] for key in ("attack", "norm", "eps", "examples", "seed")])
     rows = [row for row in report["robust_accuracy"] if "folder" not in row] + evaluations
     report = report | {"robust_accuracy": rows}
-    folder.write("report.html", training_page(report, _history(folder), pictures))
+    folder.write("report.html", training_page(report, folder.read_metrics(), pictures))
     folder.write_json("report.json", report)
 
 
@@ -30,11 +29,3 @@ def read_evaluation(folder: RunFolder, name: str) -> Any:
     """A finished evaluation's row of `robust_accuracy`, or None."""
     content = folder.read_json(f"{name}/result.json")
     return content and {key: value for key, value in content.items() if key != "format_version"} | {"folder": name}
-
-
-def _history(folder: RunFolder) -> list[dict[str, Any]]:
-    """The epochs so far. Without their file, the page has no learning curves."""
-    try:
-        return [json.loads(line) for line in (folder.path / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-    except (FileNotFoundError, ValueError):
-        return []

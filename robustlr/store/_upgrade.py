@@ -1,38 +1,94 @@
-"""Lets a run that an earlier release began go on with the choices that it was begun with."""
+"""The one reader of older files. It gives their contents today's form, so that no other code knows an older one.
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+Every file so far has format 1. Keys have been added to it, and a file that lacks one gets the value that it meant.
+"""
 
+from pathlib import PurePosixPath
+from typing import Any
+
+from robustlr.data import for_pixels
 from robustlr.models import is_import_path
-from robustlr.options import filled
+from robustlr.options import Config, FederateConfig, Options, SolverOptions
 
-T = TypeVar("T")
+Content = dict[str, Any]
 
-
-def upgraded(description: dict[str, Any]) -> dict[str, Any]:
-    """A run.json whose options say all that the run does."""
-    config = description["config"]
-    skewed = config.get("concentration") or config.get("shares")
-    if config.get("epsilon") and skewed and "public_labels" not in config:
-        return description | {"config": config | {"public_labels": True}}
-    return description
+_OPTIONS: dict[str, type[Options]] = {"train": Config, "federate": FederateConfig}
 
 
-def with_earlier_defaults(config: T, description: dict[str, Any] | None) -> T:
-    """`config` with the values that its stored run of `train` took by default, and that a new run must ask for."""
-    if description is None or description.get("command", "train") != "train" or not is_earlier(description):
-        return config
-    before = description["config"]
-    defaults = {"augment": before["augment"]} if "flip" in before["augment"] else {}
-    if is_import_path(before["model"]) and before["start"] == "scratch":
-        defaults["start"] = "scratch"
-    if (before["preset"], before.get("adversarial")) in (("robust", "n-fgsm"), ("compress", "fgsm")):
-        defaults["adversarial"] = before["adversarial"]
-    if before.get("delta") == 1e-5 and getattr(config, "epsilon", None):
-        defaults["delta"] = before["delta"]
-    return filled(config, defaults)
+def upgraded(name: str, content: Content) -> Content:
+    """The contents of a JSON file of that name, from a run folder or an export."""
+    upgrades = {"run.json": _description, "report.json": _report, "model.json": _card}
+    upgrade = upgrades.get(PurePosixPath(name).name)
+    return upgrade(content) if upgrade else content
 
 
-def is_earlier(description: Mapping[str, Any] | None) -> bool:
-    """Whether the run was begun by a release that mirrored pictures, and split them by their places in the list."""
-    return description is not None and "public_parts" not in description["config"]
+def upgraded_history(rows: list[Content]) -> list[Content]:
+    """The lines of metrics.jsonl. A checkup that names no attack used PGD-20."""
+    return [row | {"checkup": {"attack": "pgd"} | row["checkup"]} if "checkup" in row else row for row in rows]
+
+
+def _description(stored: Content) -> Content:
+    command, config = stored.get("command", "train"), stored["config"]
+    lacking = {
+        "command": command,
+        "given": None,
+        "changed_defaults": _changed_defaults(config) if command == "train" else {},
+        "reading": 1,
+        "model_seed": _model_seed(config),
+        "earlier_runs_sha256": {},
+        "splits_by_name": "public_parts" in config,
+    }
+    today = lacking | stored | {"config": _config(command, config), "data": _data(stored["data"])}
+    if today["given"] and today["given"].get("seed") == 0:  # `federate` listed the seed, given or not.
+        today["given"] = {name: value for name, value in today["given"].items() if name != "seed"}
+    return today
+
+
+def _config(command: str, stored: Content) -> Content:
+    lacking: Content = dict.fromkeys(_OPTIONS[command].names())
+    if command == "train":
+        lacking["task"] = "classification"
+    elif stored["epsilon"] and (stored["concentration"] or stored["shares"]):
+        lacking["public_labels"] = True  # Private runs divided their rows by the labels without being asked to.
+    return lacking | stored
+
+
+def _changed_defaults(config: Content) -> Content:
+    """The values that a run without `given` took by default, and that a new run would have to ask for."""
+    changed = {"augment": config["augment"]} if "flip" in config["augment"] else {}
+    if is_import_path(config["model"]) and config["start"] == "scratch":
+        changed["start"] = "scratch"
+    if (config["preset"], config.get("adversarial")) in (("robust", "n-fgsm"), ("compress", "fgsm")):
+        changed["adversarial"] = config["adversarial"]
+    if config.get("delta") == 1e-5:
+        changed["delta"] = 1e-5
+    return changed
+
+
+def _model_seed(config: Content) -> int | None:
+    """A warm start, and an export, were built with no seed."""
+    return None if config.get("warm_start") else config.get("seed")
+
+
+def _data(stored: Content) -> Content:
+    """A run on pixels that stored no preprocessing crops picture files."""
+    facts = {"task": "classification", "target": None, "preprocessing": None} | stored
+    if "input_shape" in facts and not facts["preprocessing"]:
+        facts["preprocessing"] = for_pixels(facts["input_shape"], facts["bounds"], "crop")
+    return facts
+
+
+def _card(stored: Content) -> Content:
+    config = dict.fromkeys(("width", *SolverOptions.names())) | stored["config"]
+    return {"model_seed": _model_seed(config)} | stored | {"config": config, "data": _data(stored["data"])}
+
+
+def _report(stored: Content) -> Content:
+    if "federation" in stored:
+        return stored | {"config": _config("federate", stored["config"])}
+    today: Content = {"class_accuracy": [], "metrics": [], "monitor": None} | stored
+    return today | {
+        "config": _config("train", stored["config"]),
+        "robust_accuracy": [{"warnings": []} | row for row in stored["robust_accuracy"]],
+        "monitor": today["monitor"] and {"attack": "pgd"} | today["monitor"],
+    }

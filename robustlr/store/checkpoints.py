@@ -37,9 +37,13 @@ class Checkpoint(NamedTuple):
     notes: dict[str, Any]
 
 
+def later_version(found: Any, known: int, path: Path) -> ValueError:
+    return ValueError(f"{str(path)!r} has format version {found}; this release reads {known}. Upgrade robustlr.")
+
+
 def check_version(found: Any, known: int, path: Path) -> None:
     if found != known:
-        raise ValueError(f"{str(path)!r} has format version {found}; this release reads {known}. Upgrade robustlr.")
+        raise later_version(found, known, path)
 
 
 def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | None = None) -> None:
@@ -186,8 +190,7 @@ def _read(folder: Path, path: Path) -> Checkpoint:
             f"The checkpoint {str(path)!r} is missing or damaged ({type(error).__name__}). If it is a run's model, the "
             "command that made the run rebuilds it."
         ) from error
-    check_version(manifest["format_version"], FORMAT_VERSION, path)
-    raise AssertionError("unreachable")
+    raise later_version(manifest["format_version"], FORMAT_VERSION, path)
 
 
 def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
@@ -228,3 +231,13 @@ def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:
     """How each factorised kernel's axes are arranged, as JSON reads it back."""
     whole = {name: w for name, w in factors_in(tree).items() if len(jax.tree.leaves(w)) == 3}  # A mask empties some.
     return json.loads(json.dumps({name: dataclasses.asdict(layout_of(w)) for name, w in whole.items()}))
+
+
+def save_model(path: Path, params: PyTree, model_state: PyTree) -> None:
+    save(path, {"params": params, "state": model_state})
+
+
+def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTree, PyTree]:
+    """What `save_model` wrote, given a model like it at any ranks."""
+    stored = restore(path, {"params": params, "state": model_state})
+    return stored["params"], stored["state"]

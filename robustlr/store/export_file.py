@@ -14,6 +14,7 @@ import safetensors.numpy
 from robustlr._tree import PyTree, is_key, named_leaves, replace_leaves
 from robustlr.models import Network
 from robustlr.runtime import local_copy
+from robustlr.store._upgrade import upgraded
 from robustlr.store.checkpoints import check_version
 from robustlr.weights import Folded, kernels, survey, unstack
 
@@ -39,7 +40,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         with local_copy(path) as copy, safetensors.safe_open(copy, "numpy") as file:
             card = json.loads(file.metadata()[METADATA_KEY])
             check_version(card["format_version"], FORMAT_VERSION, path)
-            return card, safetensors.numpy.load_file(copy)
+            return upgraded("model.json", card), safetensors.numpy.load_file(copy)
     except ConnectionError:
         raise
     except (safetensors.SafetensorError, json.JSONDecodeError, OSError, KeyError, TypeError):

@@ -5,11 +5,12 @@ from typing import Any
 
 from robustlr import data
 from robustlr._tree import PyTree
-from robustlr.data import READING
-from robustlr.models import Network, solver_options
-from robustlr.options import filled, flag
-from robustlr.store import RunFolder, data_digest, decisive, digest, load_data, open_run
-from robustlr.training._config import Config
+from robustlr.data import READING, fingerprint
+from robustlr.deploy import open_run
+from robustlr.models import Network
+from robustlr.options import Config, DataOptions, LowRankOptions, SolverOptions, flag
+from robustlr.store import RunFolder, decisive, digest
+from robustlr.tasks import Task, data_digest, load_task, task_of
 from robustlr.weights import densify, factors_in
 
 
@@ -30,10 +31,14 @@ class EarlierRun:
     params: PyTree
 
     @property
+    def task(self) -> Task:
+        return task_of(self.description["data"])
+
+    @property
     def digest(self) -> str:
         return digest([self.params, self.network.state])
 
-    def defaults(self, config: Config) -> dict[str, Any]:
+    def defaults(self, config: LowRankOptions) -> dict[str, Any]:
         """Those with which a low-rank model goes on as it is. Without a rank, each kernel keeps its own."""
         if not factors_in(self.params):
             return {}
@@ -41,10 +46,10 @@ class EarlierRun:
         defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before["beta"] else {})
         return defaults if config.rank else defaults | {"tolerance": before["tolerance"] or 0.0}
 
-    def reads_alike(self, config: Config) -> bool:
+    def reads_alike(self, config: DataOptions) -> bool:
         """Whether `config` has its options for reading data."""
-        options = decisive(config)
-        return all(self.description["config"].get(name) == options.get(name) for name in READING)
+        options = decisive(vars(config))
+        return all(self.description["config"][name] == options.get(name) for name in READING)
 
     def check_suits(self, config: Config, dataset: data.Dataset) -> None:
         before, facts = self.description["config"], self.description["data"]
@@ -52,35 +57,35 @@ class EarlierRun:
         for what, was, now in (
             ("examples of shape", tuple(facts["input_shape"]), dataset.input_shape),
             ("the classes", list(facts["classes"]), list(dataset.classes)),
-            ("the columns", _columns(facts.get("preprocessing")), _columns(dataset.preprocessing)),
+            ("the columns", _columns(facts["preprocessing"]), _columns(dataset.preprocessing)),
         ):
             if was != now:
                 raise ValueError(
                     f"{named} was trained on {what} {_brief(was)}, but --data "
                     f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
                 )
-        split = {name: before.get(name) for name in ("seed", "validation", "epsilon", "public_split", *READING)}
-        if data_digest(dataset, {}) != facts["sha256"] and _digest_of(config.data, split, self) == facts["sha256"]:
-            remedy = f"Give --seed {split['seed']} --validation {split['validation']:g}, as it had"
+        split = DataOptions.among(before | {"data": config.data})
+        if fingerprint(dataset) != facts["sha256"] and _digest_of(split, self) == facts["sha256"]:
+            remedy = f"Give --seed {split.seed} --validation {split.validation:g}, as it had"
             raise ValueError(
                 f"{named} split this data differently, so it may have trained on examples "
-                f"that are now held out. {'Start from a run without --epsilon' if split['epsilon'] else remedy}."
+                f"that are now held out. {'Start from a run without --epsilon' if split.epsilon else remedy}."
             )
 
 
 def read_warm_start(config: Config) -> tuple[Config, EarlierRun]:
     """The run that `config` starts from, and `config` with that run's model."""
     before = _description(config, "warm_start")["config"]
-    for name, was in (("model", before["model"]), ("width", before.get("width") or 1)):
+    for name, was in (("model", before["model"]), ("width", before["width"] or 1)):
         if getattr(config, name) not in (None, was):
             raise ValueError(
                 f"{flag(name)} is {getattr(config, name)}, but --warm-start {config.warm_start!r} has {was}. "
                 f"Leave out {flag(name)}."
             )
-    solver = () if config.solver else ("solver", "solver_steps", "solver_tolerance", "solver_max_steps")
+    solver = [] if config.solver else SolverOptions.names()
     reading = READING if config.data == before["data"] else ()
-    config = filled(config, {name: before.get(name) for name in ("model", "width", *solver, *reading)})
-    return config, read_earlier(config, "warm_start", solver_options(dataclasses.asdict(config)))
+    config = config.filled({name: before[name] for name in ("model", "width", *solver, *reading)})
+    return config, read_earlier(config, "warm_start", config.solver_arguments())
 
 
 def read_earlier(config: Config, option: str, solver: dict[str, Any] | None = None) -> EarlierRun:
@@ -92,8 +97,10 @@ def read_earlier(config: Config, option: str, solver: dict[str, Any] | None = No
 def _description(config: Config, option: str) -> dict[str, Any]:
     folder = RunFolder(path := getattr(config, option))
     description = folder.read_json("run.json")
-    if description is None or description.get("command", "train") != "train" or not folder.model.exists():
+    if description is None or description["command"] != "train" or not folder.model.exists():
         raise ValueError(f"{flag(option)} must be a finished run of `robustlr train`, but {path!r} is not.")
+    if config.task not in (None, task := description["data"]["task"]):
+        raise ValueError(f"--task is {config.task}, but that of {flag(option)} {path!r} is {task}. Leave one out.")
     return description
 
 
@@ -102,10 +109,10 @@ def _columns(preprocessing: dict[str, Any] | None) -> list[Any]:
     return [{each["name"]: each["categories"]} if "categories" in each else each["name"] for each in features]
 
 
-def _digest_of(source: str, split: dict[str, Any], run: EarlierRun) -> str | None:
+def _digest_of(split: DataOptions, run: EarlierRun) -> str | None:
     """That of the data under another run's split, if it can be split that way."""
     try:
-        return data_digest(load_data(source, split, run.description), split)
+        return data_digest(load_task(split, run.description)[0], split)
     except ValueError:
         return None
 

@@ -11,18 +11,18 @@ from typing import Any
 import jax
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.options import flag
+from robustlr.options import ModelOptions, flag
 from robustlr.training._step import Forward, TrainState
 from robustlr.weights import is_structured
 
 
-def frozen_paths(config: Any, paths: Sequence[str]) -> frozenset[str]:
+def frozen_paths(options: ModelOptions, paths: Sequence[str]) -> frozenset[str]:
     """Those of the parameters' `paths` that `--freeze` or `--train-only` holds still."""
-    option = "freeze" if config.freeze else "train_only"
-    if not (patterns := getattr(config, option)):
+    name = "freeze" if options.freeze else "train_only"
+    if not (patterns := getattr(options, name)):
         return frozenset()
-    matched = {path for pattern in patterns for path in _matching(flag(option), pattern, paths)}
-    frozen = frozenset(matched if config.freeze else set(paths) - matched)
+    matched = {path for pattern in patterns for path in _matching(flag(name), pattern, paths)}
+    frozen = frozenset(matched if options.freeze else set(paths) - matched)
     if len(frozen) == len(paths):
         raise ValueError(f"--freeze {' '.join(patterns)} leaves nothing to train. {_listed(paths)}")
     return frozen

@@ -6,7 +6,6 @@ that were charged are never repeated.
 """
 
 import dataclasses
-import math
 import time
 from typing import Any
 
@@ -84,7 +83,9 @@ def fit(
                 row = _summary(plan, meter, state, done, guarantee)
                 if monitor:
                     row["checkup"] = monitor.examine(state.params, state.model_state, history, done)
-                history.append(row | {"seconds": round(time.monotonic() - began, 2) if plan.open else None})
+                history.append(
+                    row | {"seconds": round(time.monotonic() - began, 2) if plan.config.records_training_rows else None}
+                )
                 progress.say(epoch_summary(history[-1], config.epochs))
                 state = dataclasses.replace(state, tally=devices.replicate(plan.empty_tally()))
                 began = time.monotonic()
@@ -123,14 +124,14 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int, guarantee: 
     tally, ranks = jax.device_get(state.tally), ranks_of(plan, state)
     loss = accuracy = None
     if len(plan.dataset.validation):
-        losses, correct = meter.score(state.params, state.model_state, plan.dataset.validation)
-        loss, accuracy = float(losses.mean()), float(correct.mean())
+        scores = meter.score(state.params, state.model_state, plan.dataset.validation)
+        loss, accuracy = scores.loss, plan.task.accuracy(scores)
     row: dict[str, Any] = {
         "epoch": done // plan.steps_per_epoch,
         "step": done,
-        "loss": float(tally.loss / tally.taken) if plan.open and tally.taken else None,
-        "accuracy": None if guarantee else float(tally.accuracy / tally.taken),
-        "validation_loss": loss if loss is not None and math.isfinite(loss) else None,
+        "loss": float(tally.loss / tally.taken) if plan.config.records_training_rows and tally.taken else None,
+        "accuracy": None if guarantee or not plan.task.classes else float(tally.accuracy / tally.taken),
+        "validation_loss": loss,
         "validation_accuracy": accuracy,
         "skipped_steps": int(tally.skipped),
         "parameters": plan.parameters(plan.layers(ranks)),

@@ -1,18 +1,18 @@
-"""A model's accuracy on a split, clean and under attack."""
+"""A model's scores on a split, and its accuracy under attack."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.attacks import APGD, LOSSES, SEARCH_DRAWS, EnsembleResult, correct_share, full_precision, is_correct
+from robustlr.attacks import APGD, SEARCH_DRAWS, EnsembleResult, full_precision
 from robustlr.data import Split, as_inputs
 from robustlr.evaluation import default_batch_size, evaluate
 from robustlr.models import drawn_logits
+from robustlr.tasks import Scores
 from robustlr.training._plan import Plan
 from robustlr.weights import factored
 
@@ -26,14 +26,11 @@ class Meter:
         self._score = jax.jit(self._score_batch, out_shardings=plan.devices.replicated)
 
     @full_precision
-    def score(self, params: PyTree, state: PyTree, split: Split) -> tuple[np.ndarray, np.ndarray]:
-        """Each example's loss, and whether it is classified correctly. For a random model, the means over draws."""
-        results, done = [], 0
-        for x, y, real in self._plan.devices.batches(split, self._plan.config.batch_size):
-            results.append(np.asarray(self._score(params, state, x, y, done))[:, :real])
-            done += real
-        losses, correct = np.concatenate(results, axis=1)
-        return losses, correct.astype(float) if self._random else correct > 0
+    def score(self, params: PyTree, state: PyTree, split: Split) -> Scores:
+        """The task's scores of each example. For a random model, the means over draws."""
+        size = self._plan.config.batch_size
+        batches = enumerate(self._plan.devices.batches(split, size))
+        return Scores.of_batches((self._score(params, state, x, y, n * size), real) for n, (x, y, real) in batches)
 
     def robustness(self, params: PyTree, state: PyTree, split: Split) -> list[dict[str, Any]]:
         """The rows of the report's `robust_accuracy`, from radius 0 upwards, under the APGD stages of `quick`.
@@ -44,9 +41,14 @@ class Meter:
         """
         config, x, rows = self._plan.config, split.inputs(), []
         model = jax.random.key(np.uint32(config.seed)), self._logits, jax.tree.map(_local, (params, state))
-        options = {"norm": config.norm, "bounds": self._plan.dataset.bounds, "channels_first": False, "progress": False}
+        options: dict[str, Any] = {
+            "norm": config.norm,
+            "bounds": self._plan.dataset.bounds,
+            "channels_first": False,
+            "progress": False,
+        }
         options |= {"batch_size": min(default_batch_size(x), config.batch_size), "stochastic": self._random}
-        alive, troubled = self.score(params, state, split)[1].astype(float), np.zeros(len(split), bool)
+        alive, troubled = self.score(params, state, split).right, np.zeros(len(split), bool)
         accuracy = 1.0
         for eps in sorted({0.0, *config.eps}):
             warnings = []
@@ -68,16 +70,13 @@ class Meter:
         return self._infer(*model, x, *key)
 
     def _score_batch(self, params: PyTree, state: PyTree, x: jax.Array, y: jax.Array, first: int) -> jax.Array:
-        if self._random:
-            model, key = (
-                functools.partial(self._infer, params, state),
-                jax.random.key(np.uint32(self._plan.config.seed)),
-            )
-            logits = drawn_logits(model, key, as_inputs(x), SEARCH_DRAWS, first).astype(jnp.float32)
-            losses = jax.vmap(LOSSES["cross-entropy"], (0, None))(logits, y)
-            return jnp.stack([losses.mean(0), correct_share(logits, y)])
-        logits = self._infer(params, state, as_inputs(x)).astype(jnp.float32)
-        return jnp.stack([LOSSES["cross-entropy"](logits, y), is_correct(logits, y)])
+        score, model = self._plan.task.score, functools.partial(self._infer, params, state)
+        if not self._random:
+            return score(model(as_inputs(x)), y)
+        draws = drawn_logits(
+            model, jax.random.key(np.uint32(self._plan.config.seed)), as_inputs(x), SEARCH_DRAWS, first
+        )
+        return jax.vmap(score, (0, None))(draws, y).mean(0)
 
 
 def _shares(result: EnsembleResult) -> np.ndarray:

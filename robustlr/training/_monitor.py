@@ -10,7 +10,7 @@ import numpy as np
 from robustlr import objectives
 from robustlr._tree import PyTree
 from robustlr.data import as_inputs
-from robustlr.reports import monitor_attack, robust_figure
+from robustlr.reports import robust_figure
 from robustlr.store import restore_model
 from robustlr.training._plan import Plan
 from robustlr.training._step import TrainState
@@ -99,7 +99,7 @@ def summarize(plan: Plan, history: History) -> dict[str, Any] | None:
         "overfitted_epochs": [row["epoch"] for row in history if row["checkup"]["verdict"] == "overfitted"],
         "collapsed_epochs": [row["epoch"] for row in history if _collapsed(row)],
         "best_epoch": best["epoch"],
-        "attack": monitor_attack(history[-1]["checkup"]),
+        "attack": history[-1]["checkup"]["attack"],
         "best_pgd": robust_figure(best),
         "last_pgd": history[-1]["checkup"]["pgd"],
         "kept_epoch": kept_epoch(plan, history)["epoch"],
@@ -109,7 +109,7 @@ def summarize(plan: Plan, history: History) -> dict[str, Any] | None:
 
 
 def _has_apgd(row: dict[str, Any]) -> bool:
-    return monitor_attack(row.get("recheck", row["checkup"])) == "apgd"
+    return row.get("recheck", row["checkup"])["attack"] == "apgd"
 
 
 def _collapsed(row: dict[str, Any]) -> bool:

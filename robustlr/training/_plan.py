@@ -1,10 +1,9 @@
-"""Turns options into a run that is ready to start. Every mistake in them is found here, before any long work."""
+"""A run of `train` that is ready to start: its sizes, its optimizer, its step and its first state."""
 
-import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,34 +12,24 @@ import numpy as np
 import optax
 
 from robustlr import data, optim, privacy
-from robustlr._checks import draws_noise
 from robustlr._tree import PyTree, replace_leaves
-from robustlr.data import channel_statistics, public_view
+from robustlr.data import for_pixels
 from robustlr.models import (
-    Checkpoint,
+    READER_VERSION,
     Network,
-    build,
-    find_checkpoint,
-    is_import_path,
-    is_pretrained,
-    model_key,
-    reading_of,
-    solver_options,
 )
 from robustlr.objectives import Objective
-from robustlr.options import MOST_STEPS
+from robustlr.options import Config
 from robustlr.runtime import Devices
-from robustlr.store import load_data, plan_ledger
-from robustlr.tasks import default_model
-from robustlr.training import _frozen, _methods
+from robustlr.store import RunPlan, purpose_key
+from robustlr.tasks import Task, data_digest, readable, row_digests
+from robustlr.training import _frozen
 from robustlr.training._adversarial import make_objective
-from robustlr.training._config import Config
-from robustlr.training._defaults import with_defaults
+from robustlr.training._baselines import baseline_optimizer, with_orthonormal_bases
 from robustlr.training._distillation import Distillation
-from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
+from robustlr.training._earlier_run import EarlierRun
 from robustlr.training._optimizers import inner_optimizer
 from robustlr.training._private import make_private_step
-from robustlr.training._second_order import DEFAULTS as SECOND_ORDER
 from robustlr.training._step import Forward, Tally, TrainState, make_step
 from robustlr.weights import (
     Factors,
@@ -48,7 +37,6 @@ from robustlr.weights import (
     Layout,
     Ranks,
     Usage,
-    default_min_rank,
     describe,
     factored,
     factorize,
@@ -56,23 +44,24 @@ from robustlr.weights import (
     initialize,
     kernels,
     plan,
-    survey,
     unstack,
 )
 
 _PURPOSES = "model", "factors", "steps", "attacks", "monitor"
 _CALIBRATION_EXAMPLES = 512
 _CALIBRATION_ENTRIES = 2**23  # Fewer examples of large images, which bounds the memory.
-_ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
-_SHRINKING_SHARE = 0.5  # And reaches that size after this share of the steps that adapt ranks.
+_SHRINKING_SHARE = (
+    0.5  # Under --compression, the model reaches its size after this share of the steps that adapt ranks.
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(RunPlan):
     """Everything that a run is made of. `config` has every choice made."""
 
-    config: Any
+    config: Config
     dataset: data.Dataset
+    task: Task
     architecture: str
     network: Network
     usages: list[Usage]
@@ -80,6 +69,8 @@ class Plan:
     frozen: frozenset[str] = frozenset()
     warm_start: EarlierRun | None = None
     teacher: EarlierRun | None = None
+    ledger: privacy.Ledger | None = None
+    product: str = "model"
 
     @functools.cached_property
     def adaptive(self) -> dict[str, Ranks]:
@@ -93,7 +84,7 @@ class Plan:
     @property
     def cycles(self) -> bool:
         """Whether `dlrt` trains the factors. The baselines give their bases gradients on every step."""
-        return self.low_rank and self.config.method in _methods.ADAPTIVE
+        return self.low_rank and self.config.adapts_ranks
 
     @property
     def steps_per_epoch(self) -> int:
@@ -114,16 +105,30 @@ class Plan:
         return self.steps - int(self.config.settle * self.steps) if self.cycles else 0
 
     @property
-    def open(self) -> bool:
-        """Whether figures of the training rows may be recorded."""
-        return self.config.epsilon is None or bool(self.config.unsafe_diagnostics)
-
-    @property
     def dense_parameters(self) -> int:
         return sum(math.prod(usage.shape) for usage in self.usages)
 
     def key(self, purpose: str) -> jax.Array:
-        return _key(self.config.seed, purpose)
+        return purpose_key(self.config.seed, _PURPOSES, purpose)
+
+    def describe(self) -> dict[str, Any]:
+        dataset = self.dataset
+        return {
+            "architecture": self.architecture,
+            "reading": READER_VERSION,
+            "model_seed": self.warm_start.description["model_seed"] if self.warm_start else self.config.seed,
+            "data": {
+                "sha256": data_digest(dataset, self.config),
+                "input_shape": dataset.input_shape,
+                "bounds": dataset.bounds,
+                "preprocessing": dataset.preprocessing or for_pixels(dataset.input_shape, dataset.bounds),
+                **self.task.facts(),
+            },
+            "earlier_runs_sha256": {run.option: run.digest for run in (self.warm_start, self.teacher) if run},
+        }
+
+    def private_rows(self) -> Iterator[bytes]:
+        return row_digests(self.dataset.train)
 
     def rewritten(self, fn: Callable[..., Any], convolutions: str = "auto") -> Callable[..., Any]:
         dtype = None if self.config.precision == "float32" else self.config.precision
@@ -132,7 +137,7 @@ class Plan:
     def layers(self, ranks: dict[str, Any] | None = None) -> list[Layer]:
         """The kernels at their starting ranks, or at `ranks`."""
         usages, earlier = kernels(self.usages), self._earlier_factors()
-        if not _methods.has_factors(self.config.method):
+        if not self.config.has_factors:
             return [describe(usage, reason="the method is dense") for usage in usages.values()]
 
         def decide(layer: Layer) -> Layer:
@@ -150,7 +155,7 @@ class Plan:
         return self.dense_parameters - sum(layer.dense_parameters - layer.parameters for layer in layers)
 
     def objective(self) -> Objective | None:
-        loss = self.distillation.loss if self.distillation else None
+        loss = (self.distillation or self.task).loss
         return make_objective(self.config, self.steps, self.dataset.bounds, loss) if self.config.adversarial else None
 
     @functools.cached_property
@@ -159,9 +164,6 @@ class Plan:
             return None
         model = self.teacher.params, self.teacher.network.state, self.rewritten(self.teacher.network.infer)
         return Distillation(*model, self.config.teacher_share, self.config.temperature)
-
-    def ledger(self) -> privacy.Ledger | None:
-        return plan_ledger(self.config, [self.config.batch_size / len(self.dataset.train)], [self.steps])
 
     def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
         network = self.network
@@ -173,11 +175,23 @@ class Plan:
 
         inferring = prepared(lambda params, state, x, key: (infer(params, state, x, key), state))
         if ledger:
-            step = make_private_step(inferring, self.optimizer(), self.config, ledger.accounts[0], self.devices)
+            config = self.config
+            step = make_private_step(
+                inferring,
+                self.optimizer(),
+                self.task,
+                config,
+                ledger.accounts[0],
+                self.devices,
+                clip=config.clip,
+                batch_size=config.batch_size,
+                augmentation=config.augment,
+            )
         else:
             step = make_step(
                 prepared(self.rewritten(network.train)),
                 self.optimizer(),
+                self.task,
                 augmentation=self.config.augment,
                 objective=self.objective(),
                 # In float32: a penalty is a small difference of large losses.
@@ -192,12 +206,15 @@ class Plan:
 
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
-        config, layers, hidden = self.config, self.layers(), self._hidden_kernels()
-        if _methods.has_factors(config.method) and not self.low_rank:
-            return inner_optimizer(config, self.steps, hidden=hidden)
+        config, layers = self.config, self.layers()
+        inner = functools.partial(
+            inner_optimizer, config, self.steps, hidden=self._hidden_kernels(), private=bool(config.epsilon)
+        )
+        if config.has_factors and not self.low_rank:
+            return inner()
         if not self.cycles:
             plain = [path for path, usage in kernels(self.usages).items() if not usage.obstacle]
-            return _methods.baseline_optimizer(config, self.steps, plain, hidden)
+            return baseline_optimizer(config, inner, plain)
         compression = None
         if config.compression is not None:
             first = min(1 - self.parameters(layers) / self.dense_parameters, config.compression)
@@ -207,7 +224,7 @@ class Plan:
         whole = {usage.path for usage in self.usages} - self.frozen
         ends = [layer.path for layer in (layers[0], layers[-1]) if not layer.rank and layer.path in whole]
         return optim.dlrt(
-            inner_optimizer(config, self.steps, hidden=hidden),
+            inner(),
             beta=config.beta,
             tolerance=config.tolerance,
             compression=compression,
@@ -224,8 +241,8 @@ class Plan:
             return optim.compact(state.params, state.optimizer_state)
         if not self.low_rank:
             return state.params
-        params = _methods.with_orthonormal_bases(state.params, frozenset(self.adaptive))
-        if not _methods.truncates(self.config.method):
+        params = with_orthonormal_bases(state.params, frozenset(self.adaptive))
+        if not self.config.truncates:
             return params
         share = None if self.config.compression is None else self._share_of_trained(self.config.compression)
         pruner = optim.dlrt(optax.identity(), tolerance=self.config.tolerance, compression=share, align=False)
@@ -260,7 +277,7 @@ class Plan:
         return replace_leaves(unstack(params, kept), kept)
 
     def _factorized(self, start: str | None) -> PyTree:
-        network, train, ranks = self.network, _readable(self.config, self.dataset), self.adaptive
+        network, train, ranks = self.network, readable(self.dataset, self.config).train, self.adaptive
         model = network.infer, network.params, network.state, train.take(slice(1)).inputs()
         chosen: dict[str, Any] = {"rank": lambda layer: ranks[layer.path], "where": lambda layer: layer.path in ranks}
         chosen |= {} if self.cycles else {"capacity": chosen["rank"]}
@@ -273,131 +290,10 @@ class Plan:
         return factorize(*model, **chosen, calibration=calibration)
 
     def _earlier_factors(self) -> dict[str, Factors]:
-        return (
-            factors_in(self.warm_start.params) if self.warm_start and _methods.has_factors(self.config.method) else {}
-        )
+        return factors_in(self.warm_start.params) if self.warm_start and self.config.has_factors else {}
 
     def _share_of_trained(self, share: float) -> float:
         """The share of the trained parameters to remove, so that the whole model loses `share` of all."""
         trained = sum(math.prod(usage.shape) for usage in self.usages if usage.path not in self.frozen)
         saved = sum(layer.dense_parameters - layer.parameters for layer in self.layers() if layer.path in self.frozen)
         return max(share - saved / self.dense_parameters, 0) * (self.dense_parameters / trained)
-
-
-def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
-    """`stored` is the run.json of a run that has begun."""
-    config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
-    reading = reading_of(stored)
-    # Before the data, which may be slow.
-    checkpoint = _checkpoint(config.model, reading) if config.model and not warm else None
-    teacher = None if config.teacher is None else read_earlier(config, "teacher")
-    earlier_runs = [run for run in (warm, teacher) if run]
-    if not stored and earlier_runs and earlier_runs[0].reads_alike(config):
-        stored = earlier_runs[0].description  # Its model needs the inputs that it was trained on.
-    dataset = load_data(config.data, dataclasses.asdict(config), stored)
-    if not (name := config.model):
-        try:
-            checkpoint = _checkpoint(name := default_model(dataset, config.preset), reading)
-        except ValueError as error:
-            raise ValueError(f"{error} It is the default for photos; --model cnn needs no download.") from None
-    if checkpoint and dataset.bounds is None:
-        raise ValueError(f"model {name!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-    for earlier in earlier_runs:
-        earlier.check_suits(config, dataset)
-    config = with_defaults(
-        dataclasses.replace(config, model=name),
-        dataset,
-        pretrained=bool(checkpoint or warm),
-        inherited=warm.defaults(config) if warm else None,
-    )
-    if (steps := config.epochs * (len(dataset.train) // (config.batch_size or 1))) > MOST_STEPS:
-        raise ValueError(f"--epochs {config.epochs:,} makes {steps:,} steps, and a run may have {MOST_STEPS:,}.")
-    devices = Devices()
-    if config.batch_size and config.batch_size % devices.count:
-        raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
-
-    network = warm.network if warm else _new_network(config, name, dataset, reading)
-    architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else name
-    pair = dataset.train.take(slice(2)).inputs()  # The shape at which the training mode has been traced.
-    if config.penalty and draws_noise(network.steady, network.params, network.state, pair, _key(0, "steps")):
-        raise ValueError(
-            "The model draws noise other than Flax's dropout in training, which --penalty would count as curvature. "
-            "Remove that noise, or leave out --penalty."
-        )
-    usages = survey(network.infer, network.params, (network.state, pair[:1]))
-    frozen = _frozen.frozen_paths(config, [usage.path for usage in usages])
-    _methods.check_kernels(config.method, kernels(usages).values())
-    frozen |= {path for path, usage in kernels(usages).items() if usage.stack in frozen}
-    result = Plan(config, dataset, architecture, network, usages, devices, frozen, warm, teacher)
-    if config.compression is not None:
-        result = _reaching_compression(result)
-    if _methods.has_factors(config.method) and not (result.low_rank or frozen):
-        reasons = "; ".join(f"{layer.path}: {layer.reason}" for layer in result.layers()[:4])
-        raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
-    result.ledger()  # Refuses a budget that cannot be met.
-    if config.optimizer in SECOND_ORDER or config.method in ("cayley", "projected"):
-        result.state_template()  # Refuses constants that make no game, and masks that match nothing.
-    return result
-
-
-def _checkpoint(name: str, reading: int) -> Checkpoint | None:
-    return find_checkpoint(name, reading) if not is_import_path(name) and is_pretrained(name) else None
-
-
-def _new_network(config: Config, name: str, dataset: data.Dataset, reading: int) -> Network:
-    mean, std = channel_statistics(_readable(config, dataset))
-    return build(
-        model_key(config.seed),
-        name,
-        dataset.input_shape,
-        len(dataset.classes),
-        solver=solver_options(dataclasses.asdict(config)),
-        classes=dataset.classes,
-        reading=reading,
-        copies=2 if _methods.has_factors(config.method) else 5,  # With gradients and Adam's moments.
-        mean=mean,
-        std=std,
-        width=config.width,
-    )
-
-
-def _readable(config: Config, dataset: data.Dataset) -> data.Split:
-    """The examples that statistics and calibration may read."""
-    return (public_view(dataset) if config.epsilon else dataset).train
-
-
-def _reaching_compression(run: Plan) -> Plan:
-    """`run` with a starting rank from which truncation can reach the size that was asked for."""
-    budget = (1 - run.config.compression) * run.dense_parameters
-    ranks = [run.config.rank] if run.config.rank else sorted({round(2 ** (quarter / 4)) for quarter in range(4, 45)})
-    candidates = [dataclasses.replace(run, config=dataclasses.replace(run.config, rank=rank)) for rank in ranks]
-    feasible = [candidate for candidate in candidates if _smallest(candidate) < budget]
-    if not feasible:
-        most = math.floor(1000 * (1 - min(map(_smallest, candidates)) / run.dense_parameters)) / 1000
-        raise ValueError(
-            f"--compression must be at most {most} for this model, whose dense layers and least ranks set a "
-            f"floor; got {run.config.compression}." + (" A lower --rank may allow more." if run.config.rank else "")
-        )
-    if not _methods.truncates(run.config.method):
-        return _largest_within(run, budget, max(candidate.config.rank for candidate in feasible))
-    return max(feasible, key=lambda candidate: min(run.parameters(candidate.layers()), _ROOM_TO_CHOOSE * budget))
-
-
-def _largest_within(run: Plan, budget: float, most: int) -> Plan:
-    """`run` at the highest fixed rank that fits."""
-
-    def at(rank: int) -> Plan:
-        return dataclasses.replace(run, config=dataclasses.replace(run.config, rank=rank))
-
-    rank = bisect.bisect(range(1, most + 1), budget, key=lambda rank: run.parameters(at(rank).layers()))
-    return at(max(rank, 1))
-
-
-def _smallest(run: Plan) -> int:
-    floors = {path: default_min_rank(usage.layout) for path, usage in kernels(run.usages).items()}
-    least = {layer.path: [min(r, floors[layer.path]) for r in layer.rank] for layer in run.layers() if layer.rank}
-    return run.parameters(run.layers(least))
-
-
-def _key(seed: int, purpose: str) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(np.uint32(seed)), _PURPOSES.index(purpose))

@@ -1,12 +1,10 @@
-"""What `train --epsilon` does differently: its data and its step."""
+"""What `train --epsilon` does differently: its step."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from robustlr import privacy
@@ -14,7 +12,9 @@ from robustlr._tree import PyTree
 from robustlr.data import (
     as_inputs,
 )
+from robustlr.options import PrivacyOptions
 from robustlr.runtime import Devices
+from robustlr.tasks import Task
 from robustlr.training._augment import augment
 from robustlr.training._step import Forward, TrainState
 from robustlr.weights import freeze_bases
@@ -23,9 +23,14 @@ from robustlr.weights import freeze_bases
 def make_private_step(
     forward: Forward,
     optimizer: optax.GradientTransformation,
-    config: Any,
+    task: Task,
+    options: PrivacyOptions,
     account: privacy.Account,
     devices: Devices,
+    *,
+    clip: float,
+    batch_size: int,
+    augmentation: str,
 ) -> Callable[..., TrainState]:
     """As `make_step`, but `x` and `y` are all training rows, and `key` is secret.
 
@@ -35,9 +40,9 @@ def make_private_step(
     gradient = functools.partial(
         privacy.gradient,
         sample_rate=account.sample_rate,
-        clip=config.clip,
+        clip=clip,
         noise_multiplier=account.noise_multiplier,
-        microbatch=devices.count * -(-(config.microbatch or 16 * devices.count) // devices.count),
+        microbatch=devices.count * -(-(options.microbatch or 16 * devices.count) // devices.count),
         sharding=devices.divided,
     )
 
@@ -45,9 +50,9 @@ def make_private_step(
         state: TrainState, key: jax.Array, index: int, x: jax.Array, y: jax.Array, basis_gradients: bool
     ) -> TrainState:
         def loss(params: PyTree, example: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
-            inputs = as_inputs(augment(key, example[0][None], config.augment))
-            logits, _ = forward(params if basis_gradients else freeze_bases(params), state.model_state, inputs, key)
-            return optax.softmax_cross_entropy_with_integer_labels(logits[0].astype(jnp.float32), example[1])
+            inputs = as_inputs(augment(key, example[0][None], augmentation))
+            outputs, _ = forward(params if basis_gradients else freeze_bases(params), state.model_state, inputs, key)
+            return task.loss(outputs, example[1][None])[0]
 
         grads, info = gradient(jax.random.fold_in(key, index), loss, state.params, (x, y))
         updates, optimizer_state = transform.update(
@@ -57,8 +62,8 @@ def make_private_step(
             basis_gradients=basis_gradients,
         )
         tally = dataclasses.replace(state.tally, taken=state.tally.taken + 1)
-        if config.unsafe_diagnostics:  # The tally is checkpointed.
-            tally = dataclasses.replace(tally, loss=tally.loss + info.loss / config.batch_size)
+        if options.unsafe_diagnostics:  # The tally is checkpointed.
+            tally = dataclasses.replace(tally, loss=tally.loss + info.loss / batch_size)
         return TrainState(optax.apply_updates(state.params, updates), state.model_state, optimizer_state, tally)
 
     return jax.jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=devices.replicated)

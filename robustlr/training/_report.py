@@ -29,14 +29,12 @@ def make_report(
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     spectra = _spectra(plan, params)
-    correct = meter.score(params, model_state, dataset.test)[1]
     validation = kept_epoch(plan, history)["validation_accuracy"]
     if config.method == "svd-prune" and validation is not None:  # The epochs measured it before the truncation.
-        validation = float(meter.score(params, model_state, dataset.validation)[1].mean())
+        validation = plan.task.accuracy(meter.score(params, model_state, dataset.validation))
     return {
-        "config": dataclasses.asdict(config),
-        "clean_accuracy": float(correct.mean()),
-        "class_accuracy": _by_class(dataset.classes, dataset.test.y, correct),
+        "config": vars(config),
+        **plan.task.figures(meter.score(params, model_state, dataset.test), dataset.test.y),
         "validation_accuracy": validation,
         "robust_accuracy": meter.robustness(params, model_state, attacked) if len(attacked) else [],
         "compression": {
@@ -52,22 +50,20 @@ def make_report(
             ),
         },
         "privacy": guarantee
-        and guarantee.report({"0": len(dataset.train)}, _PUBLIC, ["training losses", "times"] if plan.open else []),
+        and guarantee.report(
+            {"0": len(dataset.train)},
+            _PUBLIC,
+            ["training losses", "times"] if plan.config.records_training_rows else [],
+        ),
         "monitor": summarize(plan, history),
         "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
         "skipped_steps": sum(row["skipped_steps"] for row in history),
-        "training_seconds": round(sum(row["seconds"] or 0 for row in history), 2) if plan.open else None,
+        "training_seconds": round(sum(row["seconds"] or 0 for row in history), 2)
+        if plan.config.records_training_rows
+        else None,
         "environment": environment(plan.devices.count),
     }
-
-
-def _by_class(classes: tuple[str, ...], y: np.ndarray, correct: np.ndarray) -> list[dict[str, Any]]:
-    counts, hits = (np.bincount(y, weights, len(classes)).tolist() for weights in (None, correct))
-    return [
-        {"class": name, "accuracy": hit / count if count else None, "examples": count}
-        for name, hit, count in zip(classes, hits, counts, strict=True)
-    ]
 
 
 def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:

@@ -13,9 +13,12 @@ from robustlr._tree import PyTree
 from robustlr.data import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
 from robustlr.optim import batch_adversary
+from robustlr.tasks import Classification, Task
 from robustlr.training._augment import augment
 from robustlr.training._distillation import Distillation
 from robustlr.weights import freeze_bases
+
+_CLASSIFICATION = Classification()
 
 Forward = Callable[[PyTree, PyTree, jax.Array, jax.Array], tuple[jax.Array, PyTree]]
 
@@ -41,8 +44,8 @@ class Tally:
         loss, accuracy, *counts = (jnp.zeros((), dtype) for dtype in ("float32", "float32", "int32", "int32", "int32"))
         return cls(loss, accuracy, *counts, penalty=jnp.zeros(2, "float32") if penalty else None)  # type: ignore[misc]
 
-    def after(self, info: ObjectiveInfo, y: jax.Array) -> "Tally":
-        accuracy = self.accuracy + jnp.mean(info.logits.argmax(-1) == y)
+    def after(self, info: ObjectiveInfo, scores: jax.Array) -> "Tally":
+        accuracy = self.accuracy + scores[1].sum() / jnp.maximum(scores[2].sum(), 1)
         penalty = None if self.penalty is None else self.penalty + jnp.stack([info.penalty, info.weight])
         return Tally(self.loss + info.loss, accuracy, self.taken + 1, self.skipped, 0 * self.skipped, penalty)
 
@@ -63,6 +66,7 @@ class TrainState:
 def make_step(
     forward: Forward,
     optimizer: optax.GradientTransformation,
+    task: Task = _CLASSIFICATION,
     *,
     augmentation: str,
     objective: Objective | None = None,
@@ -79,10 +83,11 @@ def make_step(
     the tally.
 
     Args:
-        forward: `forward(params, model_state, x, key)` gives the logits and the new model state.
+        forward: `forward(params, model_state, x, key)` gives the outputs and the new model state.
         optimizer: Any Optax transform.
+        task: It gives the loss and the scores.
         augmentation: See `augment`.
-        objective: By default the cross-entropy on clean inputs, which has no state.
+        objective: By default the task's loss on clean inputs, which has no state.
         penalty_fn, attack_fn: Other modes of `forward`; see `Objective.grad`.
         replays: How many steps in a row get one batch, and so one augmentation.
         rho: That of `optim.batch_adversary`, if the gradient is to be taken there.
@@ -90,7 +95,7 @@ def make_step(
         sharding: Where the state lives.
     """
     transform = optax.with_extra_args_support(optimizer)
-    standard = Objective("clean", eps=0.0, bounds=None, loss=distillation.loss if distillation else None)
+    standard = Objective("clean", eps=0.0, bounds=None, loss=(distillation or task).loss)
 
     def step(
         state: TrainState,
@@ -134,7 +139,7 @@ def make_step(
         updates, optimizer_state = transform.update(
             grads, state.optimizer_state, state.params, basis_gradients=basis_gradients, curvature=curvature
         )
-        params, tally = optax.apply_updates(state.params, updates), state.tally.after(info, y)
+        params, tally = optax.apply_updates(state.params, updates), state.tally.after(info, task.score(info.logits, y))
         finite = jnp.isfinite(info.loss + info.penalty) & jnp.isfinite(optax.tree.norm(grads))
         return jax.tree.map(
             lambda new, old: jnp.where(finite, new, old),

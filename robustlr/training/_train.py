@@ -1,32 +1,24 @@
 """A run from its options to its report."""
 
-import dataclasses
 import os
 from typing import Any
 
-from robustlr.data import for_pixels
-from robustlr.models import READING, model_seed
+from robustlr.options import Config
 from robustlr.reports import NORM_NAMES, radius, truncation_cost
 from robustlr.runtime import Progress
 from robustlr.store import (
-    Guarantee,
-    RunFolder,
-    Secret,
-    checkpoints,
-    data_digest,
+    OpenRun,
     decisive,
     publish,
     restore_model,
-    row_digests,
+    run_to_end,
     save_model,
-    with_earlier_defaults,
-    witness,
 )
-from robustlr.training._config import Config
 from robustlr.training._frozen import describe_frozen
 from robustlr.training._loop import fit
 from robustlr.training._monitor import kept_epoch
-from robustlr.training._plan import Plan, make_plan
+from robustlr.training._plan import Plan
+from robustlr.training._planning import make_plan
 from robustlr.training._report import make_report
 
 
@@ -58,68 +50,22 @@ def train(
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
-    folder, source = RunFolder(out, tensorboard=tensorboard), Secret(secret) if config.epsilon else None
-    stored, told = folder.description(), Progress(progress)
-    folder.check_is_ours(config)
-    plan = make_plan(with_earlier_defaults(config, stored), stored)
-    digest = data_digest(plan.dataset, dataclasses.asdict(plan.config))
-    earlier = {run.option: run.digest for run in (plan.warm_start, plan.teacher) if run}
-    with folder.locked():
-        folder.check_is_ours(plan.config, digest, earlier)
-        if new := folder.description() is None:
-            folder.write_json("run.json", _description(plan, digest) | {"earlier_runs_sha256": earlier})
-        if config.epsilon:
-            witness(folder, row_digests(plan.dataset.train), told.say, new=new)
-        if not folder.is_finished(folder.model, checkpoints.read, told.say):
-            _finish(plan, folder, source, told)
-        report = folder.read_json("report.json")
-    assert report is not None
-    return report
-
-
-def _description(plan: Plan, digest: str) -> dict[str, Any]:
-    dataset = plan.dataset
-    return {
-        "config": dataclasses.asdict(plan.config),
-        "architecture": plan.architecture,
-        "reading": READING,
-        "model_seed": model_seed(plan.warm_start.description) if plan.warm_start else plan.config.seed,
-        "data": {
-            "sha256": digest,
-            "input_shape": dataset.input_shape,
-            "classes": dataset.classes,
-            "bounds": dataset.bounds,
-            "preprocessing": dataset.preprocessing or for_pixels(dataset.input_shape, dataset.bounds),
-        },
-    }
-
-
-def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Progress) -> None:
-    config, dataset, layers = plan.config, plan.dataset, plan.layers()
-    progress.say(
-        f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
-        f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, in {len(dataset.classes)} classes."
+    return run_to_end(
+        "train",
+        config,
+        out,
+        make_plan=make_plan,
+        finish=_finish,
+        secret=secret,
+        progress=progress,
+        tensorboard=tensorboard,
     )
-    for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
-        progress.say(note)
-    if config.attack_examples:
-        progress.say(f"The report will attack it at {NORM_NAMES[config.norm]} {', '.join(map(radius, config.eps))}.")
-    if plan.frozen:
-        progress.say(describe_frozen(plan.frozen, [usage.path for usage in plan.usages]))
-    if (
-        plan.cycles
-        and config.compression
-        and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters
-    ):
-        progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
 
-    guarantee, key = None, plan.key("steps")
-    if (ledger := plan.ledger()) and secret:
-        guarantee = Guarantee(folder, ledger)
-        key = secret.key(decisive(config), guarantee.released)
-        progress.say(
-            f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
-        )
+
+def _finish(plan: Plan, run: OpenRun) -> None:
+    config, (folder, progress, guarantee, secret) = plan.config, run
+    _introduce(plan, progress)
+    key = secret.key(decisive(vars(config)), guarantee.released) if guarantee and secret else plan.key("steps")
     state, history = fit(plan, folder, key, guarantee, progress)
     model = plan.compacted(state), state.model_state
     if (kept := kept_epoch(plan, history)) is not history[-1]:
@@ -138,6 +84,30 @@ def _finish(plan: Plan, folder: RunFolder, secret: Secret | None, progress: Prog
     if config.method == "svd-prune" and kept["validation_accuracy"] is not None:
         progress.say(truncation_cost(kept["validation_accuracy"], report["validation_accuracy"]))
     publish(folder, report)
+
+
+def _introduce(plan: Plan, progress: Progress) -> None:
+    config, dataset, layers = plan.config, plan.dataset, plan.layers()
+    progress.say(
+        f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
+        f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, {plan.task.introduction()}"
+    )
+    for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
+        progress.say(note)
+    if config.attack_examples:
+        progress.say(f"The report will attack it at {NORM_NAMES[config.norm]} {', '.join(map(radius, config.eps))}.")
+    if plan.frozen:
+        progress.say(describe_frozen(plan.frozen, [usage.path for usage in plan.usages]))
+    if (
+        plan.cycles
+        and config.compression
+        and plan.parameters(layers) < (1 - config.compression) * plan.dense_parameters
+    ):
+        progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
+    if config.epsilon:
+        progress.say(
+            f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
+        )
 
 
 def _size(plan: Plan) -> str:

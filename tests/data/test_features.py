@@ -13,8 +13,9 @@ from robustlr.data._cells import blocks_of
 from robustlr.data._dataset import fingerprint
 from robustlr.data._features import read_unlabelled
 from robustlr.data._load import read_source
-from robustlr.data._numbers import MARKS, number, readings
+from robustlr.data._numbers import number, readings
 from robustlr.data._source import Reading
+from robustlr.options._data import MARKS
 
 ROWS = [(n, 1000 + 37.25 * n, n % 4 - 2, ("red", "dark blue")[n % 2], ("no", "yes")[n % 3 > 0]) for n in range(20)]
 HEADER = "id,price,floor,colour,label"

@@ -10,9 +10,8 @@ import pytest
 import safetensors.numpy
 
 from robustlr import models, training
-from robustlr.models._settings import reading_of
 from robustlr.simulation._rows import read_rows
-from robustlr.simulation._text_task import TextTask
+from robustlr.simulation._text_learner import TextLearner
 from tests.helpers import KEY, assert_close
 from tests.text import WIDTH, WORDS, add_tensors, checkpoint, piece_tokenizer, write_json, write_rows
 
@@ -192,24 +191,24 @@ def test_a_prompt_and_its_completion_are_one_text(decoder):
 
 
 @pytest.mark.parametrize(
-    ("row", "task", "stored", "learnt"),
+    ("row", "task", "reading", "learnt"),
     [
-        ({"prompt": "a", "completion": "b"}, "language-model", None, [8, 2]),
-        ({"text": "b"}, "language-model", None, [1, 8, 2]),
-        ({"ctx": "a", "endings": ["b", "a"], "label": 0}, None, None, [8]),
-        ({"prompt": "a", "completion": "b"}, "language-model", {"format_version": 1}, [3, 8]),
+        ({"prompt": "a", "completion": "b"}, "language-model", 2, [8, 2]),
+        ({"text": "b"}, "language-model", 2, [1, 8, 2]),
+        ({"ctx": "a", "endings": ["b", "a"], "label": 0}, None, 2, [8]),
+        ({"prompt": "a", "completion": "b"}, "language-model", 1, [3, 8]),
     ],
 )
 def test_only_the_next_token_has_an_end_to_learn_and_a_stored_run_keeps_its_tokens(
-    decoder, tmp_path, row, task, stored, learnt
+    decoder, tmp_path, row, task, reading, learnt
 ):
     data = write_rows(tmp_path, train=[row], dev=[row])
     config = training.FederateConfig(data=data, model=decoder[0], task=task, no_privacy=True, max_tokens=8)
     rows = read_rows(config)
-    text_task = TextTask(KEY, config, rows, generates=True, reading=reading_of(stored))
+    text_task = TextLearner(KEY, config, rows, generates=True, reading=reading)
     tokens = text_task.encode(rows.train, training=True)
     assert tokens["ids"][tokens["types"] > 0].tolist() == learnt
-    assert reading_of(text_task.description) == reading_of(stored)
+    assert text_task.description["reading"] == reading
 
 
 def test_an_adapter_of_the_first_format_keeps_the_model_that_it_was_trained_on(tmp_path):

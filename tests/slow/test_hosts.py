@@ -40,13 +40,14 @@ WORKER = """
 import json, sys
 from robustlr import training
 from robustlr.cli import main
-from robustlr.training import _digest, _train
+from robustlr.store import digest
+from robustlr.training import _train
 from experiments.multiindex import risks
 from tests import bucket
 
 def fit(*arguments, fit=_train.fit):
     state, history = fit(*arguments)
-    print("holding", _digest.digest([state.params, state.optimizer_state]), history[-1]["ranks"])
+    print("holding", digest([state.params, state.optimizer_state]), history[-1]["ranks"])
     return state, history
 
 _train.fit = fit

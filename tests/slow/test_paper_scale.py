@@ -31,7 +31,8 @@ from robustlr import models, multiindex, training
 from robustlr.models import _network
 from robustlr.simulation import _clients
 from robustlr.simulation._plan import make_plan
-from robustlr.training import _plan
+from robustlr.tasks._classification import Classification
+from robustlr.training import _planning
 from tests.helpers import KEY
 from tests.pictures import blank_dataset
 from tests.text import checkpoint, reviews, write_rows
@@ -49,9 +50,9 @@ def weightless(*arguments, **options):
 def assert_traces(monkeypatch, options, side=32, **flags):
     dataset = blank_dataset(classes=10, side=side)
     monkeypatch.setattr(_network, "create", weightless)
-    monkeypatch.setattr(_plan, "load_data", lambda *_: dataset)
-    monkeypatch.setattr(_plan, "channel_statistics", lambda _: (0.5, 0.25))
-    plan = _plan.make_plan(training.Config(**options))
+    monkeypatch.setattr(_planning, "load_task", lambda *_: (dataset, Classification(dataset.classes)))
+    monkeypatch.setattr(_planning, "channel_statistics", lambda _: (0.5, 0.25))
+    plan = _planning.make_plan(training.Config(**options))
     state, step, batch = plan.state_template(), plan.step(), dataset.train.take(slice(plan.config.batch_size))
     after = jax.eval_shape(lambda state: step(state, KEY, 0, batch.x, batch.y, plan.cycles, **flags), state)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
@@ -93,7 +94,7 @@ def test_fedsvd(tmp_path):
     small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp"}
     source = write_rows(tmp_path / "rows", train=reviews(2000), dev=reviews(4))
     plan = make_plan(training.FederateConfig(data=(str(source),), **arm.options | small))
-    microbatch, lengths = plan.task.batching(plan.arrays["train"])
+    microbatch, lengths = plan.learner.batching(plan.arrays["train"])
 
     def one_round(params, rows, lengths, message, own, terms):
         update, _ = _clients._step(plan, microbatch, params, rows, lengths, KEY, message, None, own, terms)

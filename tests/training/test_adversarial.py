@@ -9,16 +9,15 @@ import numpy as np
 import pytest
 
 from robustlr import data, training
-from robustlr.data._dataset import fingerprint
 from robustlr.objectives._objective import METHODS
 from robustlr.reports._wording import summary
 from robustlr.store._folder import RunFolder
-from robustlr.store._trained import restore_model
-from robustlr.store._upgrade import with_earlier_defaults
+from robustlr.store._identity import check_run, with_stored_defaults
+from robustlr.store.checkpoints import restore_model
 from robustlr.training import Config, _feed, _loop, _monitor
 from robustlr.training._adversarial import bounded_loss
 from robustlr.training._optimizers import inner_optimizer, learning_rate
-from robustlr.training._plan import make_plan
+from robustlr.training._planning import make_plan
 from tests.helpers import KEY, ROOT, assert_close
 
 MODELS = "tests.training.user_models"
@@ -93,8 +92,8 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
 
 def test_an_adversarial_run_stored_in_format_1_opens_with_its_controller_and_its_best_model(tmp_path):
     folder = RunFolder(shutil.copytree(ROOT / "tests/stored/adversarial-run-1", tmp_path / "run"))
-    run = make_plan(with_earlier_defaults(dataclasses.replace(FREE, penalty_warmup=0), folder.description()))
-    folder.check_is_ours(run.config, fingerprint(run.dataset))
+    run = make_plan(with_stored_defaults(dataclasses.replace(FREE, penalty_warmup=0), folder.read_json("run.json")))
+    assert check_run(folder, {"command": "train", "config": vars(run.config)} | run.describe())
     step, state, history = folder.load_checkpoint(run.state_template, print)
     assert step == state.objective_state.count == state.objective_state.controller.count == 80
     assert 0.09 < abs(state.objective_state.perturbation).max() < 0.101

@@ -13,7 +13,7 @@ from robustlr._tree import named_leaves
 from robustlr.store._folder import RunFolder
 from robustlr.training import Config
 from robustlr.training._distillation import Distillation
-from robustlr.training._plan import make_plan
+from robustlr.training._planning import make_plan
 from tests.helpers import assert_close, normal
 
 MODELS = "tests.training.user_models"

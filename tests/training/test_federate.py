@@ -98,9 +98,9 @@ def test_a_decoder_is_scored_on_its_continuations_alone(root, tmp_path):
     texts = [f"the film {ending}" for ending in rows[0]["endings"]]
     log_p, ids = np.asarray(jax.nn.log_softmax(model(texts))), model.tokenize(texts)["ids"]
     means = np.array([np.mean([log_p[i, t, ids[i, t + 1]] for t in range(1, 1 + n)]) for i, n in enumerate([3, 1, 2])])
-    losses = jax.jit(jax.vmap(plan.task.loss, (None, 0, None)))(plan.params, plan.arrays["train"], KEY)
+    losses = jax.jit(jax.vmap(plan.learner.loss, (None, 0, None)))(plan.params, plan.arrays["train"], KEY)
     assert_close(losses, np.array([-means[0], 0]))
-    scores = np.asarray(jax.jit(plan.task.score)(plan.params, plan.arrays["test"]))
+    scores = np.asarray(jax.jit(plan.learner.score)(plan.params, plan.arrays["test"]))
     assert_close(scores[0, 0], np.log(np.exp(means).sum()) - means[0])
     assert scores[1].tolist() == [means.argmax() == 0, 0]
 
@@ -117,7 +117,7 @@ def test_a_row_keeps_its_client_in_any_order_of_the_file(root, tmp_path):
 def test_the_backbone_is_held_once_and_the_head_gets_no_adapter(root):
     plan = make_plan(options(root, clients=1000, targets="output"))
     ((held, _, _),) = Clients(plan)._held
-    buffers = [{leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)} for tree in (plan.task.params, held)]
+    buffers = [{leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)} for tree in (plan.learner.params, held)]
     assert buffers[0] < buffers[1] and "head/output/kernel" in plan.first.arrays
 
 

@@ -14,8 +14,8 @@ from robustlr.runtime._progress import Progress
 from robustlr.simulation._rows import read_rows
 from robustlr.store import checkpoints
 from robustlr.store._folder import RunFolder
-from robustlr.store._run_data import load_data
 from robustlr.training._defaults import with_defaults
+from tests.helpers import load_data
 
 SECRET, LINEAR = "not a secret at all", "tests.training.user_models:linear"
 CANARIES, GUESSES = 600, 200

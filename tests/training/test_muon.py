@@ -8,7 +8,7 @@ from robustlr._tree import named_leaves
 from robustlr.optim._basis import Rotation
 from robustlr.optim._moments import transport
 from robustlr.training._optimizers import inner_optimizer
-from robustlr.training._plan import make_plan
+from robustlr.training._planning import make_plan
 from tests.helpers import KEY, assert_close
 
 MODELS = "tests.training.user_models"

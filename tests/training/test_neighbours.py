@@ -17,8 +17,7 @@ from robustlr.cli import main
 from robustlr.privacy import _gradient
 from robustlr.simulation import _rows
 from robustlr.store import checkpoints
-from robustlr.store._run_data import load_data
-from tests.helpers import KEY
+from tests.helpers import KEY, load_data
 from tests.text import checkpoint, reviews, write_rows
 
 SECRET, LINEAR = "not a secret at all", "tests.training.user_models:flat"

@@ -9,8 +9,9 @@ import pytest
 import robustlr
 from robustlr import data, training
 from robustlr.simulation import _plan as federated
-from robustlr.store._upgrade import with_earlier_defaults
-from robustlr.training._plan import make_plan
+from robustlr.store._identity import with_stored_defaults
+from robustlr.store._upgrade import upgraded
+from robustlr.training._planning import make_plan
 from tests.helpers import KEY, ROOT, assert_close
 from tests.training.user_models import nearest_mean
 
@@ -33,7 +34,7 @@ def test_train_starts_from_them(given, options):
 
 def test_fedlrt_starts_from_them(given):
     plan = federated.make_plan(training.FederateConfig(model=MODEL, method="fedlrt", rank=12, no_privacy=True))
-    assert_close(plan.task.apply(robustlr.densify(plan.params), given[0]), given[1], 1e-3)
+    assert_close(plan.learner.apply(robustlr.densify(plan.params), given[0]), given[1], 1e-3)
 
 
 def test_only_scratch_discards_them(given):
@@ -45,10 +46,11 @@ def test_only_scratch_discards_them(given):
 def test_a_run_of_format_1_goes_on_with_the_defaults_that_it_began_with():
     stored = json.loads((ROOT / "tests/stored/run-1/run.json").read_text())
     stored["config"] |= {"model": MODEL, "start": "scratch", "augment": "shift-flip"}
-    config = with_earlier_defaults(training.Config(model=MODEL), stored)
+    config = with_stored_defaults(training.Config(model=MODEL), upgraded("run.json", stored))
     assert (config.start, config.augment) == ("scratch", "shift-flip")
-    stored["config"]["public_parts"] = None  # In a run of today, they were asked for.
-    assert with_earlier_defaults(training.Config(model=MODEL), stored) == training.Config(model=MODEL)
+    stored["given"] = {"model": MODEL, "start": "scratch", "augment": "shift-flip"}  # Here they were asked for.
+    today = with_stored_defaults(training.Config(model=MODEL), upgraded("run.json", stored))
+    assert (today.start, today.augment) == (None, None)
 
 
 def test_linen_variables_are_refused_at_any_depth():

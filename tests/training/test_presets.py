@@ -8,7 +8,7 @@ from robustlr import data, training
 from robustlr.cli import main
 from robustlr.tasks._default_model import default_model
 from robustlr.training._defaults import with_defaults
-from robustlr.training._plan import make_plan
+from robustlr.training._planning import make_plan
 from tests.pictures import blank_dataset
 
 MODEL = "tests.training.user_models:stack"

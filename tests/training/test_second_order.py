@@ -8,7 +8,7 @@ import pytest
 
 from robustlr import data, optim, training
 from robustlr.training import Config, _loop
-from robustlr.training._plan import make_plan
+from robustlr.training._planning import make_plan
 from tests.helpers import assert_close
 
 BASE = Config(model="ode-mlp", width=0.25, method="dense", optimizer="gtsono", batch_size=128, attack_examples=0)

@@ -5,7 +5,7 @@ from typing import Any
 ELLE_PAPER = "elle-paper"
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # These two are ours; docs/results.md measures them. What follows from the data is in _defaults.
+    # These two are ours. `train` adds what follows from the data.
     "compress": {
         "compression": 0.9,
         "beta": 0.003,

@@ -11,10 +11,12 @@ import numpy as np
 from robustlr import models
 from robustlr._tree import PyTree
 from robustlr.data import Pool
-from robustlr.models import READING, read_text_model
+from robustlr.models import READER_VERSION, read_text_model
+from robustlr.options import FederateConfig
 from robustlr.runtime import hosts
+from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
 from robustlr.simulation._rows import Rows
-from robustlr.simulation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
+from robustlr.tasks import NOT_PREDICTED, Classification, NextToken
 from robustlr.weights import rounded
 
 _NARROWEST, _WIDTH_RATIO = 10, 1.6  # Each width is compiled, so there are few.
@@ -22,7 +24,7 @@ _TOKENS_AT_ONCE = {"cpu": 384}
 _TOKENS_ON_ACCELERATORS = 8192
 
 
-class TextTask(Task):
+class TextLearner(Learner):
     """Classification, the next token, or multiple choice.
 
     A decoder learns multiple choice from the right endings alone, and answers with the ending of the best mean log
@@ -32,9 +34,11 @@ class TextTask(Task):
 
     product = "adapter"
 
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, generates: bool, reading: int = READING) -> None:
-        self._config, self._classes, self._task = config, rows.classes, rows.train.task
-        self._generates = generates
+    def __init__(
+        self, key: jax.Array, config: FederateConfig, rows: Rows, *, generates: bool, reading: int = READER_VERSION
+    ) -> None:
+        self._config, self._generates, self._has_choices = config, generates, rows.train.task == "multiple-choice"
+        self.task = NextToken() if rows.train.task == NextToken.name else Classification(rows.classes)
         head = "language-model" if self._generates else config.head
         self._model = read_text_model(
             key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens, reading=reading
@@ -44,19 +48,19 @@ class TextTask(Task):
         self.description = {
             "architecture": config.model,
             "reading": reading,
-            "data": {"task": self._task, "classes": rows.classes, "columns": rows.train.names},
+            "data": {"task": rows.train.task, "classes": rows.classes, "columns": rows.train.names},
         }
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
         columns = pool.columns
         texts, pairs = columns["text"].tolist(), columns["pair"].tolist() if "pair" in columns else None
-        if self._task == "multiple-choice" and not (training and self._generates):
+        if self._has_choices and not (training and self._generates):
             return self._choices(texts, columns["choices"]) | {"y": columns["label"].astype(np.int32)}
-        if self._task == "multiple-choice":
+        if self._has_choices:
             pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
-        tokens = self._model.tokenize(texts, pairs, end=self._task == "language-model")
+        tokens = self._model.tokenize(texts, pairs, end=isinstance(self.task, NextToken))
         if not self._generates:
-            return tokens | {"y": class_numbers(pool, self._classes)}
+            return tokens | {"y": class_numbers(pool, self.task.classes)}
         return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
 
     def apply(self, params: PyTree, inputs: Any) -> jax.Array:
@@ -77,14 +81,13 @@ class TextTask(Task):
         apply = rounded(self._model._apply_dense) if coarse else self._model.apply
         logits = apply(params, tokens, key if self._config.model_dropout else None)
         if self._generates:
-            predicted = tokens["types"][:, 1:] > 0
-            scores = jnp.where(predicted, graded(logits[:, :-1], tokens["ids"][:, 1:]), 0).sum(-1)
+            scores = NextToken().score(logits, jnp.where(tokens["types"] > 0, tokens["ids"], NOT_PREDICTED))
             if len(lead) == 1:
                 return scores
             logits = jnp.where(scores[2] > 0, -scores[0] / jnp.maximum(scores[2], 1), -1e9)
         if len(lead) == 2:
             logits = jnp.where(batch["mask"][..., 0] > 0, logits.reshape(lead), -1e9)
-        return graded(logits, batch["y"])
+        return self.task.score(logits, batch["y"])
 
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
         widths = [train["ids"].shape[-1]]
@@ -108,6 +111,9 @@ class TextTask(Task):
     def export(self, path: Path, params: PyTree) -> None:
         dropout = self._config.adapter_dropout or 0.0
         hosts.on_first(lambda: models.save_adapter(path, self._model, params, dropout=dropout))
+
+    def read_product(self, path: Path) -> object:
+        return models.load_adapter(path)
 
     def _rows_at(self, width: int, arrays: Arrays) -> int:
         tokens = _TOKENS_AT_ONCE.get(jax.default_backend(), _TOKENS_ON_ACCELERATORS)

@@ -1,4 +1,4 @@
-"""A model with its rows, its loss and its export: all that the rounds need to know about a kind of data."""
+"""A model together with its task, and with the way in which rows become its inputs."""
 
 import abc
 from collections.abc import Iterator
@@ -8,26 +8,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from robustlr._tree import PyTree
 from robustlr.data import Pool
+from robustlr.store import checkpoints
+from robustlr.tasks import Task
 
 Arrays = dict[str, Any]
 
 CALIBRATION_ROWS = 256
 
 
-class Task(abc.ABC):
-    """One kind of data.
+class Learner(abc.ABC):
+    """All that the rounds need to know about one kind of input.
 
     Attributes:
+        task: It scores the model's outputs.
         params: The model before any adapter.
         targets, head, everything: Regular expressions for the kernels to adapt, for the head, and for `dense`.
         description: What run.json says about the model and the data.
         product: The finished model's name in the run folder.
     """
 
+    task: Task
     product: str
     params: PyTree
     targets: str | None
@@ -49,7 +52,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
-        """`[3, rows]`: each row's summed loss, its right answers, and all its answers. A key is for training."""
+        """The task's scores of the model on a batch. A key is for training."""
 
     @abc.abstractmethod
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
@@ -63,14 +66,12 @@ class Task(abc.ABC):
     def export(self, path: Path, params: PyTree) -> None:
         """Stores the finished model."""
 
+    def read_product(self, path: Path) -> object:
+        return checkpoints.read(path)
+
     def loss(self, params: PyTree, example: Arrays, key: jax.Array) -> jax.Array:
         total, _, count = self.score(params, jax.tree.map(lambda x: x[None], example), key)[:, 0]
         return total / jnp.maximum(count, 1)
-
-
-def graded(logits: jax.Array, y: jax.Array) -> jax.Array:
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y)
-    return jnp.stack([losses, (logits.argmax(-1) == y) & jnp.isfinite(losses), jnp.ones_like(losses)])
 
 
 def class_numbers(pool: Pool, classes: tuple[str, ...]) -> np.ndarray:

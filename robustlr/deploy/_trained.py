@@ -3,33 +3,33 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from robustlr._tree import PyTree
-from robustlr.data import for_pixels
-from robustlr.models import Network, build, model_key, model_seed, pretrained_input_shape, solver_options
+from robustlr.models import Network, build, model_key, pretrained_input_shape
+from robustlr.options import SolverOptions
 from robustlr.runtime import as_path
-from robustlr.store import checkpoints, export_file
-from robustlr.store._folder import RunFolder
+from robustlr.store import RunFolder, checkpoints, export_file
+from robustlr.tasks import Task, task_of
 from robustlr.weights import factored, initialize
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """A finished run's model. Calling it on a batch gives the logits.
+    """A finished run's model. Calling it on a batch gives the logits or, for regression, the values `[batch, 1]`.
 
     Attributes:
         apply_fn: `apply_fn(params, x)`, compiled and in inference mode, as the attacks take it. Pixels are
             floats in [0, 1], channels last. A `stochastic` model's takes a key too.
         params: The compact parameters.
-        classes: The name of each logit.
+        classes: The name of each logit; none for regression.
         input_shape: The shape of one example.
         preprocessing: How `predict` turns a picture or a table's row into an input. None if it takes only arrays.
         bounds: (0, 1) if its inputs are pixels, and else None.
         one_draw: For a random model, `one_draw(params, x)` has the same noise in every call. Calling the model uses it.
+        task: What the outputs mean. By default they are the logits of `classes`.
     """
 
     apply_fn: Callable[..., jax.Array]
@@ -39,6 +39,7 @@ class Trained:
     preprocessing: dict[str, Any] | None = None
     bounds: tuple[float, float] | None = None
     one_draw: Callable[[PyTree, jax.Array], jax.Array] | None = None
+    task: Task | None = None
 
     @property
     def stochastic(self) -> bool:
@@ -47,16 +48,6 @@ class Trained:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (self.one_draw or self.apply_fn)(self.params, x)
-
-
-def save_model(path: Path, params: PyTree, model_state: PyTree) -> None:
-    checkpoints.save(path, {"params": params, "state": model_state})
-
-
-def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTree, PyTree]:
-    """What `save_model` wrote, given a model like it at any ranks."""
-    stored = checkpoints.restore(path, {"params": params, "state": model_state})
-    return stored["params"], stored["state"]
 
 
 def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Trained:
@@ -88,7 +79,9 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
         return infer(params, state, checked(x))
 
     bounds = facts["bounds"] and tuple(facts["bounds"])
-    model = Trained(apply_fn, params, tuple(facts["classes"]), shape, preprocessing_of(facts), bounds)
+    model = Trained(
+        apply_fn, params, tuple(facts["classes"]), shape, facts["preprocessing"], bounds, task=task_of(facts)
+    )
     if network.draw is None:
         return model
     draw = factored(network.draw)
@@ -132,15 +125,11 @@ def open_run(
     return description, network, stored["params"], stored["state"]
 
 
-def preprocessing_of(facts: dict[str, Any]) -> dict[str, Any] | None:
-    """A run that stored none, and was trained on pixels, takes picture files by version 1 of the recipe."""
-    return facts.get("preprocessing") or for_pixels(facts["input_shape"], facts["bounds"], "crop")
-
-
 def _network_of(description: dict[str, Any], solver: dict[str, Any] | None) -> Network:
     name, config, facts = description["architecture"], description["config"], description["data"]
     shape = tuple(facts["input_shape"])
     shape = shape if name == config["model"] else pretrained_input_shape(name, shape)
-    solver = solver_options(config) if solver is None else solver
-    key = model_key(model_seed(description))
-    return build(key, name, shape, len(facts["classes"]), solver=solver, width=config.get("width"))
+    if solver is None:
+        solver = SolverOptions.among(config).solver_arguments()
+    key, task = model_key(description["model_seed"]), task_of(facts)
+    return build(key, name, shape, task.outputs, solver=solver, width=config["width"]).followed_by(task.last_layer)

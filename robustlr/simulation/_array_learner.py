@@ -11,19 +11,21 @@ import numpy as np
 from robustlr._tree import PyTree
 from robustlr.data import Pool, Split, as_inputs, channel_statistics, for_pixels
 from robustlr.models import build, find_checkpoint
+from robustlr.options import FederateConfig
+from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
 from robustlr.simulation._rows import Rows
-from robustlr.simulation._task import CALIBRATION_ROWS, Arrays, Task, class_numbers, graded
 from robustlr.store import save_model
+from robustlr.tasks import Classification
 from robustlr.weights import densify, factored, layers
 
 
-class ArrayTask(Task):
+class ArrayLearner(Learner):
     """The model is in inference mode throughout, which freezes BatchNorm."""
 
     product = "model"
 
-    def __init__(self, key: jax.Array, config: Any, rows: Rows, *, pretrained: bool, reading: int) -> None:
-        self._classes, self._microbatch = rows.classes, config.microbatch or 16
+    def __init__(self, key: jax.Array, config: FederateConfig, rows: Rows, *, pretrained: bool, reading: int) -> None:
+        self.task, self._microbatch = Classification(rows.classes), config.microbatch or 16
         public = self.encode(rows.validation, training=False)
         shape, (mean, std) = public["x"].shape[1:], channel_statistics(Split(**public))
         architecture = find_checkpoint(config.model, reading).architecture if pretrained else config.model
@@ -37,12 +39,12 @@ class ArrayTask(Task):
             -1
         ]
         self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
-        facts = {"input_shape": shape, "classes": rows.classes, "bounds": rows.train.bounds}
+        facts = {"input_shape": shape, "bounds": rows.train.bounds, **self.task.facts()}
         facts["preprocessing"] = rows.train.preprocessing or for_pixels(shape, rows.train.bounds)
-        self.description = {"architecture": architecture, "reading": reading, "data": facts}
+        self.description = {"architecture": architecture, "reading": reading, "model_seed": config.seed, "data": facts}
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
-        return {"x": pool.columns["x"], "y": class_numbers(pool, self._classes)}
+        return {"x": pool.columns["x"], "y": class_numbers(pool, self.task.classes)}
 
     def apply(self, params: PyTree, inputs: Any) -> jax.Array:
         return self._network.infer(params, self._network.state, inputs)
@@ -52,7 +54,7 @@ class ArrayTask(Task):
 
     def score(self, params: PyTree, batch: Arrays, key: jax.Array | None = None) -> jax.Array:
         apply = factored(self.apply, convolutions="auto" if key is None else "patches")
-        return graded(apply(params, as_inputs(batch["x"])), batch["y"])
+        return self.task.score(apply(params, as_inputs(batch["x"])), batch["y"])
 
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
         return self._microbatch, None

@@ -1,0 +1,107 @@
+"""Reads the data of a run, chooses its task, and identifies it by digests."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from robustlr._checks import check_choice
+from robustlr.data import (
+    READING,
+    Dataset,
+    PublicSplit,
+    Quantity,
+    Reading,
+    Shard,
+    Split,
+    Target,
+    check_classes_are_public,
+    check_declared,
+    check_train_is_named,
+    divided,
+    fingerprint,
+    lists_classes,
+    public_view,
+    read_source,
+    select,
+)
+from robustlr.options import DataOptions, PrivacyOptions
+from robustlr.tasks._registry import TASKS, task_of
+from robustlr.tasks._task import Task
+
+
+def load_task(options: DataOptions, stored: Mapping[str, Any] | None = None) -> tuple[Dataset, Task]:
+    """A run's data and its task. Both are as its `stored` run.json says, if it has one."""
+    if stored:
+        task = task_of(stored["data"])
+        return _load(options, task.takes_quantities, stored), task
+    if options.task is not None:
+        check_choice("--task", options.task, TASKS)
+        dataset, kind = _load(options, TASKS[options.task].takes_quantities), TASKS[options.task]
+    else:
+        dataset = _load(options, _is_quantity)
+        kind = next(kind for kind in TASKS.values() if kind.takes_quantities == (dataset.target is not None))
+    return dataset, kind.for_data(readable(dataset, options))
+
+
+def readable(dataset: Dataset, options: PrivacyOptions) -> Dataset:
+    """What defaults, statistics and calibration may read. Under a budget that is no training row."""
+    return public_view(dataset) if options.epsilon else dataset
+
+
+def _is_quantity(target: Target) -> bool:
+    return any(kind.suits(target) for kind in TASKS.values() if kind.takes_quantities)
+
+
+def _load(options: DataOptions, quantity: Quantity, stored: Mapping[str, Any] | None = None) -> Dataset:
+    """Under a budget, no row is held out unless it is declared public, and only those decide how rows are read."""
+    source, facts = options.data, stored["data"] if stored else {}
+    own = {name: getattr(options, name) for name in READING}
+    reading = Reading(**own, stored=facts.get("preprocessing"), quantity=quantity)
+    divide = functools.partial(
+        divided, source, seed=options.seed, stored_classes=facts.get("classes", ()), quantity=quantity
+    )
+    if options.epsilon is None or source == "digits":
+        return divide(read_source(source, reading), options.validation)
+    by_name = stored is None or stored["splits_by_name"]
+    public = PublicSplit(source, options.seed, bool(options.public_split), options.validation, by_name=by_name)
+    shards = read_source(source, dataclasses.replace(reading, public=public))
+    check_train_is_named(shards)
+    if not stored:
+        held_out = (shard.told_by for shard in shards if shard.told_by and shard.part != "train")
+        check_declared(held_out, options.public_parts)
+    dataset = divide(_cut(shards, public), 0, private=True)
+    if dataset.classes and not lists_classes(shards):
+        held = {*dataset.validation.y.tolist(), *dataset.test.y.tolist()}
+        check_classes_are_public(dataset.classes, (dataset.classes[label] for label in held))
+    if dataset.streams:
+        raise ValueError(
+            "--epsilon draws each batch from all rows in memory. Give --no-stream, or a lower --image-size."
+        )
+    return dataset
+
+
+def _cut(shards: list[Shard], public: PublicSplit) -> list[Shard]:
+    """The shards, cut so that each lies within one of the final parts."""
+    told = [shard.part for shard in shards for _ in range(len(shard.y))]
+    names = None if shards[0].names is None else [name for shard in shards for name in shard.names or ()]
+    parts = np.split(public.parts(told, names), np.cumsum([len(shard.y) for shard in shards])[:-1])
+    return [
+        shard._replace(part=part, x=select(shard.x, own == part), y=shard.y[own == part], names=None)
+        for shard, own in zip(shards, parts, strict=True)
+        for part in np.unique(own).tolist()
+    ]
+
+
+def row_digests(split: Split) -> Iterator[bytes]:
+    return (hashlib.sha256(x.tobytes() + y.tobytes()).digest() for x, y in zip(split.x, split.y, strict=True))
+
+
+def data_digest(dataset: Dataset, options: PrivacyOptions) -> str:
+    """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
+    if options.epsilon is None:
+        return fingerprint(dataset)
+    return f"{fingerprint(public_view(dataset))}+{len(dataset.train)}"

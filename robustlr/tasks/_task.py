@@ -1,0 +1,116 @@
+"""What every task has."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustlr.data import Dataset, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """What a model is for: the meaning of its outputs, their loss, the figures to report and the answers to print.
+
+    `outputs` are the model's for a batch, and `y` has the batch's targets.
+
+    Attributes:
+        name: As `--task` takes it.
+        takes_quantities: Whether its targets are read as real numbers. Otherwise they are class indices.
+        classes: The name of each output, if the outputs are logits. Attacks and teachers need them.
+    """
+
+    name: ClassVar[str]
+    takes_quantities: ClassVar[bool] = False
+
+    classes: tuple[str, ...] = ()
+
+    @classmethod
+    def suits(cls, target: Target) -> bool:
+        """Whether a target of numbers calls for this task, where the user names none."""
+        return False
+
+    @classmethod
+    def for_data(cls, dataset: Dataset) -> Self:
+        """It may read the training split, which under a privacy budget holds public rows."""
+        return cls(dataset.classes)
+
+    @classmethod
+    def from_facts(cls, facts: dict[str, Any]) -> Self:
+        return cls(tuple(facts["classes"]))
+
+    def facts(self) -> dict[str, Any]:
+        """What run.json and an export's model.json say of it, under `data`."""
+        return {"task": self.name, "classes": self.classes, "target": None}
+
+    def defaults(self) -> dict[str, Any]:
+        """Those options of `train` for which it has defaults of its own."""
+        return {}
+
+    def introduction(self) -> str:
+        """Ends the sentence that tells the user about the data."""
+        return f"in {len(self.classes)} classes."
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def last_layer(self, outputs: jax.Array) -> jax.Array:
+        """A fixed function that becomes the end of the model, in its exports too."""
+        return outputs
+
+    @abc.abstractmethod
+    def score(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        """`[3, rows]`: each row's summed loss, its right answers, and all its answers."""
+
+    def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        """`[rows]`: the loss to train on."""
+        total, _, answers = self.score(outputs, y)
+        return total / jnp.maximum(answers, 1)
+
+    def accuracy(self, scores: "Scores") -> float | None:
+        """None for a task whose answers are neither right nor wrong."""
+        return float(scores.right.sum() / max(scores.answers.sum(), 1))
+
+    def figures(self, scores: "Scores", y: np.ndarray) -> dict[str, Any]:
+        """The entries of report.json that tell how good the model is on the test split."""
+        return {"clean_accuracy": self.accuracy(scores), "class_accuracy": [], "metrics": []}
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        """Each row's answer."""
+        return outputs.argmax(-1)
+
+    def columns(self) -> list[str]:
+        """The header of what `predict` prints, after the input's name."""
+        return ["answer"]
+
+    def lines(self, outputs: np.ndarray, top: int) -> list[list[str]]:
+        """What `predict` prints for one example's outputs: at most `top` lines of cells."""
+        return [[str(self.decode(outputs))]]
+
+    def require_classes(self, what: str) -> None:
+        if not self.classes:
+            raise ValueError(f"{what} needs a model of classes, and this one's task is {self.name}.")
+
+
+class Scores(NamedTuple):
+    """`Task.score` for every row of a split."""
+
+    losses: np.ndarray
+    right: np.ndarray
+    answers: np.ndarray
+
+    @classmethod
+    def of_batches(cls, batches: Iterable[tuple[jax.Array, int]]) -> "Scores":
+        """From each batch's scores, and the number of its rows that are not padding."""
+        return cls(*np.concatenate([np.asarray(scores)[:, :real] for scores, real in batches], 1, dtype=float))
+
+    @property
+    def loss(self) -> float | None:
+        """The mean over all answers; None if it is not finite."""
+        mean = self.losses.sum() / max(self.answers.sum(), 1)
+        return float(mean) if np.isfinite(mean) else None
