@@ -1,25 +1,20 @@
 """A run's figures as words, plots and pages."""
 
-from robustlr.reports._comparison_page import ComparedRun, comparison_page, comparison_summary, is_comparison_page
-from robustlr.reports._federation_page import federation_page, federation_summary
-from robustlr.reports._pictures import MOST_PICTURES, pictures
-from robustlr.reports._training_page import training_page
-from robustlr.reports._wording import (
+from robustlr.reports._comparison import ComparedRun, comparison_summary
+from robustlr.reports._csv import csv_cell
+from robustlr.reports._findings import monitor_attack, robust_figure
+from robustlr.reports._notation import (
     ATTACK_NAMES,
     NORM_NAMES,
     attack_label,
     budget,
-    csv_cell,
     duration,
-    epoch_summary,
     figure,
     interval,
-    monitor_attack,
     radius,
-    robust_figure,
     stage_name,
-    step_status,
-    summary,
     threat,
-    truncation_cost,
 )
+from robustlr.reports._pages import comparison_page, federation_page, is_comparison_page, training_page
+from robustlr.reports._pictures import MOST_PICTURES, pictures
+from robustlr.reports._summaries import epoch_summary, federation_summary, step_status, summary, truncation_cost

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG."""
+"""Draws a plot as SVG, and holds the plots of training, spectra and robustness."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from robustlr.reports._wording import NORM_NAMES, attack_label, interval, radius, threat
+from robustlr.reports._notation import NORM_NAMES, attack_label, interval, radius, threat
 
 Rows = list[dict[str, Any]]
 
@@ -28,6 +28,7 @@ _STYLE: Any = {
 
 
 def svg(draw: Callable[..., None], *args: Any) -> bytes:
+    """Calls `draw(axes, *args)` on a new figure, and returns that figure."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5.2, 3.4), layout="constrained")
         draw(figure.subplots(), *args)
@@ -94,7 +95,7 @@ def size_by_run(axes: Axes, runs: Sequence[str], sizes: Sequence[int], rows: Row
 
 
 def _curve(axes: Axes, rows: Rows, label: str) -> Any:
-    """One attack from radius 0 on. Of several figures at one radius, it takes that on the most examples."""
+    """Draws one attack from radius 0 on. Of several figures at one radius, it takes that on the most examples."""
     rows = sorted(rows, key=lambda row: row["examples"])
     clean = [row | {"eps": 0.0, "accuracy": row["stages"][0]["accuracy"]} for row in rows if "stages" in row]
     by_radius = dict(sorted({row["eps"]: row for row in clean + rows}.items()))
@@ -125,7 +126,7 @@ def by_epoch(axes: Axes, label: str) -> None:
 
 
 def _per_layer(axes: Axes, lines: dict[str, tuple[Any, Any]]) -> None:
-    """One line for each layer, from dark for the first to light for the last. Of many, a few are named."""
+    """Draws a line for each layer, from dark for the first to light for the last. The legend names only a few."""
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(lines)))
     named = set(np.linspace(0, len(lines) - 1, _MOST_NAMED_LAYERS).round().astype(int))
     drawn = [

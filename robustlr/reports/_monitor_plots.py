@@ -1,41 +1,22 @@
-"""The part of report.html about the course of adversarial training."""
+"""The plots of the course of adversarial training."""
 
 import itertools
-from html import escape
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from robustlr.reports import _html
+from robustlr.reports._findings import robust_figure
+from robustlr.reports._notation import attack_label
 from robustlr.reports._plots import Rows, by_epoch
-from robustlr.reports._wording import attack_label, monitor_advice, monitor_attack, monitor_summary, robust_figure
 
 _SHADES = {"overfitted": ("catastrophic overfitting", "#d62728"), "collapsed": ("collapse to one class", "#555555")}
 
 
-def monitor(report: dict[str, Any], history: Rows) -> str:
-    summary = report["monitor"]
-    plots = [
-        _html.plot("Accuracy under attack over time", _accuracies, history, summary),
-        _html.plot("Linearity error over time", _linearity, history),
-        _html.plot("Gradient alignment and the commonest answer over time", _alignment, history),
-    ]
-    if report["config"]["penalty"]:
-        plots.append(_html.plot("The penalty's weight over time", _weight, history))
-    advice = monitor_advice(report)
-    return (
-        f"<h2>Adversarial training</h2>{_html.warning(advice) if advice else ''}"
-        f"<p>{escape(monitor_summary(summary))} These figures are on {summary['examples']:,} {summary['split']} "
-        "examples. In catastrophic overfitting that accuracy falls while FGSM's stays, and the linearity error often "
-        f"jumps. In a collapse that error vanishes, as the model gives one answer everywhere.</p>{_html.row(plots)}"
-    )
-
-
-def _accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
+def accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
     _line(axes, history, "clean", "clean")
     _line(axes, history, "fgsm", attack_label("fgsm"))
-    for attack, rows in itertools.groupby(history, lambda row: monitor_attack(row["checkup"])):
+    for attack, rows in itertools.groupby(history, lambda row: row["checkup"]["attack"]):
         _line(axes, list(rows), "pgd", attack_label(attack))
     kept = next(row for row in history if row["epoch"] == summary["kept_epoch"])
     axes.plot(kept["epoch"], robust_figure(kept), "k*", markersize=11, label="kept")
@@ -44,20 +25,20 @@ def _accuracies(axes: Axes, history: Rows, summary: dict[str, Any]) -> None:
     _finish(axes, history, f"{summary['split']} accuracy")
 
 
-def _linearity(axes: Axes, history: Rows) -> None:
+def linearity(axes: Axes, history: Rows) -> None:
     _line(axes, history, "linearity_error", "E")
     _logarithmic(axes, [row["checkup"]["linearity_error"] for row in history])
     _finish(axes, history, "local linearity error")
 
 
-def _alignment(axes: Axes, history: Rows) -> None:
+def alignment(axes: Axes, history: Rows) -> None:
     _line(axes, history, "alignment", "gradient alignment")
     _line(axes, history, "commonest_answer", "share of the commonest answer")
     axes.set_ylim(top=1.02)
     _finish(axes, history, "")
 
 
-def _weight(axes: Axes, history: Rows) -> None:
+def penalty_weight(axes: Axes, history: Rows) -> None:
     weights = [row["penalty_weight"] for row in history]
     axes.plot([row["epoch"] for row in history], weights, marker=".", label="mean over the epoch")
     _logarithmic(axes, weights)
@@ -69,7 +50,7 @@ def _line(axes: Axes, history: Rows, name: str, label: str) -> None:
 
 
 def _logarithmic(axes: Axes, values: list[float | None]) -> None:
-    """For values that span a decade. The usual labels are formulas, which the report's style does not parse."""
+    """Uses a log scale if the values span a decade. Its labels are plain, as the plots' style parses no formulas."""
     positive = [value for value in values if value]
     if positive and max(positive) > 10 * min(positive):
         axes.set_yscale("log")

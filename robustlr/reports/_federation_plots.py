@@ -1,0 +1,67 @@
+"""The plots of a federated run."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from robustlr.reports._plots import Rows
+
+_MOST_CLIENTS, _MOST_CLASSES = 50, 10
+
+
+def curve(axes: Axes, history: Rows, name: str) -> None:
+    lines = {"held out": f"validation_{name}", "training (not private)": name} if name != "epsilon" else {"": name}
+    for label, key in lines.items():
+        if rows := [row for row in history if row.get(key) is not None]:
+            axes.plot([row["round"] for row in rows], [row[key] for row in rows], marker=".", label=label)
+    if name == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if name == "epsilon":
+        axes.set_ylim(bottom=0)
+    elif axes.lines:
+        axes.legend()
+    _by_round(axes, "epsilon of the client who has spent most" if name == "epsilon" else name)
+
+
+def bytes_sent(axes: Axes, history: Rows) -> None:
+    for label, key, style in (("to the clients", "bytes_down", "-"), ("by the clients", "bytes_up", "--")):
+        axes.plot([row["round"] for row in history], np.cumsum([row[key] for row in history]), style, label=label)
+    axes.yaxis.set_major_formatter(EngFormatter("B"))
+    axes.legend()
+    _by_round(axes, "sent so far")
+
+
+def clients(axes: Axes, facts: dict[str, Any]) -> None:
+    sizes, counts = facts["client_rows"], facts["label_counts"]
+    classes = sorted({label for own in counts or () for label in own})
+    if len(sizes) > _MOST_CLIENTS:
+        axes.hist(sizes, 30)
+        axes.set(xlabel="rows", ylabel="clients")
+        return
+    if 0 < len(classes) <= _MOST_CLASSES:
+        heights = np.array([[own.get(label, 0) for own in counts] for label in classes])
+        bars = [
+            axes.bar(range(len(sizes)), row, bottom=below)
+            for row, below in zip(heights, heights.cumsum(0) - heights, strict=True)
+        ]
+        axes.legend(
+            bars,
+            classes,
+            title="label (not private)",
+            fontsize=8,
+            title_fontsize=8,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
+    else:
+        axes.bar(range(len(sizes)), sizes)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="client", ylabel="rows")
+
+
+def _by_round(axes: Axes, label: str) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="round", ylabel=label)
+    axes.set_xlim(left=0)
