@@ -10,7 +10,7 @@ import pytest
 
 from robustlr import data, training
 from robustlr.objectives._objective import METHODS
-from robustlr.reports._wording import summary
+from robustlr.reports import summary
 from robustlr.store._folder import RunFolder
 from robustlr.store._identity import check_run, with_stored_defaults
 from robustlr.store.checkpoints import restore_model

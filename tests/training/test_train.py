@@ -11,8 +11,7 @@ from flax import nnx
 
 import robustlr
 from robustlr import data, training
-from robustlr.reports import training_page
-from robustlr.reports._wording import summary
+from robustlr.reports import summary, training_page
 from robustlr.store._folder import RunFolder
 from robustlr.training import Config, _loop
 from tests.helpers import KEY, ROOT, assert_close
@@ -103,7 +102,7 @@ def test_a_model_that_masks_its_gradients_is_broken_all_the_same_and_warned_of_o
 
 
 def test_the_pgd_figures_of_a_stored_run_are_shown_as_diagnostics():
-    report = json.loads((ROOT / "tests/stored/run-1/report.json").read_text())
+    report = RunFolder(ROOT / "tests/stored/run-1").read_json("report.json")
     for text in (summary(report), training_page(report, [], {})):
         assert "PGD" in text and "APGD" not in text and "a diagnostic, not robustness" in text
 
