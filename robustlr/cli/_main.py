@@ -18,7 +18,7 @@ from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
 from robustlr.options import PredictOptions
 from robustlr.reports import federation_summary, summary
-from robustlr.runtime import as_path, hosts, retain_freed_memory
+from robustlr.runtime import as_path, hosts, retain_freed_memory, use_compilation_cache
 
 _LESS_MEMORY = " Lower --batch-size or --microbatch, or take a smaller model."
 _NO_NEWS = (
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 2 for a mistake in the input, and 1 for a run that failed."""
     options = vars(parser().parse_args(argv))
     retain_freed_memory()
+    if "epsilon" not in options:  # The shapes of a private run's programs could tell of its rows.
+        use_compilation_cache()
     sys.path.append(os.getcwd())  # For --model package.module:function.
     for library in ("absl", "jax._src.callback"):
         logging.getLogger(library).addFilter(_is_news)

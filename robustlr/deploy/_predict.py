@@ -18,7 +18,7 @@ from robustlr.tasks import Classification, Task
 Path = str | os.PathLike[str]
 
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r\n]")
-_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 @dataclasses.dataclass(frozen=True)
