@@ -24,6 +24,15 @@ def refactorize(B: jax.Array, A: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     Returns:
         `(B, A)` in the same shapes, in float32 or wider.
+
+    Examples:
+        >>> B, A = robustlr.linalg.refactorize(jnp.array([[2.0]]), jnp.array([[3.0, 4.0]]))
+        >>> print(np.array(B).round(2), np.array(A).round(2))
+        [[10.]] [[0.6 0.8]]
+
+    References:
+        Lee et al., "FedSVD: Adaptive Orthogonalization for Private Federated Learning with LoRA", NeurIPS 2025, arXiv
+        2505.12805. The step is the paper's. The route through a QR decomposition is ours.
     """
     return jnp.vectorize(_refactorize, signature="(m,r),(r,n)->(m,r),(r,n)")(*_checked(B, A))
 
@@ -32,10 +41,29 @@ def refactorize(B: jax.Array, A: jax.Array) -> tuple[jax.Array, jax.Array]:
 def randomized_refactorize(
     key: jax.Array, B: jax.Array, A: jax.Array, *, iterations: int = 2, oversampling: int = 5
 ) -> tuple[jax.Array, jax.Array]:
-    """`refactorize` by the range finder of Halko, Martinsson and Tropp (2011), as in the FedSVD paper's ablation.
+    """`refactorize` by a randomised range finder, as in the FedSVD paper's ablation.
 
-    As B A has rank r at most, it is exact with any number of power `iterations`, and never the faster of the two.
-    Where that rank is below r, the remaining rows of A are arbitrary.
+    As B A has rank r at most, the result is exact, and `refactorize` is always at least as fast. Where that rank is
+    below r, the remaining rows of A are arbitrary.
+
+    Args:
+        key: A random key, for the probes.
+        B: `[..., d_out, r]`.
+        A: `[..., r, d_in]`, with r at most d_in.
+        iterations: The number of power iterations. The paper tries 2 and 10.
+        oversampling: How many probes to take beyond r. The paper does not state it.
+
+    Returns:
+        `(B, A)` in the same shapes, in float32 or wider.
+
+    Examples:
+        >>> B, A = jnp.array([[2.0]]), jnp.array([[3.0, 4.0]])
+        >>> B, A = robustlr.linalg.randomized_refactorize(jax.random.key(0), B, A)
+        >>> print(np.array(B).round(2), np.array(A).round(2))
+        [[10.]] [[0.6 0.8]]
+
+    References:
+        Halko, Martinsson and Tropp, "Finding Structure with Randomness", 2011.
     """
     check_integer("iterations", iterations, low=0)
     check_integer("oversampling", oversampling, low=0)

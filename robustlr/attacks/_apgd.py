@@ -41,10 +41,12 @@ def apgd(
     keep: str = "misclassified",
     stochastic: bool = False,
 ) -> AttackResult:
-    """PGD with no step size to tune. A run costs `steps + 1` gradients, and ends once every example is broken.
+    """Auto-PGD: `pgd` with momentum, and a step size that starts at 2 eps and halves when progress stalls.
+
+    A run costs `steps + 1` gradients, and ends once every example is broken. The arguments that are not listed here are
+    those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic, draws: As in `pgd`.
         loss: `"cross-entropy"` (the default), `"dlr"` (the default with `targets`), `"margin"`, or, without
             `targets`, a function of `(logits, y)`. With too few classes for its denominator, DLR is the margin.
         targets: Aim at each of this many likeliest wrong classes in turn: APGD-T has 9. Any wrong answer counts.
@@ -52,6 +54,16 @@ def apgd(
         restarts: Runs for each target.
         keep: `"misclassified"` returns a wrongly classified point, or else `x`. `"best"` returns every
             example's point of highest loss, for training; `robust` then judges that point alone.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.apgd(key, model, w, x, y, norm="linf", eps=0.1).robust.tolist()
+        [True, False]
+
+    References:
+        Croce and Hein, "Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free
+        attacks", ICML 2020. We follow the authors' code.
     """
     check_choice("keep", keep, ("misclassified", "best"))
     search = APGD(loss or ("dlr" if targets else "cross-entropy"), targets, steps, restarts, draws, keep == "best")

@@ -53,8 +53,9 @@ def carlini_wagner(
     The result's `distance` is that of the nearest success, whatever `eps` is. `adversarial` holds that point
     where it lies within `eps`, and `x` elsewhere.
 
+    The margin is the true logit minus the largest other one. The arguments that are not listed here are those of `pgd`.
+
     Args:
-        key, apply_fn, params, x, y, eps, bounds, stochastic: As in `pgd`.
         norm: Only `"l2"`. What papers call CW in Linf is `pgd(loss="margin")`.
         steps: The most gradient steps in a round.
         rounds: Values of c to try: tenfold larger until one succeeds, and then by bisection.
@@ -62,6 +63,17 @@ def carlini_wagner(
         confidence: The lead, in logits, that a wrong class must have.
         target: A wrong class for each example. Only reaching it then counts as a success.
         optimizer: Applied to each example on its own. By default Adam at a rate of 0.01.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> result = robustlr.attacks.carlini_wagner(key, model, w, x, y, eps=0.1, steps=500)
+        >>> print(np.array(result.distance).round(2))  # The boundary is 0.3 sqrt(2) away.
+        [0.42]
+
+    References:
+        Carlini and Wagner, "Towards Evaluating the Robustness of Neural Networks", IEEE S&P 2017. We follow the
+        authors' code.
     """
     if norm != "l2":
         raise ValueError(f"norm must be 'l2' for carlini_wagner, got {norm!r}. In Linf, use pgd(loss='margin').")

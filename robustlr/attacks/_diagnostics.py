@@ -105,7 +105,16 @@ def diagnose(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> Diagnostics:
-    """Checks for masked gradients and common slips, in a few passes. The arguments are those of `pgd`."""
+    """Checks, in a few passes, for masked gradients and for common mistakes in how the model is called.
+
+    The arguments are those of `pgd`.
+
+    Examples:
+        >>> model = lambda w, x: jax.nn.softmax(x @ w)
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> [found.name for found in robustlr.attacks.diagnose(key, model, w, x, y, norm="linf", eps=0.1).warnings]
+        ['probabilities']
+    """
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
     return examine(key, problem, problem.index)
 

@@ -120,17 +120,28 @@ def autoattack(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> EnsembleResult:
-    """Runs an ensemble on one batch. Broken examples are masked, so it costs as much as if all survived.
+    """AutoAttack: several attacks in series. An example is robust only if it withstands them all.
 
-    `training.evaluate` gives the same result faster and in bounded memory, but cannot be traced.
+    Broken examples are masked, so a batch costs as much as if all survived. `training.evaluate` gives the same result
+    faster and in bounded memory, but cannot be traced. The arguments that are not listed here are those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         ensemble: `"standard"`: APGD-CE, APGD-T, FAB-T and Square. `"plus"` adds restarts, APGD-DLR and untargeted
             FAB. `"rand"`, for stochastic models: APGD-CE and APGD-DLR. `"quick"`: APGD-CE and APGD-T with 3 targets,
             which is not AutoAttack. Or a list of `"apgd-ce"`, `"apgd-dlr"`, `"apgd-t"`, `"fab"`, `"fab-t"` and
             `"square"`. Each step of each stage averages 20 draws of a stochastic model.
-        image_shape, channels_first: As in `square`.
+        image_shape: As in `square`.
+        channels_first: As in `square`.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.autoattack(key, model, w, x, y, norm="linf", eps=0.1).accuracies
+        {'clean': 1.0, 'apgd-ce': 0.5, 'apgd-t': 0.5, 'fab-t': 0.5, 'square': 0.5}
+
+    References:
+        Croce and Hein, "Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free
+        attacks", ICML 2020. We follow the authors' code. The ensemble `"quick"` is ours.
     """
     label, searches = assemble(ensemble, image_shape, channels_first, stochastic)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)

@@ -35,17 +35,27 @@ def fab(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> AttackResult:
-    """Looks for each example's nearest misclassified point. A step costs a gradient and a forward pass.
+    """The Fast Adaptive Boundary attack, which looks for each example's nearest misclassified point.
 
-    The result's `distance` is an upper bound on the robust radius, whatever `eps` is. `adversarial` holds the
-    nearest point where it lies within `eps`, and `x` elsewhere.
+    Each step linearises the decision boundary and moves just past it, which costs a gradient and a forward pass. The
+    result's `distance` is an upper bound on the robust radius, whatever `eps` is. `adversarial` holds the nearest point
+    where it lies within `eps`, and `x` elsewhere. The arguments that are not listed here are those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         targets: Aim at each of this many likeliest wrong classes in turn. With None every step takes the
             nearest boundary, at the cost of one gradient for each class.
         steps: Steps in each run.
         restarts: Runs for each target. The first starts at `x`, and the others at a distance of `eps / 2`.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> print(np.array(robustlr.attacks.fab(key, model, w, x, y, norm="linf", eps=0.1).distance).round(2))
+        [0.3  0.05]
+
+    References:
+        Croce and Hein, "Minimally distorted Adversarial Examples with a Fast Adaptive Boundary Attack", ICML 2020. We
+        follow the code of AutoAttack.
     """
     search = FAB(targets, steps, restarts, by_distance=True)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)

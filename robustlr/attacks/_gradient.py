@@ -35,13 +35,17 @@ def pgd(
     stochastic: bool = False,
     draws: int = SEARCH_DRAWS,
 ) -> AttackResult:
-    """Projected gradient ascent on each example's loss. A step costs one forward and one backward pass.
+    """Projected gradient ascent on each example's loss: u <- project(u + step_size d).
+
+    d is the sign of the loss's input gradient for `"linf"`, and its unit vector for `"l2"`. The projection keeps u
+    within `eps` of `x` and inside the bounds. A step costs one forward and one backward pass.
 
     Args:
         key: A random key.
         apply_fn: `apply_fn(params, x)` gives logits `[batch, classes]`, in inference mode.
         params: Passed to `apply_fn` as they are.
-        x, y: Inputs `[batch, ...]` in the units of the data, and integer labels `[batch]`.
+        x: Inputs `[batch, ...]`, in the units of the data.
+        y: Integer labels `[batch]`.
         norm: `"linf"` or `"l2"`.
         eps: The radius, in the units of `x`. It may be traced.
         steps: Steps in each run.
@@ -59,6 +63,18 @@ def pgd(
         stochastic: Whether the model is random. It is then called as `apply_fn(params, x, key)`, on one example
             at a time under `vmap`, and `"misclassified"` keeps the point that is most often wrong.
         draws: How many of a stochastic model's gradients each step averages.
+
+    Examples:
+        This model answers with the larger of two inputs, so its boundary is 0.3 from the first example and 0.05 from
+        the second:
+
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.pgd(key, model, w, x, y, norm="linf", eps=0.1).robust.tolist()
+        [True, False]
+
+    References:
+        Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
     """
     check_integer("steps", steps)
     check_integer("restarts", restarts)
@@ -115,10 +131,19 @@ def fgsm(
     stochastic: bool = False,
     draws: int = SEARCH_DRAWS,
 ) -> AttackResult:
-    """One step of length `eps` from `x`, along the gradient's sign (`"linf"`) or direction (`"l2"`).
+    """The fast gradient sign method: one step to x + eps sign(g), or to x + eps g / |g| for `"l2"`.
 
-    It is a weak attack: never quote it alone as a model's robustness. The arguments are those of `pgd`, and
-    only a stochastic model uses the key.
+    g is the loss's input gradient. It is a weak attack: never quote it alone as a model's robustness. The arguments are
+    those of `pgd`, and only a stochastic model uses the key.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> print(np.array(robustlr.attacks.fgsm(key, model, w, x, y, norm="linf", eps=0.1).adversarial).round(2))
+        [[0.7 0.3]]
+
+    References:
+        Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples", 2015.
     """
     options: dict[str, Any] = {"loss": loss, "bounds": bounds, "keep": keep, "stochastic": stochastic, "draws": draws}
     return pgd(key, apply_fn, params, x, y, norm=norm, eps=eps, steps=1, step_size=eps, random_start=False, **options)

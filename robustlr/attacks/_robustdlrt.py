@@ -40,12 +40,23 @@ def max_normalized_fgsm(
 
     Only the largest entry moves by the whole radius, so it is far weaker than `fgsm`.
 
+    The arguments that are not listed here are those of `pgd`.
+
     Args:
-        key, apply_fn, params, x, y, eps, bounds, keep, stochastic: As in `pgd`.
         norm: Only `"linf"`, the norm in which the step is bounded.
         std: A number or one for each channel. `eps` is in these standard deviations.
         quantize: Whether to round each point to multiples of 1/255, as the paper does. That may pass the radius
             by half a level.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.diag(jnp.array([2.0, 1.0])), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> print(np.array(robustlr.attacks.max_normalized_fgsm(key, model, w, x, y, eps=0.1).adversarial).round(2))
+        [[0.7  0.25]]
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025.
     """
     problem = pose(key, apply_fn, params, x, y, _max_norm(norm), eps, bounds, stochastic)
 
@@ -75,11 +86,25 @@ def jitter(
     keep: str = "misclassified",
     stochastic: bool = False,
 ) -> AttackResult:
-    """Jitter (Schwinn et al., 2021) as the RobustDLRT authors' code runs it: max-normalised steps of length `eps`.
+    """The Jitter attack as the RobustDLRT authors' code runs it: max-normalised steps of length `eps`.
 
-    The loss is the mean square of softmax(scale z / max|z|) + noise n - onehot(y), with fresh Gaussian n. Once a
-    point is misclassified, the loss is divided by its distance from `x`. The other arguments are those of
-    `max_normalized_fgsm`.
+    For the logits z, the loss is the mean square of softmax(scale z / max|z|) + noise n - onehot(y), with fresh
+    Gaussian n. Once a point is misclassified, the loss is divided by its distance from `x`. The arguments that are not
+    listed here are those of `max_normalized_fgsm`.
+
+    Args:
+        steps: The number of steps.
+        scale: The size of the largest logit after rescaling.
+        noise: The standard deviation of the noise on the probabilities.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> robustlr.attacks.jitter(key, model, w, x, y, eps=0.1).robust.tolist()  # The boundary is 0.3 away.
+        [True]
+
+    References:
+        Schwinn et al., "Exploring Misclassifications of Robust Neural Networks to Enhance Adversarial Attacks", 2021.
     """
     check_number("scale", scale, positive=True)
     check_number("noise", noise)
@@ -130,6 +155,18 @@ def mixup(
         virtual: One input, such as the mean of training images from different classes. By default the centre of
             the bounds, or `mean` if there are none.
         mean: What standardising subtracts.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> result = robustlr.attacks.mixup(key, model, w, x, y, eps=0.1)
+        >>> round(float(jnp.abs(result.adversarial - x).max()), 3)
+        0.1
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025. The paper sums over five scales and blends in the clean image; its code does
+        neither. The default `virtual` is ours.
     """
     check_integer("scales", scales)
     problem = pose(key, apply_fn, params, x, y, _max_norm(norm), eps, bounds, stochastic)

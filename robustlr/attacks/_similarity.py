@@ -32,9 +32,24 @@ class Similarity:
 def feature_similarity(
     apply_fn: Callable[[PyTree, jax.Array], jax.Array], params: PyTree, x: jax.Array, adversarial: jax.Array
 ) -> Similarity:
-    """GTSONO's diagnostic, and a control for it. The features are the inputs of the model's last kernel.
+    """Measures how far an attack turns the features, which are the inputs of the model's last kernel.
 
-    It is no measure of robustness. `x` should be shuffled, so that neighbours are unrelated.
+    This is GTSONO's diagnostic, with a control that we added. It is no measure of robustness.
+
+    Args:
+        apply_fn: The model, `apply_fn(params, x)`.
+        params: Its parameters.
+        x: Clean inputs `[batch, ...]`, shuffled so that neighbours are unrelated.
+        adversarial: The attacked inputs, in the same shape.
+
+    Examples:
+        >>> x, adversarial = jnp.eye(2), jnp.array([[0.8, 0.6], [0.6, 0.8]])
+        >>> result = robustlr.attacks.feature_similarity(lambda w, x: x @ w, jnp.eye(2), x, adversarial)
+        >>> round(float(result.attacked), 2), float(result.unrelated)
+        (0.8, 0.0)
+
+    References:
+        Theodoropoulos, Liu, Chen, Saravanos and Theodorou, "A Robust Differential Neural ODE Optimizer", ICLR 2024.
     """
     if jnp.shape(x) != jnp.shape(adversarial) or jnp.ndim(x) < 2 or len(x) < 2:
         raise ValueError(

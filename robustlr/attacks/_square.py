@@ -40,12 +40,12 @@ def square(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> AttackResult:
-    """Redraws one window at a time, and keeps what lowers the margin. A query costs one forward pass.
+    """The Square attack: redraws one window of the image at a time, and keeps the change if the margin falls.
 
-    It reads only the logits, so masked gradients do not stop it.
+    A query costs one forward pass. The attack reads only the logits, so masked gradients do not stop it. The arguments
+    that are not listed here are those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         queries: How many windows to try.
         first_share: The share of the pixels in the first windows.
         rescale: Whether to fit the schedule of window sizes, made for 10,000 queries, to `queries`.
@@ -53,6 +53,16 @@ def square(
         image_shape: The shape of the images, if `x` holds them flattened. Without it, the windows of flat
             inputs are runs of neighbouring features.
         channels_first: By default true only if the first axis has 1 or 3 entries, and the last more than 4.
+
+    Examples:
+        >>> model = lambda w, x: jnp.round(100 * x) @ w  # Its gradient is zero.
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.square(key, model, w, x, y, norm="linf", eps=0.1, queries=100).robust.tolist()
+        [True, False]
+
+    References:
+        Andriushchenko et al., "Square Attack: a query-efficient black-box adversarial attack via random search", ECCV
+        2020. We follow the code of AutoAttack. The windows for flat inputs are ours.
     """
     shape = None if image_shape is None else tuple(image_shape)
     search = Square(queries, first_share, rescale, shape, channels_first)

@@ -31,11 +31,19 @@ def transfer(
 
     If it breaks more than a white-box attack does, this model's gradients mislead.
 
+    The arguments that are not listed here are those of `pgd`.
+
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         source: The other model's `(apply_fn, params)`. The RobustDLRT paper takes the dense baseline.
         attack: Any attack, with its options bound by `functools.partial`. Those that go on past the first wrong
             point transfer best, such as `pgd` with `keep="last"`. By default the paper's `max_normalized_fgsm`.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> rounding = lambda w, x: jnp.round(100 * x) @ w  # Its gradient is zero.
+        >>> robustlr.attacks.transfer(key, rounding, w, x, y, norm="linf", eps=0.1, source=(model, w)).robust.tolist()
+        [True, False]
     """
     if not isinstance(source, tuple | list) or len(source) != 2 or not callable(source[0]):
         raise TypeError(f"source must be another model's (apply_fn, params), got {type(source).__name__}.")

@@ -16,7 +16,18 @@ Updates = Sequence[Leaves] | Leaves  # A list, or one update with a leading axis
 
 
 def finite_clients(updates: Updates) -> jax.Array:
-    """For each client, whether `server_step` can use its update. One whose squared norm overflows is not finite."""
+    """For each client, whether `server_step` can use its update. One whose squared norm overflows is not finite.
+
+    Args:
+        updates: A list of the clients' updates, or one update with a leading axis of clients.
+
+    Returns:
+        Booleans, `[clients]`.
+
+    Examples:
+        >>> robustlr.federated.finite_clients([{"B": jnp.ones(2)}, {"B": jnp.array([1.0, jnp.nan])}]).tolist()
+        [True, False]
+    """
     stacked = updates if isinstance(updates, Mapping) else jax.tree.map(lambda *arrays: jnp.stack(arrays), *updates)
     squares = [jnp.square(widen(arrays)).reshape(len(arrays), -1).sum(1) for arrays in stacked.values()]
     return jnp.isfinite(jnp.stack(squares)).all(0)

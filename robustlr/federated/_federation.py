@@ -26,11 +26,27 @@ class Federation:
     Every party holds `params`, the common start, which never changes. A round is `client_step` on each chosen client
     and then `server_step`. A client needs only the newest message, whatever rounds it has missed.
 
+    Under FedSVD the clients train only B. The server averages it, and replaces B and A by `linalg.refactorize(B, A)`.
+
     Args:
         rule: `"fedsvd"` (Lee et al., 2025), the name of a baseline or a variant, or a `Rule`.
         also: A regular expression for plain parameters that are trained and averaged too, such as a head.
         period: The rule goes beyond averaging in every round whose number is a multiple of this; with 0, never.
         warmup: And only after this many rounds.
+
+    Examples:
+        >>> federation = robustlr.federated.Federation("fedsvd")
+        >>> adapter = robustlr.LoRA(jnp.zeros((2, 1)), A=jnp.array([[3.0, 4.0]]), B=jnp.zeros((1, 1)))
+        >>> params, message = federation.init({"kernel": adapter})
+        >>> updates = [{"kernel/B": jnp.array([[1.0]])}, {"kernel/B": jnp.array([[3.0]])}]  # From `client_step`.
+        >>> message = federation.server_step(jax.random.key(0), params, message, updates)
+        >>> adapter = federation.model(params, message)["kernel"]
+        >>> print(np.array(adapter.B).round(2), np.array(adapter.A).round(2))
+        [[10.]] [[0.6 0.8]]
+
+    References:
+        Lee et al., "FedSVD: Adaptive Orthogonalization for Private Federated Learning with LoRA", NeurIPS 2025, arXiv
+        2505.12805.
     """
 
     def __init__(
@@ -85,7 +101,8 @@ class Federation:
 
         Args:
             key: New for each client and message, and secret if the gradient is to be private.
-            params, message: The common start, and the server's newest message.
+            params: The common start, from `init`.
+            message: The server's newest message.
             loss_fn: `loss_fn(params, example, key)`, on the whole model.
             gradient: `gradient(key, loss_fn, trained)` gives a gradient and any figures: `privacy.gradient`, with
                 this client's data and terms bound.

@@ -29,11 +29,11 @@ CORRECTIONS = "none", "simplified", "full"
 
 
 class FeDLRT:
-    """Rounds on `LowRank` and `Tucker` weights, with the methods of `Federation`. A round has several exchanges.
+    """Federated training of `LowRank` and `Tucker` weights. It has the methods of `Federation`.
 
-    Clients send the bases' gradients, and the server augments once. Clients then train the cores, and the server
-    averages and truncates them. As the bases are shared, the mean of the cores is the mean of the kernels. This is
-    our reconstruction from the paper's abstract and reviews; the regulariser is our addition.
+    A round has several exchanges. Clients first send the bases' gradients, and the server augments the bases. Clients
+    then train the cores, and the server averages and truncates them. As the bases are shared, the mean of the cores
+    gives the mean of the kernels.
 
     Args:
         beta: The weight of RobustDLRT's regulariser.
@@ -41,6 +41,18 @@ class FeDLRT:
         correction: Against clients' drift, each step adds the mean gradient at the round's start less the client's
             own. `"full"` takes a third exchange; `"simplified"` uses the first, and so corrects only the old block.
         also: A regular expression for plain parameters that are trained and averaged too.
+
+    Examples:
+        >>> federation = robustlr.federated.FeDLRT(correction="full")
+        >>> params, message = federation.init({"kernel": robustlr.LowRank(jnp.eye(4, 2), jnp.eye(2), jnp.eye(3, 2))})
+        >>> sorted(message.arrays)
+        ['kernel/S', 'kernel/U', 'kernel/V', 'kernel/ranks']
+        >>> federation.exchanges(steps=5)  # A client's gradients for the bases, the correction and the cores.
+        (1, 1, 5)
+
+    References:
+        Schotthöfer and Laiu, "Federated Dynamical Low-Rank Training with Global Loss Convergence Guarantees", 2024,
+        arXiv 2406.17887. This is our reconstruction, from the abstract and reviews. The regulariser is our addition.
     """
 
     def __init__(

@@ -25,6 +25,15 @@ def partition(
         shares: In place of random ones, `[classes, clients]` with the classes in sorted order.
         min_size: Shares are drawn again until no client has fewer rows. If 100 draws fail, as they do with many
             clients, the largest give rows to the smallest.
+
+    Returns:
+        For each client, the indices of its rows.
+
+    Examples:
+        >>> labels, shares = ["cat", "dog", "cat", "dog"], [[1, 0], [0, 1]]
+        >>> clients = robustlr.federated.partition(jax.random.key(0), labels, clients=2, shares=shares)
+        >>> [rows.tolist() for rows in clients]
+        [[0, 2], [1, 3]]
     """
     check_integer("clients", clients)
     check_integer("min_size", min_size)
@@ -58,9 +67,16 @@ def schedule(key: jax.Array, *, clients: int, per_round: int, rounds: int, balan
 
     Args:
         key: A random key. It need not be secret.
-        clients, per_round, rounds: The sizes.
+        clients: How many there are.
+        per_round: How many take part in a round.
+        rounds: The number of rounds.
         balanced: Whether to draw among those who have taken part least, so that counts differ by one at most.
             Otherwise each round is uniform, as in the FedSVD paper, and the busiest client needs more noise.
+
+    Examples:
+        >>> chosen = robustlr.federated.schedule(jax.random.key(0), clients=3, per_round=2, rounds=3)
+        >>> sorted(chosen.ravel().tolist())  # Each takes part twice.
+        [0, 0, 1, 1, 2, 2]
     """
     for name, value in (("clients", clients), ("per_round", per_round), ("rounds", rounds)):
         check_integer(name, value)

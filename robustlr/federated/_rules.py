@@ -39,6 +39,12 @@ class Rule:
         finish: `finish(adapter, round)` gives the next adapter from the mean one.
         changes: What `finish` changes, and the server must so send: among `"A"`, `"B"` and `"base"`. `"O"` is for an
             A whose rows stay in their first span, and is sent as r x r coordinates.
+
+    Examples:
+        >>> rule = robustlr.federated.Rule(trains=("B", "A"))  # Clients train the two factors in turn.
+        >>> adapter = robustlr.LoRA(jnp.zeros((2, 1)), A=jnp.array([[3.0, 4.0]]), B=jnp.zeros((1, 1)))
+        >>> sorted(robustlr.federated.Federation(rule).init({"kernel": adapter})[1].arrays)
+        ['kernel/A', 'kernel/B']
     """
 
     trains: tuple[str, ...] = ("B",)

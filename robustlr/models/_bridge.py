@@ -42,9 +42,19 @@ class Factored(nnx.Module):
     Args:
         module: The model. It is left as it is.
         *inputs: Example arguments of the module.
-        rank, capacity, where, calibration: As in `robustlr.factorize`. Calibration runs in `eval()` mode.
+        rank: The starting rank, as in `robustlr.factorize`.
+        capacity: The columns to store; by default twice the rank.
+        where: The kernels to factorise; by default all but the first and the last.
+        calibration: Real inputs to fit the factors to, as in `robustlr.factorize`. They run in `eval()` mode.
         scratch_key: A random key, to train from scratch: the factors are fresh, and the kernels discarded.
         kwargs: Example keyword arguments of the module.
+
+    Examples:
+        >>> from flax import nnx
+        >>> x = jnp.ones((1, 16))
+        >>> model = robustlr.models.Factored(nnx.Linear(16, 8, rngs=nnx.Rngs(0)), x, rank=2, where="kernel")
+        >>> model(x).shape, [(layer.parameters, layer.dense_parameters) for layer in model.layers(x)]
+        ((1, 8), [(52, 128)])
     """
 
     def __init__(

@@ -19,7 +19,16 @@ class ODEBlock(nnx.Module):
 
     Args:
         field: A module or a function without BatchNorm, dropout or other state that a call changes.
-        solver, steps, tolerance, max_steps: As in `ode.solve`. They are attributes, which may be set later.
+        solver: A name or a solver of diffrax, as in `ode.solve`. It and the next three are attributes, which may be set
+            later.
+        steps: The number of steps of a fixed-step solver.
+        tolerance: That of an adaptive solver.
+        max_steps: The most steps that an adaptive solver tries.
+
+    Examples:
+        >>> block = robustlr.models.ODEBlock(lambda t, x: -x, steps=8)
+        >>> round(float(block(1.0)), 4)  # exp(-1)
+        0.3679
     """
 
     def __init__(

@@ -70,14 +70,23 @@ def create(
             or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
-        mean, std: Each channel's statistics. A pretrained model keeps its own, for pixels in [0, 1].
+        mean: Each channel's mean, which the model subtracts. A pretrained model keeps its own, for pixels in [0, 1].
+        std: Each channel's standard deviation, which it divides by. A pretrained model keeps this too.
         width: A multiplier on every layer's channels, for the CNNs, `preact-resnet18`, ODEs and WideResNets.
         classes: The name of each logit. A class keeps the weights that a pretrained classifier has under its name.
             Without names, that classifier is kept in its own order if it has `num_classes` logits.
 
+    Returns:
+        An NNX module from inputs `[batch, *input_shape]` to logits `[batch, num_classes]`.
+
     Raises:
         ValueError: For a model past 2 billion parameters or the machine's memory, before any of it is built; and for a
             checkpoint with a setting that we do not compute.
+
+    Examples:
+        >>> model = robustlr.models.create(jax.random.key(0), "mlp", (8, 8, 1), num_classes=10)
+        >>> model(jnp.zeros((2, 8, 8, 1))).shape
+        (2, 10)
     """
     check_integer("num_classes", num_classes, low=2)
     check_width(name, width)

@@ -44,7 +44,18 @@ class Alignment:
 
 @precise
 def alignment(features: jax.Array, directions: jax.Array, *, tolerance: float = 0.1) -> Alignment:
-    """Measures `features` `[neurons, d]` against the span of independent `directions` `[k, d]`."""
+    """Measures how well features cover a target's directions. The measures are our own; see `Alignment`.
+
+    Args:
+        features: `[neurons, d]`. Each row is normalised.
+        directions: `[k, d]`, linearly independent. Only their span matters.
+        tolerance: How far below 1 a row's alignment may be for it to count as aligned.
+
+    Examples:
+        >>> features = jnp.array([[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]])
+        >>> print(np.array(robustlr.multiindex.alignment(features, jnp.array([[1.0, 0.0]])).rows).round(2))
+        [1.  0.5 0. ]
+    """
     W, directions = unit_rows(matrix("features", features, "neurons, d")), independent(directions)
     check_widths("features", W, "directions", directions)
     check_number("tolerance", tolerance, positive=True, below=1)

@@ -45,15 +45,27 @@ def worst_case(
     Args:
         key: A random key. The strong attack on a `TwoLayer` and the exact one draw nothing.
         predictor: A `TwoLayer`, or any function from `[examples, d]` to `[examples]` that treats rows separately.
-        x, y: `[examples, d]` and `[examples]`. Inputs have no box.
-        eps, norm: The radius, and `"l2"` or `"linf"`.
+        x: The inputs, `[examples, d]`. They have no bounds.
+        y: The targets, `[examples]`.
+        eps: The radius.
+        norm: `"l2"` or `"linf"`.
         attack: `"strong"` runs PGD with normalised gradients twice, raising and lowering the prediction, each from
             three starts: x, and the ends of the ball along the features' top singular vector (for other predictors,
             that of their gradients, and two random directions). `"exact"` is the true maximum, for a `TwoLayer`
             whose rows are all parallel; under `jit` other rows give NaN in place of an error. `"sign"` is the
             authors' L2 attack, with steps of 0.1 times the gradient's sign. It is much weaker, and serves to
             reproduce their table.
-        steps: Of each search.
+        steps: The steps of each search.
+
+    Returns:
+        Points in the shape of `x`.
+
+    Examples:
+        >>> network = robustlr.multiindex.TwoLayer(W=jnp.array([[1.0, 0.0]]), b=jnp.zeros(1), a=jnp.ones(1))
+        >>> x, y = jnp.array([[2.0, 0.0]]), jnp.array([1.0])
+        >>> points = robustlr.multiindex.worst_case(jax.random.key(0), network, x, y, eps=0.5)
+        >>> round(float(points[0, 0]), 3)  # The prediction was too high already.
+        2.5
     """
     x, y = examples(x, y)
     check_attack(predictor, x, eps=eps, norm=norm, attack=attack, steps=steps)
@@ -72,7 +84,21 @@ def adversarial_risk(
     attack: str = "strong",
     steps: int = 20,
 ) -> jax.Array:
-    """The mean squared error at `worst_case`'s points. Unless the attack is exact, the true risk may be higher."""
+    """The adversarial risk: the mean over examples of the largest (f(x + delta) - y)^2 with |delta| <= eps.
+
+    The arguments are those of `worst_case`, which looks for delta. Unless the attack is exact, the true risk may be
+    higher.
+
+    Examples:
+        >>> network = robustlr.multiindex.TwoLayer(W=jnp.array([[1.0, 0.0]]), b=jnp.zeros(1), a=jnp.ones(1))
+        >>> x, y = jnp.array([[2.0, 0.0]]), jnp.array([1.0])
+        >>> round(float(robustlr.multiindex.adversarial_risk(jax.random.key(0), network, x, y, eps=0.5)), 3)
+        2.25
+
+    References:
+        Mousavi-Hosseini, Javanmard and Erdogdu, "Robust Feature Learning for Multi-Index Models in High Dimensions",
+        ICLR 2025.
+    """
     x, y = examples(x, y)
     points = worst_case(key, predictor, x, y, eps=eps, norm=norm, attack=attack, steps=steps)
     return jnp.mean((predictor(points) - y) ** 2)
@@ -80,7 +106,16 @@ def adversarial_risk(
 
 @full_precision
 def risk_bound(network: TwoLayer, x: jax.Array, y: jax.Array, *, eps: Scalar, norm: str = "l2") -> jax.Array:
-    """An upper bound on the adversarial risk: the mean of (|f(x) - y| + eps sum |a_j| ||w_j||)^2, in the dual norm."""
+    """An upper bound on the adversarial risk: the mean of (|f(x) - y| + eps sum |a_j| ||w_j||)^2, in the dual norm.
+
+    The bound is our own. `x`, `y`, `eps` and `norm` are as in `worst_case`.
+
+    Examples:
+        >>> network = robustlr.multiindex.TwoLayer(W=jnp.array([[1.0, 0.0]]), b=jnp.zeros(1), a=jnp.ones(1))
+        >>> x, y = jnp.array([[2.0, 0.0]]), jnp.array([1.0])
+        >>> float(robustlr.multiindex.risk_bound(network, x, y, eps=0.5))  # (1 + 0.5)^2
+        2.25
+    """
     if not isinstance(network, TwoLayer):
         raise TypeError(f"network must be a TwoLayer, as the bound reads its weights; got {type(network).__name__}.")
     x, y = examples(x, y)

@@ -65,11 +65,21 @@ def fit(
         eps: The radius. At 0 this is standard training.
         optimizer: Any Optax transform. It sees a dict of the trained arrays, and its `update` is offered the batch's
             `value`, `grad` and `value_fn` at the fixed perturbations.
-        steps, batch_size: Batches are drawn with replacement; a pair that is no larger is used whole.
+        steps: The number of steps.
+        batch_size: Batches are drawn with replacement. If `data` has no more examples than this, each step uses them
+            all.
         train: `"output"` trains a alone, `"biases"` a and b, and `"all"` W too. The rest stay bit for bit.
         bound: The paper's r_a: a stays within the norm `bound / sqrt(neurons)`.
-        attack, attack_steps: See `worst_case`.
+        attack: See `worst_case`.
+        attack_steps: The steps of each of its searches.
         optimizer_state: That of an earlier `Fit`, to go on from it with a new key.
+
+    Examples:
+        >>> network = robustlr.multiindex.TwoLayer(W=jnp.array([[1.0, 0.0]]), b=jnp.zeros(1), a=jnp.ones(1))
+        >>> data, sgd = (jnp.array([[1.0, 0.0]]), jnp.array([3.0])), optax.sgd(0.25)
+        >>> result = robustlr.multiindex.fit(jax.random.key(0), network, data, eps=0.0, optimizer=sgd, steps=20)
+        >>> print(np.array(result.network.a).round(2))
+        [3.]
     """
     if not isinstance(network, TwoLayer):
         raise TypeError(f"network must be a TwoLayer, got {type(network).__name__}.")

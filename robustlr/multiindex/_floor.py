@@ -58,6 +58,14 @@ def least_risk(link: Link, *, eps: float) -> float:
     Args:
         link: A name, as in `teacher`, or a function that acts on each entry of an array.
         eps: The radius.
+
+    Examples:
+        >>> round(robustlr.multiindex.least_risk("he1", eps=0.1), 3)  # For y = z it is about eps^2.
+        0.01
+
+    References:
+        Mousavi-Hosseini, Javanmard and Erdogdu, "Robust Feature Learning for Multi-Index Models in High Dimensions",
+        ICLR 2025. Its Theorem 1 reduces the problem to one dimension. Solving that on a grid is our addition.
     """
     return best_predictor(link, eps=eps).risk
 
@@ -67,6 +75,15 @@ def best_predictor(link: Link, *, eps: float) -> BestPredictor:
 
     The grid has a spacing of at most 0.02 and reaches 7 standard deviations, so the link should vary little within a
     cell and have no weight beyond. Below a radius of 0.001 errors are taken to be proportional to the radius.
+
+    Args:
+        link: As in `least_risk`.
+        eps: The radius.
+
+    Examples:
+        >>> best = robustlr.multiindex.best_predictor("he1", eps=0.1)
+        >>> round(float(best(1.0)), 1)  # For y = z and a small radius it is close to z.
+        1.0
     """
     if not is_concrete(eps):
         raise TypeError("The radius decides the size of a grid, so eps must be concrete. Call this outside jit.")

@@ -30,13 +30,31 @@ def sgd_features(
     """The rows of a two-layer network after standard training of all its parameters, as in the authors' experiments.
 
     Args:
-        key, x, y, neurons: The examples are `[examples, d]` and `[examples]`.
+        key: A random key.
+        x: The inputs, `[examples, d]`.
+        y: The targets, `[examples]`.
+        neurons: The number of rows.
         optimizer: By default SGD with momentum and weight decay. The decay wears away the part of each random row that
             the target does not need; the authors' `optax.sgd(0.01)` leaves most of it.
-        steps, batch_size: See `fit`.
+        steps: The number of steps.
+        batch_size: The examples in each step.
         resample: Whether to choose the rows in proportion to |a_j| ||w_j||, each with its opposite. A neuron that the
             target does not need keeps its random direction, and normalising would give that a full place. False
             keeps every row, as the authors do.
+
+    Returns:
+        Unit rows, `[neurons, d]`.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "he2", d=4)
+        >>> x, y = target.sample(jax.random.key(1), 2000)
+        >>> features = robustlr.multiindex.sgd_features(jax.random.key(2), x, y, neurons=16, steps=500)
+        >>> bool(robustlr.multiindex.alignment(features, target.directions).overlap > 0.9)
+        True
+
+    References:
+        Mousavi-Hosseini, Javanmard and Erdogdu, "Robust Feature Learning for Multi-Index Models in High Dimensions",
+        ICLR 2025. The default optimizer and `resample` are ours.
     """
     x, y = _prepared(x, y, neurons)
     check_integer("steps", steps)
@@ -55,11 +73,22 @@ def sgd_features(
 
 
 def one_step_features(key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: int = 100) -> jax.Array:
-    """One gradient step of a ReLU network with output zero, after the idea of Damian, Lee and Soltanolkotabi (2022).
+    """Features from one gradient step of a ReLU network whose output starts at zero.
 
     With r the residual of y's linear part beta, a random row w becomes the mean of r 1[<w, x> > 0] x. That sees only
     the directions in which the link's mean Hessian is not zero, so it fails for tanh and He3. The last two rows are
-    beta and -beta.
+    beta and -beta. The arguments and the result are those of `sgd_features`.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "he2", d=4)
+        >>> x, y = target.sample(jax.random.key(1), 2000)
+        >>> features = robustlr.multiindex.one_step_features(jax.random.key(2), x, y, neurons=16)
+        >>> bool(robustlr.multiindex.alignment(features, target.directions).overlap > 0.9)
+        True
+
+    References:
+        Damian, Lee and Soltanolkotabi, "Neural Networks can Learn Representations with Gradient Descent", 2022. This is
+        our reconstruction of its idea.
     """
     x, y = _prepared(x, y, neurons, least=3)
     beta, residual = _linear_part(x, y)
@@ -70,15 +99,26 @@ def one_step_features(key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: in
 def batch_reuse_features(
     key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: int = 100, batch_size: int = 8, rate: float = 0.3
 ) -> jax.Array:
-    """Spherical SGD with two steps on each batch, for one direction; simplified from Lee, Oko, Suzuki and Wu (2024).
+    """Features for a target with one direction, from spherical SGD with two steps on each batch.
 
     Each row climbs the correlation of y with its own activation, He1, He2 and He3 added with random signs. Rows whose
-    signs do not suit the link stay unaligned. The examples are read once, in a random order.
+    signs do not suit the link stay unaligned. The examples are read once, in a random order. The other arguments and
+    the result are those of `sgd_features`.
 
     Args:
-        key, x, y, neurons: As in `sgd_features`.
         batch_size: The examples of one batch.
         rate: The step is this over d, and a tenth of that for the second half.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "he2", d=4)
+        >>> x, y = target.sample(jax.random.key(1), 2000)
+        >>> features = robustlr.multiindex.batch_reuse_features(jax.random.key(2), x, y, neurons=16)
+        >>> bool(robustlr.multiindex.alignment(features, target.directions).rows.max() > 0.9)
+        True
+
+    References:
+        Lee, Oko, Suzuki and Wu, "Neural network learns low-dimensional polynomials with SGD near the
+        information-theoretic limit", 2024. This is our simplified version.
     """
     x, y = _prepared(x, y, neurons)
     check_integer("batch_size", batch_size)
@@ -107,6 +147,18 @@ def spectral_features(key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: in
 
     r is the residual of y's linear part, so this is blind to odd links such as tanh. At k = 1 the rows are parallel,
     which allows the exact attack.
+
+    The other arguments and the result are those of `sgd_features`.
+
+    Args:
+        k: How many directions the target has.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "he2", d=4)
+        >>> x, y = target.sample(jax.random.key(1), 2000)
+        >>> features = robustlr.multiindex.spectral_features(jax.random.key(2), x, y, neurons=16)
+        >>> bool(robustlr.multiindex.alignment(features, target.directions).overlap > 0.9)
+        True
     """
     x, y = _prepared(x, y, neurons)
     check_k(k, x.shape[1])
@@ -117,7 +169,18 @@ def spectral_features(key: jax.Array, x: jax.Array, y: jax.Array, *, neurons: in
 
 @precise
 def spread_features(key: jax.Array, directions: jax.Array, *, neurons: int = 100) -> jax.Array:
-    """Unit rows, uniform on the sphere of the span of known `directions` `[k, d]`, in pairs of opposite signs."""
+    """Unit rows, uniform on the sphere of the span of known `directions` `[k, d]`, in pairs of opposite signs.
+
+    Args:
+        key: A random key.
+        directions: `[k, d]`, linearly independent.
+        neurons: The number of rows.
+
+    Examples:
+        >>> features = robustlr.multiindex.spread_features(jax.random.key(0), jnp.array([[3.0, 4.0]]), neurons=2)
+        >>> print(np.abs(features[0]).round(2), bool(jnp.allclose(features[0], -features[1])))
+        [0.6 0.8] True
+    """
     directions = independent(directions)
     check_integer("neurons", neurons)
     half = unit_rows(jax.random.normal(key, (-(-neurons // 2), len(directions)), directions.dtype))

@@ -16,8 +16,14 @@ class TwoLayer:
 
     Attributes:
         W: The features, one a row: `[neurons, d]`.
-        b, a: `[neurons]`.
+        b: The biases, `[neurons]`.
+        a: The output weights, `[neurons]`.
         offset: A constant that is never trained. The paper has none; `two_phase` puts the mean of y there.
+
+    Examples:
+        >>> network = robustlr.multiindex.TwoLayer(W=jnp.array([[1.0], [-1.0]]), b=jnp.zeros(2), a=jnp.ones(2))
+        >>> network(jnp.array([[-2.0], [3.0]])).tolist()  # relu(x) + relu(-x) = |x|
+        [2.0, 3.0]
     """
 
     W: jax.Array
@@ -32,7 +38,20 @@ class TwoLayer:
 
 
 def two_layer(key: jax.Array, *, d: int, neurons: int = 100) -> TwoLayer:
-    """The authors' random start: rows uniform on the sphere, standard Gaussian b, and Gaussian a over `neurons`."""
+    """A random `TwoLayer`, drawn as in the authors' code.
+
+    Each w_j is uniform on the sphere, b_j is standard Gaussian, and a_j is standard Gaussian over `neurons`.
+
+    Args:
+        key: A random key.
+        d: The dimension of the inputs.
+        neurons: The width of the hidden layer.
+
+    Examples:
+        >>> network = robustlr.multiindex.two_layer(jax.random.key(0), d=4, neurons=3)
+        >>> print(np.linalg.norm(network.W, axis=1).round(3))
+        [1. 1. 1.]
+    """
     check_integer("d", d)
     check_integer("neurons", neurons)
     W, b, a = map(jax.random.normal, jax.random.split(key, 3), ((neurons, d), (neurons,), (neurons,)))

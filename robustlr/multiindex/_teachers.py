@@ -80,18 +80,30 @@ def teacher(
     variances: Any = None,
     covariance: Any = None,
 ) -> Teacher:
-    """A target on `k` random orthonormal directions of `d`. Inputs are standard Gaussian by default.
+    """A random target y = link(U x) + noise, for U `[k, d]` with orthonormal rows. By default x is standard Gaussian.
 
     Args:
         key: Decides the directions.
         link: `"relu"`, `"tanh"`, a Hermite polynomial `"he1"` to `"he3"`, or a function of the projections
             `[examples, k]`. If it acts on each of them, as the named ones do, y is their sum over sqrt(k).
-        d, k: The dimensions of the input and of the target's subspace.
+        d: The dimension of the inputs.
+        k: The number of directions that y depends on.
         noise: The standard deviation of Gaussian noise on y.
         variances: `[d]`: the inputs' variance along each of the k directions, and then along d - k others at right
             angles to them. Zeros are allowed. The paper's theorem holds for all such inputs.
         covariance: In place of those, any `[d, d]` covariance. The theorem can fail if it couples the directions
             with the rest.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "relu", d=4)
+        >>> print(np.array(target(2 * target.directions)).round(2))
+        [2.]
+        >>> [array.shape for array in target.sample(jax.random.key(1), 2000)]
+        [(2000, 4), (2000,)]
+
+    References:
+        Mousavi-Hosseini, Javanmard and Erdogdu, "Robust Feature Learning for Multi-Index Models in High Dimensions",
+        ICLR 2025.
     """
     check_integer("d", d)
     check_k(k, d)

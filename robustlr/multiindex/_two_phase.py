@@ -42,20 +42,36 @@ def two_phase(
 
     Args:
         key: A random key.
-        x, y: `[examples, d]` and `[examples]`.
+        x: The inputs, `[examples, d]`.
+        y: The targets, `[examples]`.
         eps: The radius.
         features: A learner `features(key, x, y)`; set its options with `functools.partial`. Or the rows
             `[neurons, d]` themselves, which leaves every example to phase 2. Rows are normalised.
         feature_share: The random share of the examples that a learner gets. Phase 2 has the others.
         bias_range: The paper's r_b: each kink lies uniformly within this distance of the data's centre. By default 3
             standard deviations of the projected inputs, plus `eps`.
-        train, bound, attack, steps, batch_size: See `fit`. `"biases"` and `"all"` are looser than the paper's
-            algorithm, and not convex.
+        train: See `fit`. `"biases"` and `"all"` train more than the paper's algorithm does, and are not convex.
+        bound: See `fit`.
+        attack: See `worst_case`.
+        steps: The steps of phase 2.
+        batch_size: The examples in each of them.
         optimizer: For phase 2. By default Adam, at a rate that falls to zero, with a ridge penalty on a. Its weight
             is chosen by generalised cross-validation on the clean examples, and is next to nothing without noise.
 
     Raises:
         FloatingPointError: Outside `jit`, if most steps were not finite.
+
+    Examples:
+        >>> target = robustlr.multiindex.teacher(jax.random.key(0), "he2", d=4)
+        >>> x, y = target.sample(jax.random.key(1), 2000)
+        >>> features = robustlr.multiindex.spectral_features
+        >>> result = robustlr.multiindex.two_phase(jax.random.key(2), x, y, eps=0.1, features=features, attack="exact")
+        >>> bool(result.losses[-100:].mean() < 0.1)  # A constant has the risk 1.
+        True
+
+    References:
+        Mousavi-Hosseini, Javanmard and Erdogdu, "Robust Feature Learning for Multi-Index Models in High Dimensions",
+        ICLR 2025. This is our form of its Algorithm 1. The scaling and the default optimizer are ours.
     """
     x, y = examples(x, y)
     check_number("eps", eps)

@@ -27,7 +27,8 @@ class Checkup:
         pgd: The share that withstands that step, 20 of PGD and `steps` of Auto-PGD, all on the cross-entropy.
         linearity_error: ELLE's E. It jumps when training overfits, but a constant model has none either.
         alignment: The cosine between input gradients at each example and at a random point near it.
-        answers, labels: Each class's share of the model's clean answers, and of the labels.
+        answers: Each class's share of the model's clean answers, `[classes]`.
+        labels: Each class's share of the labels.
     """
 
     clean: jax.Array
@@ -67,10 +68,18 @@ def checkup(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> Checkup:
-    """Measures a model in inference mode on held-out examples. The arguments are those of `attacks.apgd`.
+    """Measures a model on held-out examples, to catch catastrophic overfitting or a collapse during training.
 
-    Its `pgd` is for choosing a checkpoint. It is an upper bound: quote AutoAttack's. A `stochastic` model's
-    accuracies are expected ones, its `pgd` is that of the best attack, and its curvature is that of one draw.
+    The arguments are those of `attacks.apgd`, with the model in inference mode. The result's `pgd` is for choosing a
+    checkpoint; it is an upper bound, so quote AutoAttack's accuracy instead. For a `stochastic` model the accuracies
+    are expected ones, `pgd` is that of the strongest attack, and the curvature is that of one draw.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> result = robustlr.objectives.checkup(key, model, w, x, y, norm="linf", eps=0.1)
+        >>> float(result.clean), float(result.pgd), result.verdict()
+        (1.0, 0.5, 'healthy')
     """
     keys = jax.random.split(key, 3)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)

@@ -19,12 +19,24 @@ _NUDGE = 0.001  # The KL divergence has no gradient at the clean input itself.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TRADES(Method):
-    """The clean loss plus beta KL(p(x) | p(u)), where u maximises that divergence (Zhang et al., 2019).
+    """The clean loss plus beta KL(p(x) | p(u)), where p is the softmax and u maximises that divergence.
 
     Attributes:
         beta: A number or a schedule. The paper has 6 on CIFAR-10 and 1 on MNIST.
         steps: The attack's steps; `"fast-trades"` has one.
         step: Their length in radii. By default 2.5 / steps, and at most 1.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.TRADES(beta=6.0), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> print(np.abs(info.adversarial - x).round(2))
+        [[0.1 0.1]]
+
+    References:
+        Zhang et al., "Theoretically Principled Trade-off between Robustness and Accuracy", 2019. We follow the authors'
+        code. The single-step form is ours.
     """
 
     beta: Scheduled = 6.0
@@ -47,15 +59,27 @@ class TRADES(Method):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAT(Method):
-    """Guided adversarial training (Sriramanan et al., 2020): the clean loss plus weight |p(u) - p(x)|^2.
+    """Guided adversarial training: the clean loss plus weight |p(u) - p(x)|^2, where p is the softmax.
 
-    u is one step, from random signs of half a radius, on the loss plus that same term.
+    u starts half a radius from x, in the direction of random signs. It takes one step up the loss plus that same term.
 
     Attributes:
         weight: A number or a schedule. The paper has 10 on CIFAR-10 and 15 on MNIST.
         alternate: Whether the attack has the term on every other step only, as on CIFAR-10.
         variant: `"original"`, or `"elle"` for the version in ELLE's code: signs of a whole radius, the term in every
             attack, no projection (so it reaches two radii), and the loss at u in place of the clean one.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.GAT(weight=0.0), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> round(float(info.loss), 3)  # Only the clean loss is left, log(1 + exp(-0.6)).
+        0.437
+
+    References:
+        Sriramanan et al., "Guided Adversarial Attack for Evaluating and Enhancing Adversarial Defenses", 2020. We
+        follow the authors' code.
     """
 
     weight: Scheduled = 10.0
@@ -77,13 +101,24 @@ class GAT(Method):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NuAT(Method):
-    """`GAT` with the nuclear norm of the batch's logit differences as its distance (Sriramanan et al., 2021).
+    """`GAT` with another distance: the nuclear norm of the logits' changes `[batch, classes]`, over the batch size.
 
-    It couples the examples, so under `pmap` or `shard_map` each device has a norm of its own.
+    That norm couples the examples, so under `pmap` or `shard_map` each device has a norm of its own.
 
     Attributes:
         weight: A number or a schedule. The paper's rises from 0 to 4.5 over nine tenths of a run.
         alternate: As in `GAT`.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.NuAT(weight=1.0), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> round(float(info.loss - jnp.linalg.norm(info.logits - model(w, x))), 3)  # The clean loss.
+        0.437
+
+    References:
+        Sriramanan et al., "Towards Efficient and Effective Adversarial Training", 2021. We follow the authors' code.
     """
 
     weight: Scheduled = 4.5

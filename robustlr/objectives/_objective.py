@@ -61,9 +61,11 @@ class ObjectiveInfo:
 
     Attributes:
         loss: The method's own loss.
-        penalty, weight: The unweighted penalty and its weight in this step; both 0 if there is none.
+        penalty: The unweighted penalty; 0 if there is none.
+        weight: The penalty's weight in this step; 0 if there is none.
         adversarial: The inputs that were trained on.
-        logits, model_state: From the pass on those inputs. No other pass moves the model's state.
+        logits: The model's outputs on those inputs.
+        model_state: The state after that pass. No other pass moves it.
         curvature: For `optim.snopt` and `optim.gtsono`, if it was asked for.
     """
 
@@ -78,6 +80,8 @@ class ObjectiveInfo:
 
 class Objective:
     """Adversarial training for any model and optimizer: `init` gives a state, and `grad` a step's gradient.
+
+    The gradient is that of the method's loss plus weight times the penalty. Any optimizer can apply it.
 
     Args:
         method: `"fgsm"`, `"rs-fgsm"`, `"n-fgsm"`, `"pgd"`, `"free"`, `"trades"`, `"fast-trades"`, `"gat"`, `"nuat"`,
@@ -94,6 +98,14 @@ class Objective:
         weight: The penalty's weight (with `-a`, its peak) or a `regularizers.Controller`. By default it is
             relative, 1% of the loss, as fixed weights do not carry over between data sets.
         stride: The penalty is measured on every `stride`-th example, for that much less work and a noisier mean.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective("fgsm", eps=0.3, penalty="elle")
+        >>> grads, state, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> grads.shape, round(float(info.loss), 3)  # The attack reaches the boundary, where the loss is log(2).
+        ((2, 2), 0.693)
     """
 
     def __init__(
@@ -154,7 +166,8 @@ class Objective:
                 `apply_fn(params, model_state, x)` gives the logits and the new state.
             params: What is trained.
             state: From `init`, or from the step before.
-            x, y: Clean inputs `[batch, ...]` and their labels.
+            x: Clean inputs `[batch, ...]`.
+            y: Their labels.
             model_state: Statistics and random streams. Every pass starts from this one.
             penalty_fn: `apply_fn` without dropout or other noise, for the penalty. Needed if `apply_fn` has any.
             attack_fn: `apply_fn` as the attack is to see it, such as in inference mode.

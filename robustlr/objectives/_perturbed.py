@@ -23,9 +23,10 @@ class Clean(Method):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FGSM(Method):
-    """Training on one steepest step from a random start. The defaults are plain FGSM (Goodfellow et al., 2015).
+    """Training on one step from a random start s: u = s + step eps sign(g(s)), for the loss's input gradient g.
 
-    `"rs-fgsm"` (Wong et al., 2020) is `FGSM(noise=1, step=1.25)`, and `"n-fgsm"` (de Jorge et al., 2022) is
+    In L2 the gradient's unit vector replaces its sign. The defaults are plain FGSM. `"rs-fgsm"` (Wong et al., 2020) is
+    `FGSM(noise=1, step=1.25)`, and `"n-fgsm"` (de Jorge et al., 2022) is
     `FGSM(noise=2, clip_noise=True, project=False)`, which reaches three radii.
 
     Attributes:
@@ -34,6 +35,17 @@ class FGSM(Method):
             a corner of the box, and the model never sees the inside.
         step: The step's length, in radii.
         project: Whether to project the point on the ball. It is always clipped to the bounds.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.FGSM(step=0.5), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> print(np.array(info.adversarial).round(2))
+        [[0.75 0.25]]
+
+    References:
+        Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples", 2015.
     """
 
     noise: Scalar = 0.0
@@ -57,10 +69,22 @@ class FGSM(Method):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PGD(Method):
-    """Training on `steps` projected steps from a random start (Madry et al., 2018).
+    """Training on the point that projected gradient ascent reaches from a random start; see `attacks.pgd`.
 
     Attributes:
+        steps: The number of steps.
         step: Each step's length in radii. By default 2.5 / steps.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.PGD(steps=5), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> print(np.array(info.adversarial).round(2))
+        [[0.7 0.3]]
+
+    References:
+        Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
     """
 
     steps: int = 10
@@ -81,10 +105,21 @@ class PGD(Method):
 
 @dataclasses.dataclass(frozen=True)
 class Free(Method):
-    """Free training (Shafahi et al., 2019): one backward pass gives the parameters' gradient and the attack's step.
+    """Free training: one backward pass gives both the parameters' gradient and the attack's next step.
 
-    Take several steps on each batch, eight in the paper, with an optimizer update after each. The perturbation
-    is in the objective's state and carries over to the next batch, so all batches must have one shape.
+    Take several steps on each batch, eight in the paper, with an optimizer update after each. The perturbation is in
+    the objective's state and carries over to the next batch, so all batches must have one shape.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.Free(), eps=0.1)
+        >>> _, state, _ = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> print(np.array(state.perturbation).round(2))
+        [[-0.1  0.1]]
+
+    References:
+        Shafahi et al., "Adversarial Training for Free!", 2019.
     """
 
     def _terms(self, step: Step) -> Terms:
@@ -106,15 +141,28 @@ class Free(Method):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdvMixUp(Method):
-    """Training between x, with its label, and a far point along the attack, with none (after Lee et al., 2020).
+    """Training on x + t reach delta, for the attack's perturbation delta and a uniform t in [0, 1] for each example.
 
-    Each example gets a uniform share of the way, for its input and its label alike. The loss is the cross-entropy
-    with those soft labels, whatever the objective's own.
+    The label is mixed by the same t: by default from the true label at x to the uniform one at the far end. The loss is
+    the cross-entropy with those soft labels, whatever the objective's own.
 
     Attributes:
         attack: An `FGSM` or a `PGD`.
         reach: How many times the attack's perturbation the far point is from x.
-        near_smoothing, far_smoothing: The label smoothing at the two ends; 1 is the uniform label.
+        near_smoothing: The label smoothing at x.
+        far_smoothing: That at the far point; 1 is the uniform label.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.AdvMixUp(reach=2.0), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> bool(0.6 <= info.adversarial[0, 0] <= 0.8)  # Between x and two radii from it.
+        True
+
+    References:
+        Lee, Lee and Yoon, "Adversarial Vertex Mixup: Toward Better Adversarially Robust Generalization", 2020. This is
+        our version, from the description by ELLE's authors.
     """
 
     attack: FGSM | PGD = dataclasses.field(default_factory=FGSM)
@@ -150,6 +198,18 @@ class HalfBatch(Method):
 
     Attributes:
         std: A number or one for each channel. The radius is in these standard deviations.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> objective = robustlr.objectives.Objective(robustlr.objectives.HalfBatch(), eps=0.1)
+        >>> _, _, info = objective.grad(key, model, w, objective.init(x), x, y)
+        >>> print(np.abs(info.adversarial - x).max(1).round(2))
+        [0.1 0. ]
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025.
     """
 
     std: Any = 1.0

@@ -49,6 +49,13 @@ def solve(
         max_steps: The most steps that an adaptive solver tries, 64 by default. Needing more is an error at run time
             or, where JAX has several devices, gives NaN and a warning.
         span: The first and the last time.
+
+    Returns:
+        The final state, in the structure and the shapes of `x`.
+
+    Examples:
+        >>> round(float(robustlr.ode.solve(lambda t, x: -x, 1.0, steps=8)), 4)  # exp(-1)
+        0.3679
     """
     check_solver(solver, steps=steps, tolerance=tolerance, max_steps=max_steps)
     if not isinstance(span, tuple | list) or len(span) != 2:

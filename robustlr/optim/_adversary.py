@@ -21,6 +21,16 @@ def adversary(state: optax.OptState, params: PyTree) -> PyTree:
     """The weights v of the `gtsono` or `gda` in `state`, in the shape of `params`, so that u = params - v.
 
     They are zero where there is no adversary. For a factorised weight they are those of its core.
+
+    Args:
+        state: The state of one `gtsono` or `gda`, or of any transform that wraps it.
+        params: The parameters w = u + v.
+
+    Examples:
+        >>> params, optimizer = jnp.zeros(1), robustlr.optim.gda(0.1)
+        >>> _, state = optimizer.update(jnp.ones(1), optimizer.init(params), params)
+        >>> print(robustlr.optim.adversary(state, params))  # One step up the gradient.
+        [0.1]
     """
     if len(games := game_states(state)) != 1:
         raise ValueError(f"state must hold the state of one gtsono or gda, found {len(games)}.")
@@ -42,16 +52,23 @@ def game_states(state: optax.OptState) -> list[Any]:
 
 
 def batch_adversary(grads: PyTree, params: PyTree, *, rho: Scalar, mask: Mask = None) -> PyTree:
-    """`params` moved a distance `rho` up the batch's gradient. Take the gradient there, and step `params` with it.
+    """Moves the parameters up the batch's gradient g, to params + rho g / |g|.
 
-    This is sharpness-aware minimisation (Foret et al., 2021), and not GTSONO. Unlike that game's adversary, it does
-    not reduce to weight decay, and it costs a second gradient.
+    Take the gradient at that point, and step the original `params` with it. This is sharpness-aware minimisation, not
+    GTSONO. Unlike that game's adversary it does not reduce to weight decay, and it costs a second gradient.
 
     Args:
         grads: The gradient at `params`.
         params: Of a factorised weight, only the core moves.
         rho: The length of the move, over all parameters that take part.
         mask: Those parameters, as in Optax; by default all. A function sees each factorised weight as its core.
+
+    Examples:
+        >>> print(np.array(robustlr.optim.batch_adversary(jnp.array([3.0, 4.0]), jnp.zeros(2), rho=0.5)).round(2))
+        [0.3 0.4]
+
+    References:
+        Foret et al., "Sharpness-Aware Minimization for Efficiently Improving Generalization", 2021.
     """
     check_number("rho", rho)
     cores, weights, slopes = cores_of(params), factors_in(params), named_leaves(cores_of(grads))

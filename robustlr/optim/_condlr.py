@@ -20,16 +20,28 @@ from robustlr.weights import Factors, active_ranks, factors_in, is_structured
 def condlr(
     learning_rate: optax.ScalarOrSchedule, *, momentum: Scalar = 0.45, band: Scalar = 0.5
 ) -> optax.GradientTransformation:
-    """Momentum SGD that keeps every core's condition number within 1 + `band` (Savostianova et al., 2023).
+    """CondLR: momentum SGD at a fixed rank that keeps every core's condition number within 1 + `band`.
 
     Each basis steps at right angles to itself and is made orthonormal again. The core's singular values are then
-    clamped around their mean. The authors flatten a convolution to a matrix; here it keeps its two bases, and its
-    core is unfolded by output channel. It comes last in a chain: what would change its updates is refused.
+    clamped to within m band / (2 + band) of their mean m. Put it last in a chain: a later transform that changes its
+    updates is refused.
 
     Args:
         learning_rate: A number or a schedule.
         momentum: For all parameters.
         band: The paper's tau. A plain 0 takes its variant in which each core is a multiple of an orthogonal matrix.
+
+    Examples:
+        >>> weight = robustlr.LowRank(jnp.eye(2), jnp.diag(jnp.array([4.0, 1.0])), jnp.eye(2))
+        >>> optimizer = robustlr.optim.condlr(0.1, band=0.5)
+        >>> updates, _ = jax.jit(optimizer.update)(optax.tree.zeros_like(weight), optimizer.init(weight), weight)
+        >>> print(np.diag(optax.apply_updates(weight, updates).S).round(2))
+        [3. 2.]
+
+    References:
+        Savostianova et al., "Robust low-rank training via approximate orthonormal constraints", NeurIPS 2023. We follow
+        the authors' code. It flattens a convolution to a matrix; we keep its two bases, and unfold its core by output
+        channel.
     """
     check_rate(learning_rate)
     check_number("momentum", momentum, below=1)

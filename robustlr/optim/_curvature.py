@@ -63,6 +63,16 @@ def grad_and_curvature(
         batch_size: The examples in that mean.
         has_aux: Whether `loss_fn` gives `(loss, aux)`.
         axis_name: Under `pmap` or `shard_map`, the axis to combine the gradient and the curvature over.
+
+    Examples:
+        >>> x, params = jnp.array([[1.0], [3.0]]), {"kernel": jnp.zeros((1, 1))}
+        >>> loss = lambda params: (x @ params["kernel"]).mean()
+        >>> grads, curvature = robustlr.optim.grad_and_curvature(loss, batch_size=2)(params)
+        >>> float(grads["kernel"][0, 0]), float(curvature.inputs["kernel"][0, 0])  # The means of x and of x^2.
+        (2.0, 5.0)
+
+    References:
+        Liu, Chen and Theodorou, "Second-Order Neural ODE Optimizer", NeurIPS 2021.
     """
     check_integer("batch_size", batch_size)
 

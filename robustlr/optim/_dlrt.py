@@ -72,6 +72,26 @@ def dlrt(
             for the first and the last layer.
         align: Whether a truncation keeps the bases close to the old ones, which an average of the parameters needs.
             False leaves the singular vectors as the bases, as in the paper.
+
+    Returns:
+        An Optax transform for parameters with `LowRank` or `Tucker` weights.
+
+    Examples:
+        One cycle finds that the target has rank 2:
+
+        >>> loss = lambda w: jnp.sum((w.dense() - jnp.diag(jnp.array([3.0, 2.0, 0.0, 0.0]))) ** 2)
+        >>> optimizer = robustlr.optim.dlrt(optax.sgd(0.5), beta=0.0, coefficient_steps=1)
+        >>> state = optimizer.init(weight := robustlr.LowRank(jnp.eye(4), jnp.eye(4), jnp.eye(4)))
+        >>> for _ in range(2):
+        ...     updates, state = jax.jit(optimizer.update)(jax.grad(loss)(weight), state, weight)
+        ...     weight = optax.apply_updates(weight, updates)
+        >>> robustlr.optim.compact(weight, state).S.shape
+        (2, 2)
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025. The cycle and R, which is `regularizers.spectral`, are the paper's. The
+        fixed shapes, `compression`, `align` and the rule `"transport"` are ours.
     """
     if not isinstance(inner, optax.GradientTransformation):
         raise TypeError(f"inner must be an Optax optimizer such as optax.adamw(1e-3), got {inner!r}.")

@@ -15,7 +15,12 @@ GDA_DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
 
 
 class GDAState(NamedTuple):
-    """The steps so far, and v for the path of each parameter that has one."""
+    """The state of `gda`.
+
+    Attributes:
+        count: The steps so far.
+        adversary: v, by the path of each parameter that has an adversary.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     adversary: dict[str, jax.Array]
@@ -28,16 +33,27 @@ def gda(
     r_v: Scalar = GDA_DEFAULTS["r_v"],
     mask: Mask = None,
 ) -> optax.GradientTransformation:
-    """Simultaneous gradient steps in the game of `gtsono`: down in u, and up in v.
+    """Gradient descent-ascent in the game of `gtsono`: simultaneous steps, down in u and up in v.
 
-    The parameters hold w = u + v. For w this is SGD with the momentum 1 - learning_rate (r_u + r_v) and the rate
-    learning_rate^2 (r_v - r_u), so it needs a far larger `r_v` than `gtsono` does. It comes last in a chain:
-    what would change its updates is refused.
+    With the gradient g and the rate h, u moves by -h (g + r_u u) and v by h (g - r_v v). The parameters hold w = u + v.
+    For w this is SGD with the momentum 1 - h (r_u + r_v) and the rate h^2 (r_v - r_u), so it needs a far larger `r_v`
+    than `gtsono` does. Put it last in a chain: a later transform that changes its updates is refused.
 
     Args:
         learning_rate: A number or a schedule, for both players.
-        r_u, r_v: Each player's regularisation. The adversary's must be the larger.
+        r_u: The regularisation of the weights u.
+        r_v: That of the adversary v. It must be the larger.
         mask: The parameters that get an adversary, as in Optax; by default all. The others only descend.
+
+    Examples:
+        >>> params, grads, optimizer = jnp.zeros(1), jnp.ones(1), robustlr.optim.gda(0.1, r_u=0.0, r_v=1.0)
+        >>> _, state = optimizer.update(grads, optimizer.init(params), params)  # The first steps cancel.
+        >>> print(np.array(optimizer.update(grads, state, params)[0]).round(3))
+        [-0.01]
+
+    References:
+        Theodoropoulos, Liu, Chen, Saravanos and Theodorou, "A Robust Differential Neural ODE Optimizer", ICLR 2024. The
+        update is our reconstruction.
     """
     check_rate(learning_rate)
     check_regularization(r_u, r_v)

@@ -33,6 +33,15 @@ def compact(params: PyTree, state: optax.OptState) -> PyTree:
         params: The parameters that `dlrt` trains, or an average of them over steps. The kernels that they stand for
             are truncated, even if their bases are not orthonormal.
         state: The state of `dlrt`, or of any transform that wraps it.
+
+    Returns:
+        `params` with every capacity equal to its rank.
+
+    Examples:
+        >>> params = {"kernel": robustlr.LowRank(jnp.eye(4), jnp.diag(jnp.array([3, 2, 0.01, 0.01])), jnp.eye(4))}
+        >>> state = robustlr.optim.dlrt(optax.sgd(0.1), tolerance=0.1).init(params)
+        >>> robustlr.optim.compact(params, state)["kernel"].U.shape
+        (4, 2)
     """
     _check_concrete("compact", params, state)
     params, state = end_cycle(params, state)
@@ -52,7 +61,8 @@ def resize(
     changes shapes, so it does not run under `jit`, and the next step compiles again.
 
     Args:
-        params, state: As in `compact`.
+        params: The parameters that `dlrt` trains.
+        state: The state of `dlrt`, or of any transform that wraps it.
         headroom: The new capacity as a multiple of the rank, up to the capacity at `init`. At 1 the bases
             can no longer move.
         transform: The optimizer that made `state`. Only `moments="reset"` needs it; all of the inner
@@ -60,6 +70,13 @@ def resize(
 
     Returns:
         Parameters and state to go on training with.
+
+    Examples:
+        >>> params = {"kernel": robustlr.LowRank(jnp.eye(4), jnp.diag(jnp.array([3, 2, 0.01, 0.01])), jnp.eye(4))}
+        >>> state = robustlr.optim.dlrt(optax.sgd(0.1), tolerance=0.1).init(params)
+        >>> params, state = robustlr.optim.resize(params, state, headroom=1.5)
+        >>> params["kernel"].U.shape, robustlr.optim.ranks(state)["kernel"].tolist()
+        ((4, 3), [2, 2])
     """
     check_number("headroom", headroom, low=1)
     _check_concrete("resize", params, state)

@@ -46,14 +46,15 @@ def snopt(
     coupled_decay: bool = False,
     alpha: Scalar = 0.75,
 ) -> optax.GradientTransformationExtraArgs:
-    """The second-order neural ODE optimizer (Liu, Chen and Theodorou, 2021). It suits any network.
+    """SNOpt, a second-order optimizer that was made for neural ODEs and suits any network.
 
-    In the eigenbasis of a layer's curvature the step is -G / (S + damping), where S follows N G^2.
+    In the eigenbasis of a layer's curvature the step is -learning_rate G / (S + damping), entry by entry. G is the
+    gradient, and S a running mean of N G^2 for batches of N examples.
 
-    `update(grads, state, params, *, curvature=None)` refreshes the bases from a `grad_and_curvature`; None keeps
-    them. Pass one at the first step, and then every hundred or so. Parameters that have had none take plain gradient
-    steps, as norms' scales, embeddings and the biases of factorised kernels always do. To train factorised weights,
-    wrap this in `dlrt`.
+    `update(grads, state, params, *, curvature=None)` refreshes the bases from a `grad_and_curvature`; None keeps them.
+    Pass one at the first step, and then every hundred or so. Parameters that have had none take plain gradient steps,
+    as norms' scales, embeddings and the biases of factorised kernels always do. To train factorised weights, wrap this
+    in `dlrt`.
 
     Args:
         learning_rate: A number or a schedule; the paper's are 0.01 to 0.02.
@@ -61,6 +62,17 @@ def snopt(
         weight_decay: Of each layer's kernel and bias.
         coupled_decay: Whether the decay is preconditioned with the gradient. The authors add it afterwards.
         alpha: The share of S that each step keeps.
+
+    Examples:
+        >>> params, loss = {"kernel": jnp.zeros((1, 1))}, lambda params: (jnp.ones((1, 1)) @ params["kernel"]).mean()
+        >>> grads, curvature = robustlr.optim.grad_and_curvature(loss, batch_size=1)(params)
+        >>> optimizer = robustlr.optim.snopt(1.0, damping=0.25)
+        >>> updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params, curvature=curvature)
+        >>> print(np.array(updates["kernel"]).round(3))  # G = S = 1
+        [[-0.8]]
+
+    References:
+        Liu, Chen and Theodorou, "Second-Order Neural ODE Optimizer", NeurIPS 2021. We follow the authors' code.
     """
     check_number("damping", damping, positive=True)
     check_number("weight_decay", weight_decay)
@@ -77,20 +89,36 @@ def gtsono(
     alpha: Scalar = 0.75,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Our reconstruction of the game-theoretic second-order optimizer (Theodoropoulos et al., 2024).
+    """GTSONO, a second-order optimizer in which an adversary v plays against the weights u.
 
     It takes Newton steps towards the saddle of loss(u + v) + r_u |u|^2 / 2 - r_v |v|^2 / 2, minimised over u and
-    maximised over v. The parameters hold w = u + v, and the state holds v; see `adversary`. It is used as `snopt` is,
-    and comes last in a chain: what would change its updates is refused. With the default damping, w follows
-    `snopt(learning_rate, **matched_snopt())` exactly, so the game alone adds no robustness.
+    maximised over v. The parameters hold w = u + v, and the state holds v; see `adversary`. Use it as you would
+    `snopt`, and put it last in a chain: a later transform that changes its updates is refused.
+
+    With the default damping, w follows `snopt(learning_rate, **matched_snopt())` exactly, so the game alone adds no
+    robustness.
 
     Args:
         learning_rate: A number or a schedule, for both players.
-        r_u, r_v: Each player's regularisation. The adversary's must be the larger, unless both are 0.
-        eps_u, eps_v: Each player's damping, such that r_v + eps_v > r_u + eps_u > 0.
+        r_u: The regularisation of the weights u.
+        r_v: That of the adversary v. It must be the larger, unless both are 0.
+        eps_u: The damping of u.
+        eps_v: The damping of v, such that r_v + eps_v > r_u + eps_u > 0.
         alpha: As in `snopt`.
         mask: As in Optax, booleans like the parameters or a function that gives them: the kernels that, with their
             biases, get an adversary. By default all. For c-GTSONO, choose the convolutions.
+
+    Examples:
+        >>> params, loss = {"kernel": jnp.zeros((1, 1))}, lambda params: (jnp.ones((1, 1)) @ params["kernel"]).mean()
+        >>> grads, curvature = robustlr.optim.grad_and_curvature(loss, batch_size=1)(params)
+        >>> optimizer = robustlr.optim.gtsono(1.0)
+        >>> updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params, curvature=curvature)
+        >>> print(np.array(updates["kernel"]).round(3))  # The step of snopt with a damping of 0.05.
+        [[-0.952]]
+
+    References:
+        Theodoropoulos, Liu, Chen, Saravanos and Theodorou, "A Robust Differential Neural ODE Optimizer", ICLR 2024. Its
+        equations and code were not available, so every formula here is our reconstruction.
     """
     game = Game(r_u, r_v, eps_u, eps_v)
     alone = _one_player(game.a, r_u, coupled=True)
@@ -108,9 +136,18 @@ def gtsono(
 def matched_snopt(
     *, r_u: Scalar = Game.r_u, r_v: Scalar = Game.r_v, eps_u: Scalar = Game.eps_u, eps_v: Scalar = Game.eps_v
 ) -> dict[str, Any]:
-    """The options of the `snopt` that has the fixed points of this `gtsono`.
+    """The options at which `snopt` has the same fixed points as `gtsono` has with these arguments.
 
-    If eps_u / r_u = eps_v / r_v and there is no mask, it also has all its iterates.
+    With a = r_u + eps_u and b = r_v + eps_v, the damping is a b / (b - a) and the coupled weight decay is r_u r_v /
+    (r_v - r_u). If eps_u / r_u = eps_v / r_v and there is no mask, the two also take the same steps. This is our own
+    derivation.
+
+    Returns:
+        Keyword arguments for `snopt`.
+
+    Examples:
+        >>> robustlr.optim.matched_snopt(r_u=1.0, r_v=2.0, eps_u=1.0, eps_v=2.0)
+        {'damping': 4.0, 'weight_decay': 2.0, 'coupled_decay': True}
     """
     game = Game(r_u, r_v, eps_u, eps_v)
     decay = r_u * r_v / (r_v - r_u + (r_v == 0))

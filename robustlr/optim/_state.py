@@ -64,5 +64,10 @@ def ranks(state: optax.OptState) -> dict[str, jax.Array]:
 
     Args:
         state: The state of `dlrt`, or of any transform that wraps it.
+
+    Examples:
+        >>> params = {"kernel": robustlr.LowRank(jnp.eye(4), jnp.diag(jnp.array([3.0, 2.0, 0.0, 0.0])), jnp.eye(4))}
+        >>> robustlr.optim.ranks(robustlr.optim.dlrt(optax.sgd(0.1)).init(params))["kernel"].tolist()
+        [2, 2]
     """
     return {path: pair[...] for found in find_states(state) for path, pair in found.ranks.items()}

@@ -24,17 +24,27 @@ _CLEAN_EVERY = 100  # Steps between the projections that undo the Cayley iterati
 def stiefel(
     learning_rate: optax.ScalarOrSchedule, *, momentum: Scalar = 0.9, retraction: str = "cayley", mask: Mask = None
 ) -> optax.GradientTransformation:
-    """Cayley SGD (Li, Li and Todorovic, 2020) or projected SGD, as CondLR's comparison has them.
+    """Cayley SGD or projected SGD: momentum SGD that keeps dense kernels orthonormal.
 
-    Each kernel, unfolded by output channel, keeps orthonormal columns, or rows if it is wide. The first step takes
-    the nearest such matrix. Other parameters take plain momentum SGD. It comes last in a chain: what would change
-    its updates is refused.
+    Each kernel X, unfolded by output channel, keeps X^T X = I, or X X^T = I if it is wide. The first step begins from
+    the nearest such matrix. Other parameters take plain momentum SGD. Put it last in a chain: a later transform that
+    changes its updates is refused.
 
     Args:
         learning_rate: A number or a schedule. A kernel's rate is capped, so that the iteration converges.
         momentum: For all parameters. CondLR's code never stores the kernels' momentum, which is as if it were 0.
         retraction: `"cayley"`, or `"qr"` for projected SGD.
         mask: The kernels to hold orthonormal, as in Optax; by default all arrays of two axes or more.
+
+    Examples:
+        >>> kernel, optimizer = 2 * jnp.eye(3, 2), robustlr.optim.stiefel(0.01)
+        >>> kernel += jax.jit(optimizer.update)(jnp.ones((3, 2)), optimizer.init(kernel), kernel)[0]
+        >>> bool(jnp.allclose(kernel.T @ kernel, jnp.eye(2), atol=1e-3))
+        True
+
+    References:
+        Li, Li and Todorovic, "Efficient Riemannian Optimization on the Stiefel Manifold via the Cayley Transform",
+        2020. We follow the versions in the code of CondLR; see `condlr`.
     """
     check_rate(learning_rate)
     check_number("momentum", momentum, below=1)

@@ -21,6 +21,10 @@ def epsilon(*, noise_multiplier: float, delta: float, sample_rate: float, steps:
         sample_rate: The probability that a step includes a row.
         steps: How many gradients are computed.
         accountant: `"pld"`, the privacy loss distribution, which is nearly tight; or the looser and faster `"rdp"`.
+
+    Examples:
+        >>> round(robustlr.privacy.epsilon(noise_multiplier=1.0, delta=1e-5, sample_rate=1.0, steps=1), 1)
+        4.4
     """
     check_number("noise_multiplier", noise_multiplier)
     _check(delta, sample_rate, steps, accountant)
@@ -28,10 +32,24 @@ def epsilon(*, noise_multiplier: float, delta: float, sample_rate: float, steps:
 
 
 def noise_multiplier(*, epsilon: float, delta: float, sample_rate: float, steps: int, accountant: str = "pld") -> float:
-    """The least noise, within 0.2% and from 0.1 up, at which `privacy.epsilon` is at most this one. Not under `jit`.
+    """The least noise multiplier at which `privacy.epsilon` is at most `epsilon`. It does not run under `jit`.
+
+    Args:
+        epsilon: The privacy budget.
+        delta: The guarantee's other parameter. Keep it well below 1 / rows.
+        sample_rate: The probability that a step includes a row.
+        steps: How many gradients are computed.
+        accountant: As in `privacy.epsilon`.
+
+    Returns:
+        A multiplier for `gradient`. It is within 0.2% of the least, and never below 0.1.
 
     Raises:
         ValueError: If no multiplier up to 1,000 is enough.
+
+    Examples:
+        >>> round(robustlr.privacy.noise_multiplier(epsilon=1.0, delta=1e-5, sample_rate=1.0, steps=1), 1)
+        3.7
     """
     check_number("epsilon", epsilon, positive=True)
     _check(delta, sample_rate, steps, accountant)

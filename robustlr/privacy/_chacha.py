@@ -23,6 +23,13 @@ def secret_key() -> jax.Array:
     """A key of 256 bits from the operating system, for a cryptographic generator. Not under `jit`.
 
     `jax.random` splits it and draws from it as from any other key.
+
+    Examples:
+        >>> jax.random.key_data(robustlr.privacy.secret_key()).shape  # Eight words of 32 bits.
+        (8,)
+
+    References:
+        Bernstein, "ChaCha, a variant of Salsa20", 2008; RFC 8439.
     """
     return key_from_bytes(secrets.token_bytes(4 * _KEY_WORDS))
 

@@ -56,6 +56,9 @@ def gradient(
     gradients plus Gaussian noise, over `sample_rate` times n, which counts as public. The batch is worked off in as
     many microbatches as it needs, so its size causes no compilation and no row is dropped. An empty batch gives noise.
 
+    In short, it is (sum over the batch of g_i min(1, clip / |g_i|) + noise_multiplier clip z) / (sample_rate n), for
+    the examples' gradients g_i and a standard Gaussian z.
+
     Args:
         key: New for each step, and SECRET: whoever knows it can subtract the noise. Take it from `secret_key`.
         loss_fn: `loss_fn(params, example, key)` gives one example's loss. The key is that example's, for dropout.
@@ -76,6 +79,18 @@ def gradient(
 
     Returns:
         The gradient, in float32 or wider, and figures that are not private.
+
+    Examples:
+        Without noise, the gradients 0.5 and 10 are clipped to 0.5 and 1, and averaged:
+
+        >>> key, loss = robustlr.privacy.secret_key(), lambda w, example, key: w * example
+        >>> terms = {"sample_rate": 1.0, "clip": 1.0, "noise_multiplier": 0.0}
+        >>> grad, info = robustlr.privacy.gradient(key, loss, jnp.zeros(()), jnp.array([0.5, 10.0]), **terms)
+        >>> round(float(grad), 3), int(info.clipped)
+        (0.75, 1)
+
+    References:
+        Abadi et al., "Deep Learning with Differential Privacy", 2016.
     """
     check_trainable(params)
     check_rate(sample_rate)

@@ -15,7 +15,8 @@ class Account:
     """One client's terms. Every step that is charged to it must use this rate and this noise.
 
     Attributes:
-        sample_rate, noise_multiplier: For `gradient`. Both are exact in float32.
+        sample_rate: For `gradient`. It is exact in float32.
+        noise_multiplier: Likewise.
         limit: The steps that its budget pays for.
         steps: Those charged so far.
     """
@@ -34,9 +35,15 @@ class Ledger:
     to one never gives budget back. Sampling clients saves nothing, as the server knows who took part.
 
     Attributes:
-        epsilon, delta: The guarantee for each row, provided that one client holds it.
+        epsilon: The budget of each row, provided that only one client holds it.
+        delta: The guarantee's other parameter.
         accountant: As in `privacy.epsilon`.
         accounts: By client.
+
+    Examples:
+        >>> ledger = robustlr.privacy.Ledger.plan(epsilon=1.0, delta=1e-5, sample_rates=[1.0, 1.0], limits=[1, 1])
+        >>> [round(spent, 1) for spent in ledger.charge([0], steps=1).spent()]
+        [1.0, 0.0]
     """
 
     epsilon: float

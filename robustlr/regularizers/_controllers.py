@@ -49,6 +49,12 @@ def steady_weight(weight: Scalar, *, relative: bool = False, warmup: int = 0) ->
         relative: Whether `weight` is instead the size of the weighted penalty as a share of the loss, both
             averaged over the last hundred or so steps.
         warmup: The steps over which it rises from 0.
+
+    Examples:
+        >>> controller = robustlr.regularizers.steady_weight(0.01, relative=True)
+        >>> weight, state = controller.update(controller.init(), value=0.5, loss=2.0)
+        >>> round(float(weight), 3)  # 0.04 times the penalty is 1% of the loss.
+        0.04
     """
     check_number("weight", weight)
     check_integer("warmup", warmup, low=0)
@@ -78,11 +84,24 @@ def adaptive_weight(
         peak: The weight after a spike.
         relative: Whether `peak` is instead the size of the weighted penalty, at that mean, as a share of the loss.
         warmup: The steps over which `peak` rises from 0. The weight does not decay meanwhile.
-        sensitivity: See above.
+        sensitivity: How many standard deviations make a spike.
         decay: The weight's factor on each step without a spike.
         window: How many of the latest values to compare with. By default all, in constant memory.
         immediate: Whether a spike acts on its own step, and not from the next. The authors' ImageNet runs have
             this, a window of 500 and a warm-up of 2,500.
+
+    Examples:
+        >>> controller = robustlr.regularizers.adaptive_weight(8.0, decay=0.5)
+        >>> state, weights = controller.init(), []
+        >>> for value in (1.0, 1.0, 1.0, 9.0, 1.0, 1.0):
+        ...     weight, state = controller.update(state, value)
+        ...     weights.append(float(weight))
+        >>> weights
+        [0.0, 0.0, 0.0, 0.0, 8.0, 4.0]
+
+    References:
+        Abad Rocamora, Liu, Chrysos, Olmos and Cevher, "Efficient local linearity regularization to overcome
+        catastrophic overfitting", ICLR 2024. We follow the authors' code. The option `relative` is ours.
     """
     check_number("peak", peak)
     check_integer("warmup", warmup, low=0)

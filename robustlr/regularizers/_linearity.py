@@ -27,9 +27,8 @@ def elle(
 ) -> jax.Array:
     """ELLE's local linearity error E, the mean square of r = L(c) - (1 - t) L(a) - t L(b).
 
-    For each example, a and b are uniform points within `eps` of it, t is uniform in [0, 1], and c = (1 - t) a + t b.
-    It costs one forward pass of three times the batch, and needs no gradient of a gradient. From Abad Rocamora,
-    Liu, Chrysos, Olmos and Cevher (ICLR 2024).
+    For each example, a and b are uniform points within `eps` of it, t is uniform in [0, 1], and c = (1 - t) a + t b. It
+    costs one forward pass of three times the batch, and needs no gradient of a gradient.
 
     Args:
         key: A random key.
@@ -45,6 +44,17 @@ def elle(
 
     Returns:
         A scalar, in float32 or wider.
+
+    Examples:
+        >>> key, x = jax.random.key(0), jnp.zeros((4, 2))
+        >>> round(float(robustlr.regularizers.elle(key, lambda x: x.sum(1), x, eps=1.0)), 6)  # A linear loss.
+        0.0
+        >>> bool(robustlr.regularizers.elle(key, lambda x: (x**2).sum(1), x, eps=1.0) > 1e-6)
+        True
+
+    References:
+        Abad Rocamora, Liu, Chrysos, Olmos and Cevher, "Efficient local linearity regularization to overcome
+        catastrophic overfitting", ICLR 2024. We follow the authors' code.
     """
     check_integer("triplets", triplets)
     x = _checked(x, args, norm, eps, bounds)
@@ -63,10 +73,19 @@ def elle(
 def gradalign(
     key: jax.Array, loss_fn: LossFn, x: jax.Array, *args: Any, eps: Scalar, norm: str = "linf", bounds: Bounds = None
 ) -> jax.Array:
-    """GradAlign (Andriushchenko and Flammarion, 2020): 1 - cos(g(x), g(a)), where g is the loss's input gradient.
+    """GradAlign: the mean of 1 - cos(g(x), g(a)), for the loss's input gradient g and a random point a near x.
 
-    Only the gradient at the random point a is differentiated. An example whose gradient vanishes adds nothing.
-    The arguments are those of `elle`, but `loss_fn` is called twice, on batches like `x`.
+    Only g(a) is differentiated. An example whose gradient vanishes adds nothing. The arguments are those of `elle`, but
+    `loss_fn` is called twice, on batches like `x`.
+
+    Examples:
+        >>> loss = lambda x: jnp.exp(x.sum(1))  # It is curved, but its gradient never turns.
+        >>> round(float(robustlr.regularizers.gradalign(jax.random.key(0), loss, jnp.zeros((4, 2)), eps=1.0)), 6)
+        0.0
+
+    References:
+        Andriushchenko and Flammarion, "Understanding and Improving Fast Adversarial Training", 2020. We follow the
+        version in ELLE's code.
     """
     x = _checked(x, args, norm, eps, bounds)
     here = jax.lax.stop_gradient(_input_gradient(loss_fn, x, args)[0])
@@ -79,9 +98,18 @@ def gradalign(
 def llr(
     key: jax.Array, loss_fn: LossFn, x: jax.Array, *args: Any, eps: Scalar, norm: str = "linf", bounds: Bounds = None
 ) -> jax.Array:
-    """The local linearity regulariser (Qin et al., 2019) at random points: (L(b) - L(a) - <b - a, g(a)>)^2.
+    """The local linearity regulariser: the mean of (L(b) - L(a) - <b - a, g(a)>)^2, for random a and b near x.
 
     g is each example's own input gradient. The arguments are those of `elle`, but `loss_fn` is called twice.
+
+    Examples:
+        >>> loss = lambda x: x.sum(1)
+        >>> round(float(robustlr.regularizers.llr(jax.random.key(0), loss, jnp.zeros((4, 2)), eps=1.0)), 6)
+        0.0
+
+    References:
+        Qin et al., "Adversarial Robustness through Local Linearization", 2019. The random points are from ELLE's code,
+        whose g is smaller by a factor of the batch size, so its weights do not carry over.
     """
     x = _checked(x, args, norm, eps, bounds)
     a, b = map(Threat.around(x, norm, eps, bounds).sample, jax.random.split(key))
@@ -99,10 +127,22 @@ def cure(
     bounds: Bounds = None,
     adversarial: jax.Array | None = None,
 ) -> jax.Array:
-    """CURE (Moosavi-Dezfooli et al., 2019): |g(adversarial) - g(x)|^2, of which only the first is differentiated.
+    """CURE, the curvature regulariser: the mean of |g(adversarial) - g(x)|^2.
 
-    g is each example's own input gradient, and `adversarial` is by default FGSM's point. The other arguments are
-    those of `elle`, but `loss_fn` is called twice and the key is not used.
+    g is each example's own input gradient, and only g(adversarial) is differentiated. The arguments that are not listed
+    here are those of `elle`, but `loss_fn` is called twice and the key is not used.
+
+    Args:
+        adversarial: Points in the shape of `x`. By default those of FGSM.
+
+    Examples:
+        >>> loss = lambda x: (x**2).sum(1) / 2  # Its gradient is x, which moves by eps in both entries.
+        >>> float(robustlr.regularizers.cure(jax.random.key(0), loss, jnp.ones((4, 2)), eps=0.5))
+        0.5
+
+    References:
+        Moosavi-Dezfooli et al., "Robustness via curvature regularization, and vice versa", 2019. The form is from
+        ELLE's code, whose g is smaller by a factor of the batch size.
     """
     x = _checked(x, args, norm, eps, bounds)
     here = jax.lax.stop_gradient(_input_gradient(loss_fn, x, args)[0])

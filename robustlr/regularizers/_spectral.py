@@ -7,11 +7,10 @@ from robustlr._linalg import fit_to, precise, widen
 
 
 def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | None = None) -> jax.Array:
-    """RobustDLRT's regulariser, R(S) = |S^T S - (|S|^2 / r) I| in the Frobenius norm.
+    """RobustDLRT's regulariser, R(S) = |S^T S - (|S|^2 / r) I| in the Frobenius norm, for a core of rank r.
 
-    R^2 is r times the variance of the squared singular values, so R is zero exactly when the condition
-    number is 1. There its gradient is defined as zero. A rectangular matrix uses its smaller Gram matrix.
-    From Schotthöfer, Yang and Schnake (NeurIPS 2025).
+    R^2 is r times the variance of the squared singular values, so R is zero exactly when the condition number is 1.
+    There its gradient is defined as zero. A rectangular matrix uses its smaller Gram matrix.
 
     Args:
         core: A matrix `[p, q]`, or a Tucker core `[*window, p, q]`, which is unfolded by output channel.
@@ -20,6 +19,16 @@ def spectral(core: jax.Array, *, rank: jax.typing.ArrayLike | tuple[int, int] | 
 
     Returns:
         A scalar, in float32 or wider.
+
+    Examples:
+        >>> float(robustlr.regularizers.spectral(3 * jnp.eye(2)))
+        0.0
+        >>> round(float(robustlr.regularizers.spectral(jnp.diag(jnp.array([3.0, 1.0])))) ** 2, 3)  # 4^2 + 4^2
+        32.0
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025.
     """
     core = widen(core)
     if core.ndim < 2:

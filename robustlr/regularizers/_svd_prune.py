@@ -10,15 +10,25 @@ from robustlr.weights import Factors
 
 @precise
 def svd_prune(weight: Factors, *, orthogonality: Scalar = 1.0, sparsity: Scalar = 0.01) -> jax.Array:
-    """SVDPrune's penalty (Yang et al., 2020), for factors that are all trained at once and then truncated.
+    """SVDPrune's penalty, for factors that are all trained at once and then truncated.
 
     Write the kernel, unfolded by output channel, as L diag(s) V^T with unit columns in L. The penalty is
-    `orthogonality` (|L^T L - I|^2 + |V^T V - I|^2) / r + `sparsity` sum(s) / |s|. This form and the default weights are
-    our reconstruction, from the paper's abstract and a third party's code.
+    `orthogonality` (|L^T L - I|^2 + |V^T V - I|^2) / r + `sparsity` sum(s) / |s|.
 
     Args:
         weight: A `LowRank` or `Tucker` whose capacity is its rank.
-        orthogonality, sparsity: The weights of the two terms.
+        orthogonality: The weight of the first term.
+        sparsity: The weight of the second.
+
+    Examples:
+        >>> weight = robustlr.LowRank(jnp.eye(2), jnp.diag(jnp.array([4.0, 3.0])), jnp.eye(2))
+        >>> round(float(robustlr.regularizers.svd_prune(weight, sparsity=1.0)), 3)  # (4 + 3) / 5
+        1.4
+
+    References:
+        Yang et al., "Learning Low-rank Deep Neural Networks via Singular Vector Orthogonality Regularization and
+        Singular Value Sparsification", 2020. The form and the default weights are our reconstruction, from the abstract
+        and a third party's code.
     """
     if not isinstance(weight, Factors):
         raise TypeError(f"weight must be a LowRank or a Tucker, got {type(weight).__name__}.")

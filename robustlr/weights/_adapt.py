@@ -39,9 +39,14 @@ def adapt(
 
     `trainable` picks out what to train, and `densify` merges the adapters into their kernels.
 
+    A kernel W0 becomes W0 + (alpha / rank) B A, with A `[rank, d_in]` and B `[d_out, rank]`.
+
     Args:
         key: A random key, for A.
-        apply_fn, params, inputs, where: As in `factorize`. Kernels that are already factorised may be adapted too.
+        apply_fn: The model, `apply_fn(params, *inputs)`.
+        params: Its parameters. Kernels that are already factorised may be adapted too.
+        *inputs: Arrays or shapes that the model accepts.
+        where: The kernels to adapt, as in `factorize`.
         rank: r. A kernel with fewer inputs gets as many as it has.
         alpha: The addition is scaled by alpha / rank; by default by 1.
         start: With `"kaiming"`, B is zero and A uniform within 1 / sqrt(d_in), as in PEFT. `"orthonormal"` makes
@@ -51,6 +56,21 @@ def adapt(
         calibration: Real inputs, as in `factorize`. A then holds the leading directions of each kernel's inputs,
             and so gives them away: under differential privacy, use public data. Where the inputs span fewer than
             `rank` directions, the rest are random.
+
+    Returns:
+        `params` with the chosen kernels replaced.
+
+    Examples:
+        >>> model = lambda params, x: x @ params["kernel"]
+        >>> params, x = {"kernel": jnp.ones((6, 4))}, jnp.ones((1, 6))
+        >>> adapted = robustlr.adapt(jax.random.key(0), model, params, x, rank=2, where="kernel")
+        >>> adapted["kernel"].A.shape, adapted["kernel"].B.shape
+        ((2, 6), (4, 2))
+        >>> print(robustlr.factored(model)(adapted, x))  # B is zero, so the output is unchanged.
+        [[6. 6. 6. 6.]]
+
+    References:
+        Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2022.
     """
     check_trainable(params)
     check_integer("rank", rank)

@@ -18,16 +18,24 @@ from robustlr.weights._structured import Structured, densify, is_structured, mis
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LoRA(Structured):
-    """The kernel W0 + scale B A (Hu et al., 2022). `dense()` merges it.
+    """The kernel W0 + scale B A: a frozen base and a trainable low-rank addition. `dense()` merges them.
 
-    The factors have the papers' and PEFT's shapes, so a Flax kernel gains the transpose of their product. A
-    convolution's window and input channels together are d_in.
+    The factors have the paper's and PEFT's shapes, so a Flax kernel gains the transpose of their product. For a
+    convolution, d_in is the size of the window times the number of input channels.
 
     Attributes:
         base: W0, as the model declared it, or its factors. No gradient reaches it.
         A: `[r, d_in]`.
         B: `[d_out, r]`.
         scale: alpha / r.
+
+    Examples:
+        >>> weight = robustlr.LoRA(jnp.zeros((2, 1)), A=jnp.array([[3.0, 4.0]]), B=jnp.ones((1, 1)), scale=2.0)
+        >>> weight.dense().tolist()
+        [[6.0], [8.0]]
+
+    References:
+        Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2022.
     """
 
     base: Any
@@ -72,12 +80,20 @@ class LoRA(Structured):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DoRA(LoRA):
-    """`LoRA` with each output's weights rescaled to a norm of their own (Liu et al., 2024).
+    """`LoRA` with a trained norm for each output: row i of W = W0 + scale B A becomes magnitude_i W_i / |W_i|.
 
-    As in PEFT, no gradient passes through the norms that are divided out.
+    As in PEFT, no gradient passes through the norms |W_i|.
 
     Attributes:
         magnitude: The norms, `[d_out]`.
+
+    Examples:
+        >>> A, B = jnp.array([[3.0, 4.0]]), jnp.ones((1, 1))
+        >>> print(np.array(robustlr.DoRA(jnp.zeros((2, 1)), A, B, magnitude=jnp.ones(1)).dense().T).round(2))
+        [[0.6 0.8]]
+
+    References:
+        Liu et al., "DoRA: Weight-Decomposed Low-Rank Adaptation", 2024.
     """
 
     magnitude: jax.Array
@@ -90,9 +106,24 @@ class DoRA(LoRA):
 
 
 def adapter_dropout(key: jax.Array, params: PyTree, rate: float) -> PyTree:
-    """`params` for one training call, in which every adapter drops this share of its inputs. The bases see them all.
+    """Turns dropout on in every adapter, for one training call: y = W0 x + scale B A dropout(x).
 
     A kernel that the model uses twice drops the same positions both times.
+
+    Args:
+        key: A new random key for each call.
+        params: From `adapt`.
+        rate: The share of the inputs to drop. The others are divided by 1 - rate.
+
+    Returns:
+        Parameters to pass to the `factored` model. Keep the original ones for the optimizer.
+
+    Examples:
+        >>> weight = robustlr.LoRA(jnp.ones((1, 1)), A=jnp.ones((1, 1)), B=jnp.ones((1, 1)))
+        >>> noisy = robustlr.adapter_dropout(jax.random.key(0), weight, 0.5)
+        >>> y = robustlr.factored(lambda w, x: x @ w)(noisy, jnp.ones((64, 1)))
+        >>> sorted(set(y.ravel().tolist()))  # The base gives 1, and the adapter 0 or 2.
+        [1.0, 3.0]
     """
     check_number("rate", rate, below=1)
     if is_concrete(rate) and not rate:

@@ -36,8 +36,15 @@ def factored(
             rest of the model keeps its own types.
 
     Returns:
-        A function with the signature of `apply_fn`. It raises `ValueError` if the model needs a factorised
-        weight as a dense array.
+        A function with the signature of `apply_fn`. It raises `ValueError` if the model needs a factorised weight as a
+            dense array.
+
+    Examples:
+        The model's `x @ w` runs as ((x U) S) V^T:
+
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> print(jax.jit(robustlr.factored(lambda w, x: x @ w))(weight, jnp.ones((1, 3))))
+        [[2. 0.]]
     """
     if not callable(apply_fn):
         raise TypeError(f"apply_fn must be a function of (params, *inputs), got {type(apply_fn).__name__}.")

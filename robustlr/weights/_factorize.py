@@ -43,6 +43,9 @@ def factorize(
 
     To train from scratch use `initialize`: truncating a random kernel loses most of its scale.
 
+    A matrix W becomes U S V^T, its singular value decomposition cut to `rank` values. A convolution takes the leading
+    singular vectors of its input and of its output channels.
+
     Args:
         apply_fn: The model, `apply_fn(params, *inputs)`.
         params: Its trainable parameters, and nothing else.
@@ -65,6 +68,20 @@ def factorize(
 
     Raises:
         ValueError: If no kernel is factorised; the message gives each one's reason.
+
+    Examples:
+        >>> model = lambda params, x: x @ params["kernel"]
+        >>> params = {"kernel": jnp.diag(jnp.array([4.0, 3.0, 2.0, 1.0]))}
+        >>> small = robustlr.factorize(model, params, jnp.ones((1, 4)), rank=1, where="kernel")
+        >>> small["kernel"].U.shape  # The capacity is twice the rank.
+        (4, 2)
+        >>> round(float(jnp.sum((small["kernel"].dense() - params["kernel"]) ** 2)), 3)  # 3^2 + 2^2 + 1^2
+        14.0
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025. The paper starts from the truncated SVD. The fit to `calibration` is our
+        own.
     """
     _, chosen = _choose(apply_fn, params, inputs, rank, capacity, where)
     params = unstack(params, chosen)
@@ -107,12 +124,26 @@ def initialize(
 
     Args:
         key: A random key.
-        apply_fn, inputs, rank, capacity, where: As in `factorize`.
+        apply_fn: The model, `apply_fn(params, *inputs)`.
         shapes: The parameters, as `jax.eval_shape` gives them or as arrays. Of the leaves that stay dense,
             arrays are kept. Shapes are filled: kernels at that same variance, embedding tables at 1 / width,
             scales and divisors with ones, and the rest with zeros. The model's own initialisers are not
             known here, so give arrays for leaves that need other values, such as a PReLU's slope.
-        scale: 2 suits ReLU (He); 1 is LeCun's.
+        *inputs: Arrays or shapes that the model accepts.
+        rank: The starting rank, as in `factorize`.
+        capacity: The columns to store, as in `factorize`.
+        where: The kernels to factorise, as in `factorize`.
+        scale: 2 is He's initialisation, which suits ReLU; 1 is LeCun's.
+
+    Returns:
+        Parameters in the structure of `shapes`, to run with `factored`.
+
+    Examples:
+        >>> model = lambda params, x: x @ params["kernel"]
+        >>> shapes = {"kernel": jax.ShapeDtypeStruct((16, 8), jnp.float32)}
+        >>> params = robustlr.initialize(jax.random.key(0), model, shapes, jnp.ones((1, 16)), rank=2, where="kernel")
+        >>> round(float(jnp.mean(params["kernel"].dense() ** 2)), 3)  # scale / fan_in = 2 / 16
+        0.125
     """
     check_number("scale", scale, positive=True)
     usages, chosen = _choose(apply_fn, shapes, inputs, rank, capacity, where)

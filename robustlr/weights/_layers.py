@@ -23,10 +23,13 @@ class Layer:
         path: Its place in the parameters, such as `layer1/0/conv1/kernel`.
         shape: The shape of the dense kernel.
         window: A convolution's window; empty for matrices and pointwise convolutions.
-        n_in, n_out: Its input and output channels.
+        n_in: Its input channels.
+        n_out: Its output channels.
         rank: The ranks of its input and output sides, equal for a matrix. None if it is dense.
-        parameters, multiply_adds: Its size, and its cost on the given inputs, at that rank.
-        dense_parameters, dense_multiply_adds: The same for the dense kernel.
+        parameters: Its size at that rank.
+        multiply_adds: Its cost on the given inputs at that rank.
+        dense_parameters: The size of the dense kernel.
+        dense_multiply_adds: The cost of the dense kernel.
         reason: Why it stays dense. None if it is factorised, or could be.
     """
 
@@ -71,7 +74,20 @@ def layers(
         apply_fn: The model, `apply_fn(params, *inputs)`, wrapped by `factored` or not.
         params: Dense or factorised parameters, or their shapes. Factors count at their active rank.
         *inputs: Arrays or shapes. Pass one example to count per example.
-        rank, where: If given, lists what `factorize` would make of dense parameters with these arguments.
+        rank: If given, the result shows what `factorize` would make of dense parameters at this rank.
+        where: The kernels to factorise, as in `factorize`.
+
+    Returns:
+        A `Layer` for each kernel.
+
+    Examples:
+        >>> model = lambda params, x: x @ params["a"] @ params["b"] @ params["c"]
+        >>> params = dict.fromkeys("abc", jnp.ones((8, 8)))
+        >>> print(robustlr.layers(model, params, jnp.ones((1, 8)), rank=2))
+        kernel  shape  rank  parameters  multiply-adds  stays dense because
+        a       8x8    -     64          64             it is the first layer
+        b       8x8    2x2   36          36
+        c       8x8    -     64          64             it is the last layer
     """
     usages = survey(apply_fn, params, inputs)
     ranks = {

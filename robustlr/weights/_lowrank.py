@@ -59,6 +59,15 @@ class LowRank(Factors):
         U: The input basis, `[n_in, c]`.
         S: The core, `[c, c]`.
         V: The output basis, `[n_out, c]`.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> weight.dense().tolist()
+        [[2.0, 0.0], [0.0, 0.0], [0.0, 0.0]]
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025. The spare capacity is ours: it lets ranks change while shapes stay fixed.
     """
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
@@ -77,6 +86,14 @@ class Tucker(Factors):
         U: The basis of the input channels, `[n_in, c_in]`.
         S: The core, `[*window, c_in, c_out]`.
         V: The basis of the output channels, `[n_out, c_out]`.
+
+    Examples:
+        >>> robustlr.Tucker(U=jnp.eye(16, 2), S=jnp.ones((3, 3, 2, 4)), V=jnp.eye(32, 4)).shape
+        (3, 3, 16, 32)
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025.
     """
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
@@ -85,7 +102,22 @@ class Tucker(Factors):
 
 
 def freeze_bases(params: PyTree) -> PyTree:
-    """Stops the gradient at every basis, which spares computing it. See `optim.dlrt`'s `basis_gradients`."""
+    """Stops the gradient at U and V of every factorised weight, so that the backward pass does less work.
+
+    Use it with `basis_gradients=False` in the `update` of `optim.dlrt`.
+
+    Args:
+        params: Parameters with `LowRank` or `Tucker` weights.
+
+    Returns:
+        The same values. Only cores and plain arrays get a gradient through them.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> grads = jax.grad(lambda w: robustlr.freeze_bases(w).dense().sum())(weight)
+        >>> bool(grads.U.any()), grads.S.tolist()
+        (False, [[1.0]])
+    """
 
     def freeze(w: Any) -> Any:
         if not isinstance(w, Factors):

@@ -42,6 +42,11 @@ class Stacked:
 
     Attributes:
         layers: A tuple of weights of one kind.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> robustlr.Stacked([weight] * 5).dense().shape
+        (5, 3, 2)
     """
 
     def __init__(self, layers: Iterable[Any]) -> None:
@@ -94,7 +99,19 @@ def unstack(params: PyTree, paths: Iterable[str]) -> PyTree:
 
 
 def densify(params: PyTree) -> PyTree:
-    """Replaces each structured weight by its plain kernel, so that the model runs without `factored`."""
+    """Replaces each structured weight by its plain kernel, so that the model runs without `factored`.
+
+    Args:
+        params: Any parameters. Factors are multiplied out, and adapters are merged into their bases.
+
+    Returns:
+        Plain arrays, in the shapes and types that the model declared.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> jax.tree.map(jnp.shape, robustlr.densify({"bias": jnp.zeros(2), "kernel": weight}))
+        {'bias': (2,), 'kernel': (3, 2)}
+    """
     return jax.tree.map(lambda w: w.dense() if stands_in(w) else w, params, is_leaf=stands_in)
 
 

@@ -22,6 +22,11 @@ def trainable(params: PyTree, *, parts: Collection[str] = _PARTS, also: str | No
         params: From `adapt`.
         parts: Among `"A"`, `"B"` and DoRA's `"magnitude"`.
         also: A regular expression to find in the paths of plain parameters to train too, such as a new head.
+
+    Examples:
+        >>> params = {"head": jnp.ones(2), "kernel": robustlr.LoRA(jnp.eye(2), jnp.ones((1, 2)), jnp.zeros((2, 1)))}
+        >>> sorted(robustlr.trainable(params, also="head"))
+        ['head', 'kernel/A', 'kernel/B']
     """
     check_trainable(params)
     for part in parts:
@@ -34,7 +39,20 @@ def trainable(params: PyTree, *, parts: Collection[str] = _PARTS, also: str | No
 
 
 def combine(params: PyTree, trained: Mapping[str, jax.Array]) -> PyTree:
-    """`params` with the arrays of `trained` in their places. Everything else is shared, not copied."""
+    """`params` with the arrays of `trained` in their places. Everything else is shared, not copied.
+
+    Args:
+        params: All of the model's parameters.
+        trained: Arrays by path, as `trainable` gives them.
+
+    Raises:
+        ValueError: If `params` has no array of that shape at one of the paths.
+
+    Examples:
+        >>> params = {"kernel": robustlr.LoRA(jnp.zeros((2, 1)), A=jnp.array([[3.0, 4.0]]), B=jnp.zeros((1, 1)))}
+        >>> robustlr.combine(params, {"kernel/B": jnp.ones((1, 1))})["kernel"].dense().tolist()
+        [[3.0], [4.0]]
+    """
     leaves = named_leaves(params)
     for path, array in trained.items():
         if path not in leaves or leaves[path].shape != array.shape:
