@@ -11,10 +11,10 @@ import numpy as np
 
 from robustlr._checks import check_choice, check_integer
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import SEARCH_DRAWS
 from robustlr.attacks._losses import LOSSES, TARGETED_LOSSES, Loss
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
+from robustlr.attacks._random_models import SEARCH_DRAWS
 from robustlr.attacks._search import Best, Outcome, best_of_runs, noise_key, until_broken
 from robustlr.attacks._threat import Bounds, choose, each
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import example_keys
 from robustlr.attacks._losses import is_correct, negative_margin, without
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, Problem, pose
+from robustlr.attacks._random_models import example_keys
 from robustlr.attacks._threat import Bounds, choose, features
 
 _SAME_LOGITS = 1e-4  # A logit's change, relative to its own size and the winner's.

@@ -12,10 +12,10 @@ from robustlr._checks import check_choice
 from robustlr._tree import PyTree
 from robustlr.attacks._apgd import APGD
 from robustlr.attacks._diagnostics import Diagnostics, Finding, examine
-from robustlr.attacks._draws import SEARCH_DRAWS, as_mask
 from robustlr.attacks._fab import FAB
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, pose
+from robustlr.attacks._random_models import SEARCH_DRAWS, as_mask
 from robustlr.attacks._search import Search, until_broken
 from robustlr.attacks._square import Square
 from robustlr.attacks._threat import Bounds

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import SEARCH_DRAWS
 from robustlr.attacks._losses import LOSSES, Loss
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, pose
+from robustlr.attacks._random_models import SEARCH_DRAWS
 from robustlr.attacks._threat import Bounds, Threat
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import (
+from robustlr.attacks._losses import check_labels, check_logits, is_correct, logit_of, negative_margin, without
+from robustlr.attacks._random_models import (
     SEARCH_DRAWS,
     VERDICT_DRAWS,
     as_mask,
@@ -19,7 +20,6 @@ from robustlr.attacks._draws import (
     over_draws,
     standing,
 )
-from robustlr.attacks._losses import check_labels, check_logits, is_correct, logit_of, negative_margin, without
 from robustlr.attacks._threat import Bounds, Threat, check_threat, choose, features
 from robustlr.weights import factored
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import folded
 from robustlr.attacks._losses import LOSSES, is_correct
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Objective, Problem, constant, for_loops, pose
+from robustlr.attacks._random_models import folded
 from robustlr.attacks._threat import Bounds, by_largest, each
 from robustlr.attacks._threat import features as feature_axes
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 
-from robustlr.attacks._draws import folded
 from robustlr.attacks._losses import is_correct
 from robustlr.attacks._problem import AttackResult, Problem
+from robustlr.attacks._random_models import folded
 from robustlr.attacks._threat import choose
 
 # Leads of a wrong answer, relative to the size of the logits. A search goes on to the first, which holds on other

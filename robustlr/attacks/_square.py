@@ -10,11 +10,11 @@ import numpy as np
 
 from robustlr._checks import check_integer, check_number
 from robustlr._tree import PyTree
-from robustlr.attacks._canvas import Canvas, patterns
 from robustlr.attacks._losses import negative_margin
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
 from robustlr.attacks._search import CLEAR, Best, Outcome, noise_key, until_broken
+from robustlr.attacks._square_windows import Canvas, patterns
 from robustlr.attacks._threat import Bounds, Threat, choose
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # The queries after which a window's area halves.

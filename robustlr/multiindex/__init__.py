@@ -6,7 +6,6 @@ Standard training finds features that are also best for L2 robustness, so only t
 from robustlr.multiindex._alignment import Alignment, alignment
 from robustlr.multiindex._attacks import adversarial_risk, risk_bound, worst_case
 from robustlr.multiindex._fit import Fit, fit
-from robustlr.multiindex._floor import BestPredictor, best_predictor, least_risk
 from robustlr.multiindex._learners import (
     batch_reuse_features,
     one_step_features,
@@ -14,6 +13,7 @@ from robustlr.multiindex._learners import (
     spectral_features,
     spread_features,
 )
+from robustlr.multiindex._least_risk import BestPredictor, best_predictor, least_risk
 from robustlr.multiindex._network import TwoLayer, two_layer
 from robustlr.multiindex._teachers import Teacher, teacher
 from robustlr.multiindex._two_phase import two_phase

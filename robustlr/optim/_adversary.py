@@ -11,8 +11,8 @@ from robustlr._checks import Scalar, check_number
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _basis
-from robustlr.optim._blocks import Mask, find_blocks, masked_paths
 from robustlr.optim._gda import GDAState
+from robustlr.optim._layer_matrices import Mask, find_blocks, masked_paths
 from robustlr.optim._second_order import KroneckerState
 from robustlr.weights import active_ranks, cores_of, factors_in, is_structured
 

@@ -10,7 +10,7 @@ import optax
 from robustlr._checks import Scalar, check_number, is_concrete
 from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, replace_leaves
-from robustlr.optim._callers import check_applied_whole
+from robustlr.optim._chain_check import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._preconditions import check_params, check_state_shapes, trained_factors
 from robustlr.optim._state import MomentumState

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from robustlr._checks import check_integer, check_trainable
 from robustlr._linalg import precise, widen
 from robustlr._tree import PyTree, named_leaves, varying_with
-from robustlr.optim._blocks import Block, find_blocks
+from robustlr.optim._layer_matrices import Block, find_blocks
 from robustlr.weights import Site, cores_of, factors_in, intercept
 
 WIDEST = 2048  # A longer side keeps only its diagonal: its basis would cost more than the layer.

@@ -14,7 +14,7 @@ from robustlr._linalg import widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
-from robustlr.optim._callers import check_applied_whole
+from robustlr.optim._chain_check import check_applied_whole
 from robustlr.optim._preconditions import (
     check_params,
     check_rank_bounds,

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from robustlr._checks import Scalar, check_number, is_concrete
-from robustlr.optim._callers import check_applied_whole
+from robustlr.optim._chain_check import check_applied_whole
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import optax
 
 from robustlr._checks import Scalar, check_trainable
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.optim._blocks import Mask, masked_paths
 from robustlr.optim._game import check_players_in_step, check_rate, check_regularization, rate_at
+from robustlr.optim._layer_matrices import Mask, masked_paths
 
 GDA_DEFAULTS = {"r_u": 9e-4, "r_v": 1.0}
 

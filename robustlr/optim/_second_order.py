@@ -9,10 +9,10 @@ import optax
 
 from robustlr._checks import Scalar, check_number, check_trainable
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.optim._blocks import Block, Mask, find_blocks, masked_paths
 from robustlr.optim._curvature import Curvature
 from robustlr.optim._eigenbasis import LayerState
 from robustlr.optim._game import Game, check_players_in_step, check_rate, rate_at
+from robustlr.optim._layer_matrices import Block, Mask, find_blocks, masked_paths
 from robustlr.weights import factors_in
 
 # Of a layer's state, its gradient in the eigenbasis and its weights: the direction for w, and that for v or None.

@@ -10,9 +10,9 @@ import optax
 from robustlr._checks import Scalar, check_choice, check_number, check_trainable
 from robustlr._linalg import orthonormalize, precise, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.optim._blocks import Mask, masked_paths
-from robustlr.optim._callers import check_applied_whole
+from robustlr.optim._chain_check import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
+from robustlr.optim._layer_matrices import Mask, masked_paths
 from robustlr.optim._preconditions import check_state_shapes
 from robustlr.optim._state import MomentumState
 from robustlr.weights import is_structured

@@ -13,10 +13,10 @@ from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
 from robustlr.weights._calibration import calibration_inputs
+from robustlr.weights._input_moments import row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._layers import Where, plan, reasons_for
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
-from robustlr.weights._statistics import row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._structured import densify, is_structured, unstack
 from robustlr.weights._usages import Usage, kernels, survey
 

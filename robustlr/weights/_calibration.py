@@ -16,10 +16,10 @@ import numpy as np
 from robustlr._checks import is_concrete
 from robustlr._linalg import mode_svd, orthonormalize, precise, svd, widen
 from robustlr._tree import PyTree, is_array, over_arrays, replace_leaves
+from robustlr.weights._input_moments import damped_root, effective_count, row_weights, weighted
 from robustlr.weights._lowrank import Factors, Ranks, assemble
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
-from robustlr.weights._statistics import damped_root, effective_count, row_weights, weighted
 from robustlr.weights._structured import is_structured
 
 _CORE_RIDGE = 1e-2  # The least, as a share of the mean eigenvalue.

@@ -14,10 +14,10 @@ from robustlr._checks import check_number, check_trainable, is_concrete
 from robustlr._linalg import mode_svd, orthonormalize, precise, project, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._calibration import calibrate, calibration_inputs
+from robustlr.weights._input_moments import warn_of_nonfinite
 from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
 from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, with_capacity
-from robustlr.weights._statistics import warn_of_nonfinite
 from robustlr.weights._structured import is_structured, unstack
 from robustlr.weights._usages import Usage, kernels, survey
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from scipy.stats import norm
 
 from robustlr import attacks, training
-from robustlr.attacks._draws import as_mask
+from robustlr.attacks._random_models import as_mask
 from robustlr.evaluation import _evaluate
 from robustlr.evaluation._batches import Batches
 from tests.helpers import KEY, assert_close

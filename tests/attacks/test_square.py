@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from robustlr.attacks import square
-from robustlr.attacks._canvas import Canvas, patterns
 from robustlr.attacks._problem import pose
 from robustlr.attacks._square import Square
+from robustlr.attacks._square_windows import Canvas, patterns
 from tests.attacks.linear import ORDER, assert_honest, digits, linear
 from tests.helpers import KEY, assert_close, optimized
 

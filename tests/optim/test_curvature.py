@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import robustlr
 from robustlr import ode, optim
 from robustlr.objectives import Objective
-from robustlr.optim._blocks import find_blocks
+from robustlr.optim._layer_matrices import find_blocks
 from tests.helpers import KEY, assert_close, convolve, normal
 
 X, Y = normal(8, 5), jnp.arange(8) % 3
