@@ -11,7 +11,7 @@ from jax.lax.linalg import SvdAlgorithm
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LARGEST_UNDIVIDED = 25  # Up to this size LAPACK's default SVD is its QR iteration.
+_LARGEST_UNDIVIDED = 25  # Up to this size LAPACK's default SVD already uses QR iteration, and needs no check.
 
 
 def precise(fn: Callable[P, T]) -> Callable[P, T]:
@@ -54,10 +54,10 @@ def resize_basis(basis: jax.Array, columns: int) -> jax.Array:
 
 @precise
 def svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
-    """The thin decomposition `left, values, right_t`, also where many singular values are almost equal.
+    """The thin decomposition `left, values, right_t`, reliable even when many singular values are almost equal.
 
-    There LAPACK's divide and conquer now and then gives NaN or wrong vectors, and the regulariser, a clamp and an
-    orthogonal start all lead there. So on a CPU the result is checked, and made again by the slower QR iteration.
+    LAPACK's default method sometimes gives NaN or wrong vectors for such matrices, which the regulariser, a clamp and
+    an orthogonal start all produce. So on a CPU we check the result, and use the slower QR iteration if it is wrong.
     """
     if min(matrix.shape) <= _LARGEST_UNDIVIDED:
         return _thin_svd(matrix)
@@ -71,7 +71,7 @@ def _thin_svd(matrix: jax.Array, algorithm: SvdAlgorithm | None = None) -> tuple
 def _checked_svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
     left, values, right_t = factors = _thin_svd(matrix)
     errors = jnp.stack([left.T @ left, right_t @ right_t.T]) - jnp.eye(len(values), dtype=matrix.dtype)
-    sound = jnp.all(jnp.abs(errors) < jnp.finfo(matrix.dtype).eps ** 0.5)  # XLA's maximum can pass over a NaN.
+    sound = jnp.all(jnp.abs(errors) < jnp.finfo(matrix.dtype).eps ** 0.5)  # Not `max`, which may skip a NaN.
     again = ~sound & jnp.isfinite(matrix).all()
     return jax.lax.cond(again, lambda: _thin_svd(matrix, SvdAlgorithm.QR), lambda: factors)
 

@@ -1,4 +1,4 @@
-"""FedSVD's step: new factors of the product B A, with orthonormal rows in A. None of it is to be differentiated."""
+"""FedSVD's step: new factors of the product B A, with orthonormal rows in A. Do not differentiate through it."""
 
 import functools
 

@@ -18,8 +18,8 @@ from robustlr.attacks._random_models import SEARCH_DRAWS
 from robustlr.attacks._search import Best, Outcome, best_of_runs, noise_key, until_broken
 from robustlr.attacks._threat import Bounds, choose, each
 
-_NEW_STEP_SHARE = 0.75  # The rest repeats the previous step.
-_RISING_SHARE = 0.75  # Of a window's steps; at this share or below, the step size halves.
+_NEW_STEP_SHARE = 0.75  # The weight of the new step. The rest is momentum from the previous one.
+_RISING_SHARE = 0.75  # The step size halves unless the loss rose in more than this share of a window's steps.
 
 
 @full_precision
@@ -93,7 +93,7 @@ class _Pace(NamedTuple):
         pace = _Pace(
             size=jnp.where(check & stalled, self.size / 2, self.size),
             rises=jnp.where(check, 0, rises),
-            last_loss=jnp.where(start, 0, loss),  # As in the reference, the first step is compared with 0.
+            last_loss=jnp.where(start, 0, loss),  # The authors' code compares the first step with 0.
             loss_at_check=jnp.where(check | start, best_loss, self.loss_at_check),
             halved=jnp.where(check, stalled, self.halved),
         )

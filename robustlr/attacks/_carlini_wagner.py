@@ -16,7 +16,7 @@ from robustlr.attacks._search import BARELY, Best, Outcome, closest_result
 from robustlr.attacks._threat import Bounds, Threat, features
 
 _LARGEST_WEIGHT = 1e10
-_CHECKS = 10  # In a round. An example's round ends at the first that finds no progress.
+_CHECKS = 10  # Progress is checked this often in a round. An example stops at the first check that finds none.
 
 
 class _Round(NamedTuple):

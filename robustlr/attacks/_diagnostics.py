@@ -13,7 +13,7 @@ from robustlr.attacks._problem import ApplyFn, Problem, pose
 from robustlr.attacks._random_models import example_keys
 from robustlr.attacks._threat import Bounds, choose, features
 
-_SAME_LOGITS = 1e-4  # A logit's change, relative to its own size and the winner's.
+_SAME_LOGITS = 1e-4  # Two logits count as equal within this share of their size plus that of the largest logit.
 _SUM_SLACK = 1e-2  # How far from 1 probabilities in bfloat16 may sum.
 
 

@@ -27,7 +27,7 @@ ENSEMBLES: dict[str, tuple[Search, ...]] = {
     "rand": (APGD(draws=20), APGD("dlr", draws=20)),
     "quick": (APGD(), APGD("dlr", targets=3)),
 }
-# What results call each ensemble. The quick one is ours, and weaker: it must never pass for AutoAttack.
+# What results call each ensemble. The quick one is ours and weaker, so it is never labelled AutoAttack.
 LABELS = {"standard": "autoattack", "plus": "autoattack-plus", "rand": "autoattack-rand", "quick": "quick"}
 STAGES: dict[str, Search] = {search.name: search for search in (*_STANDARD, APGD("dlr"), FAB(targets=None))}
 
@@ -168,7 +168,7 @@ def autoattack(
 
 
 def drawn_verdicts(key: jax.Array, shares: Any) -> tuple[jax.Array, jax.Array]:
-    """A stochastic model's `robust` and `survived`. An example falls at the stage that left it the least share."""
+    """A stochastic model's `robust` and `survived`. A failure counts for the stage with the lowest share."""
     robust = as_mask(key, shares[:, -1])
     return robust, jnp.where(robust, shares.shape[1], jnp.argmin(shares, 1)).astype(jnp.int32)
 

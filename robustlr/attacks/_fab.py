@@ -101,7 +101,7 @@ class FAB:
     def __call__(
         self, problem: Problem, keys: jax.Array, run: jax.Array, start: jax.Array, active: jax.Array
     ) -> Outcome:
-        if problem.stochastic:  # Its best point lies at the radius, towards the boundary of its mean logits.
+        if problem.stochastic:  # Find the boundary of the mean logits, and go the whole radius in its direction.
             steady = problem.redrawn(noise_key(problem, keys, -1)).averaged()
             outcome = dataclasses.replace(self, by_distance=True)(steady, keys, run, start, active)
             return outcome._replace(point=problem.threat.stretch(outcome.point))

@@ -20,7 +20,7 @@ def logit_of(logits: jax.Array, classes: jax.Array) -> jax.Array:
 
 
 def without(logits: jax.Array, classes: jax.Array) -> jax.Array:
-    """The logits with one class of each example out of the running."""
+    """The logits with each example's entry for `classes` set to minus infinity."""
     return jnp.where(_marks(logits, classes), -jnp.inf, logits)
 
 

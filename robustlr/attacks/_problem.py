@@ -1,4 +1,4 @@
-"""What every attack starts from, and what it gives back."""
+"""`Problem`, the model, batch and threat that every attack works on, and `AttackResult`, which it returns."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,10 +25,10 @@ from robustlr.weights import factored
 
 ApplyFn = Callable[..., jax.Array]
 Model = Callable[[jax.Array, Any], jax.Array]
-Objective = Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]]  # Of a point and a key: the losses and the logits.
+Objective = Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]]  # Maps a point and a key to losses and logits.
 
 _TRAINING_MODE_ERRORS = "TraceContextError", "ModifyScopeVariableError", "InvalidRngError"  # Flax's, by name.
-_VERDICT = 2**30  # Folded into the keys, where no common draw's number is.
+_VERDICT = 2**30  # Folded into the keys of the final verdict. No draw of a search has so large a number.
 
 
 @jax.tree_util.register_dataclass
@@ -134,7 +134,7 @@ class Problem:
         return dataclasses.replace(self, apply=lambda u, key: self.apply(u.reshape(len(u), *shape), key), threat=threat)
 
     def unattacked(self) -> AttackResult:
-        """Until it is `concluded`, a stochastic model's result has the `standing` of its points for their share."""
+        """The result for the clean inputs. For a stochastic model, `share` holds `standing` until `concluded` runs."""
         if self.stochastic:
             share = standing(self.answers(self.threat.x), self.y)
             return AttackResult(self.threat.x, share > 0, jnp.zeros_like(self.y), share=share)
@@ -183,7 +183,7 @@ class Problem:
     def clearness(self, logits: jax.Array) -> jax.Array:
         """How far a wrong answer leads, relative to the size of the rival logits; -inf for a right answer.
 
-        A stochastic model's `answers` are the clearer, the more of them are wrong.
+        For a stochastic model it grows with the number of draws that are wrong.
         """
         if self.stochastic:
             return -standing(logits, self.y).astype(self.threat.x.dtype)
@@ -197,7 +197,7 @@ class Problem:
     def note(self, result: AttackResult, u: jax.Array, logits: jax.Array, keep: str) -> AttackResult:
         """`result` after trying `u`, which replaces all points if `keep` is "last", else those not yet wrong.
 
-        For a stochastic model, it replaces those that stand better than it does.
+        For a stochastic model, `u` replaces the points at which the model is right more often than at `u`.
         """
         if result.share is not None:
             share = standing(logits, self.y)

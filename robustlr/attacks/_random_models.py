@@ -1,9 +1,9 @@
-"""The draws of a random model.
+"""How attacks measure a random model. A draw is one call of the model with its own random key.
 
-Such a model is right on an example with some probability, and its robust accuracy is the mean of the least such
-probability within the radius. So one wrong answer proves nothing, and a point that was picked for its luck on some
-draws must be judged on others. Each step averages gradients over new draws, points are compared on common draws,
-and the verdict has draws that nothing else has seen.
+A random model is right on an example with some probability. Its robust accuracy is the mean, over examples, of the
+lowest such probability within the radius. One wrong answer therefore proves nothing, and a point that was chosen on
+some draws must be judged on others. So each step averages gradients over new draws, candidate points are compared on
+shared draws, and the final verdict uses draws that the search never saw.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ VERDICT_DRAWS = 64  # For a verdict, and for comparing the points of different r
 
 
 def example_keys(key: jax.Array, index: jax.Array) -> jax.Array:
-    """A key for each numbered example. Keys that are one for each already stay as they are."""
+    """A key for each example in `index`. If `key` is already an array of keys, it is returned as it is."""
     return key if jax.random.key_data(key).ndim > 1 else jax.vmap(jax.random.fold_in, (None, 0))(key, index)
 
 
@@ -33,7 +33,7 @@ def over_draws(fn: Callable[[jax.Array], jax.Array], keys: jax.Array, draws: int
 
 
 def correct_share(logits: jax.Array, y: jax.Array) -> jax.Array:
-    """For logits `[draws, batch, classes]`."""
+    """The share of draws in which each example is correct, from logits `[draws, batch, classes]`."""
     return jnp.mean(is_correct(logits, y), 0, jnp.float32)
 
 
@@ -44,9 +44,9 @@ def standing(logits: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def as_mask(key: jax.Array, shares: jax.Array) -> jax.Array:
-    """Marks each example with its share as the probability, and as many in all as the shares sum to, within one."""
+    """A random mask that is true with the probabilities `shares`. Its count is within 1 of their sum."""
     counts = jnp.round(VERDICT_DRAWS * shares).astype(jnp.int32)
-    is_sharded = any(jax.typeof(counts).sharding.spec)  # Over an explicit mesh, along which JAX will not scan.
+    is_sharded = any(jax.typeof(counts).sharding.spec)  # JAX has no cumsum along an explicitly sharded axis.
     whole = jax.sharding.reshard(counts, jax.sharding.PartitionSpec()) if is_sharded else counts
     running = jnp.cumsum(whole) + jax.random.randint(key, (), 0, VERDICT_DRAWS)
     return running % VERDICT_DRAWS < counts

@@ -16,8 +16,9 @@ from robustlr.attacks._problem import AttackResult, Problem
 from robustlr.attacks._random_models import folded
 from robustlr.attacks._threat import choose
 
-# Leads of a wrong answer, relative to the size of the logits. A search goes on to the first, which holds on other
-# hardware and in other batches. A minimum-norm attack needs only the second, which is above float32's rounding.
+# How far a wrong class must lead, relative to the size of the logits. A search continues until the lead is CLEAR, so
+# that the point stays wrong on other hardware and in other batches. A minimum-norm attack needs only BARELY, which is
+# just above float32's rounding.
 CLEAR, BARELY = 1e-2, 1e-5
 
 

@@ -19,7 +19,7 @@ from robustlr.attacks._threat import Bounds, Threat, choose
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # The queries after which a window's area halves.
 _FULL_SCHEDULE = 10_000
-_RUN = 250  # Queries between two chances to drop broken examples.
+_RUN = 250  # The queries in one run. A caller can drop broken examples between runs.
 
 
 @full_precision
@@ -104,7 +104,7 @@ class Square:
         windows = [canvas.window(share, odd=threat.norm == "l2") for share in shares]
         proposer = (_Linf if threat.norm == "linf" else _L2)(threat, canvas, windows)
         start_keys, query_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
-        # Drawn ahead, since a generator inside the loop costs as much as a small model.
+        # Draw all random numbers first: inside the loop, the generator would cost as much as a small model.
         draws = jax.vmap(lambda key: jax.random.uniform(key, (count, 5 + canvas.channels)), out_axes=1)(query_keys)
         stretch = _FULL_SCHEDULE if self.rescale else self.queries
         first_of_level = np.array([-(-(halving + 1) * self.queries // stretch) for halving in _HALVINGS])

@@ -13,7 +13,8 @@ from robustlr._checks import check_choice, check_number, is_concrete
 NORMS = ("linf", "l2")
 Bounds = tuple[Any, Any] | None
 
-# How far a traced input may overshoot the box, as shares of its width: unremarked, and still in the box's units.
+# Limits on how far a traced input lies outside the bounds, as shares of their width. Beyond the first it is reported.
+# Beyond the second it is taken to be in other units, and its bounds are dropped.
 _ROUNDING, _RINGING = 1e-3, 0.25
 
 
@@ -23,7 +24,7 @@ class Threat:
 
     Attributes:
         outside: The examples that overshoot the bounds. Clipping them would break the radius, so the box grows to
-            hold them. One that is far out is in other units, and has no box, which would only hem the attack in.
+            hold them. One that is far out is taken to be in other units, and gets no box at all.
     """
 
     x: jax.Array

@@ -52,7 +52,7 @@ def gathered(updates: Updates, weights: Any, idle: Leaves) -> tuple[Leaves, jax.
     counts = heard & (weights > 0)
 
     def cleaned(arrays: jax.Array, idle: jax.Array) -> jax.Array:
-        """A weight of 0 is not enough: 0 times NaN is NaN."""
+        """Replaces unusable updates by `idle`. A weight of 0 is not enough, as 0 times NaN is NaN."""
         return jnp.where(counts.reshape(-1, *[1] * idle.ndim), arrays, idle).astype(idle.dtype)
 
     weights = jnp.where(heard, weights, jnp.arange(len(weights)) == 0)

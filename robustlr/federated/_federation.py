@@ -31,8 +31,9 @@ class Federation:
     Args:
         rule: `"fedsvd"` (Lee et al., 2025), the name of a baseline or a variant, or a `Rule`.
         also: A regular expression for plain parameters that are trained and averaged too, such as a head.
-        period: The rule goes beyond averaging in every round whose number is a multiple of this; with 0, never.
-        warmup: And only after this many rounds.
+        period: The rule's `finish` runs in rounds whose number is a multiple of this; with 0, never. Other rounds only
+            average.
+        warmup: The number of rounds at the start that only average.
 
     Examples:
         >>> federation = robustlr.federated.Federation("fedsvd")
@@ -184,8 +185,8 @@ def _by_shape(fn: Callable[[Any], Any], items: dict[str, PyTree]) -> dict[str, A
     results: dict[str, Any] = {}
     for paths in groups.values():
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(items[path] for path in paths))
-        # On a CPU a batched decomposition holds one of XLA's threads while it waits for the others. As many at once as
-        # there are cores, such as one for each client, wait for ever.
+        # On a CPU, a batched decomposition blocks one of XLA's threads while it waits for the others. Running as many
+        # at once as there are cores, such as one for each client, deadlocks. So a CPU takes the items one by one.
         out = jax.lax.platform_dependent(stacked, cpu=functools.partial(jax.lax.map, fn), default=jax.vmap(fn))
         results |= {path: jax.tree.map(lambda x, index=index: x[index], out) for index, path in enumerate(paths)}
     return results

@@ -121,13 +121,14 @@ class FeDLRT:
         """As in `Federation`. The same clients take part in all exchanges of a round."""
         model, phase = self.model(params, message), self._phases[message.phase]
         requested = self._requested(model, message)
-        idle = requested if phase == "cores" else optax.tree.zeros_like(requested)  # The others send gradients.
+        idle = requested if phase == "cores" else optax.tree.zeros_like(requested)  # Other phases send gradients.
         stacked, weights, heard = gathered(updates, weights, idle)
         means = {path: mean(arrays, weights) for path, arrays in stacked.items()}
         factors, ranks = factors_in(model), _ranks(model, message)
         if phase == "cores":
             model = combine(model, means)
-            tolerance = jnp.where(heard, self._tolerance, 0)  # Or rounds without clients would wear the model away.
+            # If no client was usable, drop nothing: repeated truncation without training would shrink the model.
+            tolerance = jnp.where(heard, self._tolerance, 0)
             arrays = _truncated(params, factors_in(model), ranks, tolerance) | plain_leaves(model, self._also)
             return Message(arrays, message.round + 1)
         arrays = dict(message.arrays)

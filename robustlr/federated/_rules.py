@@ -37,7 +37,7 @@ class Rule:
         trains: The factors that clients train in successive rounds, repeating: `"B"`, `"A"`, `"AB"` or `""`.
         start: Prepares each fresh adapter.
         finish: `finish(adapter, round)` gives the next adapter from the mean one.
-        changes: What `finish` changes, and the server must so send: among `"A"`, `"B"` and `"base"`. `"O"` is for an
+        changes: What `finish` changes, which the server then sends: among `"A"`, `"B"` and `"base"`. `"O"` is for an
             A whose rows stay in their first span, and is sent as r x r coordinates.
 
     Examples:
@@ -89,7 +89,7 @@ def _balanced_svd(adapter: LoRA, round: Round) -> LoRA:
 
 
 def _alternate(adapter: LoRA, round: Round) -> LoRA:
-    """The factor that rests in the next round is orthonormal."""
+    """Refactorises B A so that the factor which is not trained in the next round is orthonormal."""
     B, A = linalg.refactorize(adapter.B, adapter.A)
     if round.trained == "A" or len(B) < len(A):
         return _with(adapter, B, A)

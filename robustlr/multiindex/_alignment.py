@@ -69,7 +69,7 @@ def alignment(features: jax.Array, directions: jax.Array, *, tolerance: float = 
     v = unit_rows(inside) * aligned[:, None]
     spread = k * jnp.linalg.eigvalsh(v.T @ v / jnp.maximum(aligned.sum(), 1))[0]
     _, values, vectors = svd(W)
-    leading = vectors[:k] * (values[:k, None] > 1e-5 * values[0])  # The rest are arbitrary.
+    leading = vectors[:k] * (values[:k, None] > 1e-5 * values[0])  # Vectors of zero singular values are arbitrary.
     return Alignment(
         rows=rows,
         mean=rows.mean(),

@@ -2,7 +2,8 @@
 
 A learner is a function `learner(key, x, y, *, neurons)` that gives unit rows `[neurons, d]`. Each centres x and y and
 scales them by one number, so their units do not matter. All but `sgd_features` assume isotropic Gaussian inputs, and
-are our own versions of earlier work, from descriptions: neither it nor the paper's Algorithms 2 and 3 were available.
+are our own versions of earlier methods, written from descriptions. Those papers and this paper's Algorithms 2 and 3
+were not available to us.
 """
 
 import jax

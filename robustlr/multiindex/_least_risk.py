@@ -17,7 +17,7 @@ import numpy as np
 from robustlr._checks import check_number, is_concrete
 from robustlr.multiindex._teachers import Link, link_function
 
-_REACH = 7.0  # Standard deviations.
+_REACH = 7.0  # The grid covers this many standard deviations on each side.
 _SPACING = 0.02
 _LEAST_RADIUS = 1e-3  # Smaller radii would need finer grids.
 _GAP = 1e-9
@@ -139,7 +139,7 @@ def _least_errors(g: np.ndarray, weights: np.ndarray, window: int) -> np.ndarray
     for ends in (i, j):
         np.maximum.at(r, ends, needs + 1)
     slack = r[i] + r[j] - needs
-    importance = (weights[i] + weights[j]) / (2 * window + 2)  # So that the tails converge with the centre.
+    importance = (weights[i] + weights[j]) / (2 * window + 2)  # Makes the tails converge as fast as the centre.
     prices = importance.copy()
     for _ in range(_MOST_ITERATIONS):
         risk = weights @ r**2

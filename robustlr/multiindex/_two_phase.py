@@ -15,7 +15,7 @@ from robustlr.multiindex._fit import Fit, check_fit, fit
 from robustlr.multiindex._learners import sgd_features
 from robustlr.multiindex._network import TwoLayer
 
-_DEVIATIONS = 3  # Of the projected inputs, which the kinks cover beyond the radius.
+_DEVIATIONS = 3  # The ReLUs' kinks cover this many standard deviations of the projected inputs, plus the radius.
 _FREEDOM_FACTOR = 1.4  # Kim and Gu's (2004) guard against cross-validation that fits few examples too closely.
 
 

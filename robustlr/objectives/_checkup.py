@@ -1,4 +1,4 @@
-"""Measurements that tell the two failures of single-step training apart."""
+"""Detects the two failures of single-step training: catastrophic overfitting, and collapse to a constant answer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from robustlr._tree import PyTree
 from robustlr.attacks import LOSSES, ApplyFn, AttackResult, Bounds, apgd, correct_share, fgsm, full_precision, pgd, pose
 from robustlr.regularizers import elle, gradalign
 
-_DROP = 0.2  # In APGD accuracy, from the best so far.
-_GAP, _BROKEN = 0.3, 0.1  # Between FGSM and APGD accuracy, when the second is below this.
+_DROP = 0.2  # A model has overfitted if its APGD accuracy falls this far below the best so far.
+_GAP, _BROKEN = 0.3, 0.1  # It has also overfitted if that accuracy is under _BROKEN, and _GAP below FGSM's.
+# It has collapsed if one class gets this share of its answers, and it beats that constant by no more than _NO_BETTER.
 _EVERYWHERE, _NO_BETTER = 0.98, 0.01
 
 
@@ -23,7 +24,7 @@ class Checkup:
 
     Attributes:
         clean: The accuracy.
-        fgsm: That after one step. It is a diagnostic, not robustness: catastrophic overfitting leaves it high.
+        fgsm: The accuracy after FGSM. It is a diagnostic, not robustness: catastrophic overfitting leaves it high.
         pgd: The share that withstands that step, 20 of PGD and `steps` of Auto-PGD, all on the cross-entropy.
         linearity_error: ELLE's E. It jumps when training overfits, but a constant model has none either.
         alignment: The cosine between input gradients at each example and at a random point near it.
@@ -93,7 +94,7 @@ def checkup(
     one_step = withstands(fgsm)
     # Auto-PGD's long first steps can jump over the narrow ridges that an overfitted model has.
     results = jnp.stack([one_step, withstands(pgd), withstands(apgd, steps=steps)])
-    # A random model's shares are estimates, so each example's least would be too low.
+    # A random model's shares are noisy, so a minimum for each example would be biased low. Take the best attack's mean.
     robust = results.mean(1).min() if stochastic else results.all(0).mean()
     logits = problem.answers(x) if stochastic else problem.logits[None]
 

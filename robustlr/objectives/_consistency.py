@@ -11,10 +11,10 @@ from robustlr._checks import Scalar, check_choice, check_integer, check_number
 from robustlr.attacks import check_logits
 from robustlr.objectives._method import Method, Scheduled, Step, Terms, at, check_scheduled
 
-# Of clean and adversarial logits, a sum over the batch.
+# Takes the clean and the adversarial logits, and gives their distance summed over the batch.
 Distance = Callable[[jax.Array, jax.Array], jax.Array]
 
-_NUDGE = 0.001  # The KL divergence has no gradient at the clean input itself.
+_NUDGE = 0.001  # The noise on TRADES's starting point. At the clean input the KL divergence's gradient is zero.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ class NuAT(Method):
 
 def _consistent(step: Step, u: jax.Array, distance: Distance, weight: Scalar, *, loss_at_u: bool = False) -> Terms:
     clean, (logits, model_state) = step.train(step.threat.x)[0], step.train(u)
-    check_logits(logits, len(u))  # Whatever the loss: the softmax of a lone logit never changes.
+    check_logits(logits, len(u))  # Needed even with a custom loss: the softmax of a single logit is constant.
     loss = step.losses(logits if loss_at_u else clean).mean() + weight * distance(clean, logits) / len(u)
     return Terms(loss, logits, model_state, u)
 

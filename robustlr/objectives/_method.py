@@ -1,4 +1,4 @@
-"""What a method of adversarial training is given, and what it gives back."""
+"""The interface of a method of adversarial training: it takes a `Step` and returns `Terms`."""
 
 import abc
 import dataclasses
@@ -24,7 +24,7 @@ class Step:
         carried: What the method's `carry` gave after the step before.
         train: Gives the logits of a batch and the model's new state. The parameters' gradient flows through it.
         probe: Gives the logits that an attack sees. The parameters are constants in it.
-        losses: Of logits, each example's loss.
+        losses: Gives each example's loss from the logits.
     """
 
     key: jax.Array
@@ -45,7 +45,7 @@ class Step:
         return u + size * self.threat.eps * self.threat.steepest(self.gradient(losses, u))
 
     def climb(self, losses: Losses, u: jax.Array, size: Scalar, steps: int) -> jax.Array:
-        """Projected steps."""
+        """Takes `steps` steps of `ascend`, and projects after each."""
         if steps == 1:
             return self.threat.project(self.ascend(losses, u, size))
         looped = dataclasses.replace(self, probe=for_loops(self.probe))
@@ -78,7 +78,7 @@ class Method(abc.ABC):
         return None
 
     def _carry(self, threat: Threat, adversarial: jax.Array, gradient: Any) -> jax.Array | None:
-        """What the next step gets, given the loss's gradient in what this one got."""
+        """The next step's `carried`. `gradient` is the loss's gradient with respect to this step's `carried`."""
         return None
 
 

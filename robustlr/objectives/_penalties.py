@@ -16,7 +16,7 @@ Penalty = Callable[..., jax.Array]
 _FUNCTIONS: dict[str, Penalty] = {name: getattr(regularizers, name) for name in ("elle", "gradalign", "llr", "cure")}
 PENALTIES = {name + ending: function for name, function in _FUNCTIONS.items() for ending in ("", "-a")}
 
-DEFAULT_SHARE = 0.01  # The weighted penalty over the loss.
+DEFAULT_SHARE = 0.01  # By default, the weighted penalty is this share of the loss.
 
 
 def is_adaptive(penalty: Any) -> bool:

@@ -130,7 +130,8 @@ class Free(Method):
                 "Drop an epoch's last partial batch."
             )
         fixed = jax.lax.stop_gradient(carried)
-        return step.trained_on(step.threat.project(x + fixed) + (carried - fixed))  # Projection hides no gradient.
+        # `carried - fixed` is zero. It lets the gradient reach `carried` even where the projection clips.
+        return step.trained_on(step.threat.project(x + fixed) + (carried - fixed))
 
     def _first_carried(self, x: jax.Array) -> jax.Array:
         return widen(jnp.zeros_like(x))

@@ -57,13 +57,13 @@ def integrate(
 
 
 def out_of_steps(error: Exception) -> str | None:
-    """A solver's complaint, if that is what `error` is. It leaves a compiled program wrapped in a traceback."""
+    """The solver's out-of-steps message if `error` holds one, without the traceback that a compiled program adds."""
     found = re.search(f"{_OUT_OF_STEPS}.*", str(error))
     return found[0] if found else None
 
 
 def _complain(ends: list[jax.Array], failed: jax.Array, message: str) -> list[jax.Array]:
-    """An error or, with several devices, a warning: one device's error would leave the others waiting for it."""
+    """Raises at run time if `failed`. With several devices it warns, as an error on one would hang the others."""
     import equinox
 
     if jax.device_count() == 1:

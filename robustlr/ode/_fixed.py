@@ -13,7 +13,7 @@ Field = Callable[[jax.Array, PyTree], PyTree]
 
 
 class Tableau(NamedTuple):
-    """A method whose every stage goes from the step's start along the slope before, for `nodes[i]` of the step."""
+    """A Runge-Kutta method in which stage i follows the previous stage's slope for the share `nodes[i]` of a step."""
 
     nodes: tuple[float, ...]
     weights: tuple[float, ...]

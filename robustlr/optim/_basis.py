@@ -17,7 +17,7 @@ from robustlr.optim._state import Limits, Weights
 from robustlr.weights import Factors, Layout, LowRank, count_parameters, layout_of
 
 _BISECTIONS = 40
-_LEAST_SHARE = 1e-20  # Below rounding. Empty directions then go in the order of their cost.
+_LEAST_SHARE = 1e-20  # A floor for empty directions, so that the costliest of them is dropped first.
 
 
 class Rotation(NamedTuple):

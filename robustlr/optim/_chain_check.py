@@ -1,8 +1,8 @@
 """Refuses Optax compositions that would alter an update which must be applied as it is.
 
-A transform is not told what surrounds it, and its updates cannot carry a mark: `optax.apply_if_finite` needs them in
-the very structure of the gradients. But whatever surrounds it is calling it. So the check reads the call stack while
-the step is traced, and adds nothing to the compiled program.
+Optax does not tell a transform which chain or wrapper it is in. Nor can we mark its updates, since
+`optax.apply_if_finite` needs them in exactly the structure of the gradients. So the check finds the enclosing
+transforms on the Python call stack while the step is traced. It adds nothing to the compiled program.
 """
 
 import sys
@@ -35,11 +35,12 @@ def check_applied_whole(name: str, paths: Collection[str], *, because: str, reme
 
     Args:
         name: The transform that makes those updates.
-        paths: Of the parameters that it constrains.
-        because, remedy: Sentences for the message.
+        paths: The paths of the parameters that it constrains.
+        because: The sentence of the error that says what would go wrong.
+        remedy: The sentence that says what to do.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is _changed_by.__code__:  # We are a later link, and under examination ourselves.
+        if frame.f_code is _changed_by.__code__:  # An earlier transform's check is making this call.
             return
         wrapper = _wrapper(frame)
         if wrapper in ("chain", "named_chain"):

@@ -19,7 +19,7 @@ from robustlr._tree import PyTree, named_leaves, varying_with
 from robustlr.optim._layer_matrices import Block, find_blocks
 from robustlr.weights import Site, cores_of, factors_in, intercept
 
-WIDEST = 2048  # A longer side keeps only its diagonal: its basis would cost more than the layer.
+WIDEST = 2048  # A larger Kronecker factor keeps only its diagonal, as its eigenvectors would cost too much.
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +120,7 @@ def tapped(fn: Callable[..., Any]) -> Callable[..., Any]:
             y = site.apply(x, site.layout.to_standard(weight))
             return y if block is None or _side(site, block) is None else _tap(site, block, y, x, sums[block.kernel])
 
-        # As plain leaves, factors go through to `fn`, and the product with each core is a site of its own.
+        # Pass U, S and V as separate arrays, so that the handler sees the product with each core on its own.
         def of_leaves(leaves: dict[str, jax.Array]) -> Any:
             return fn(jax.tree.unflatten(jax.tree.structure(params), [leaves[path] for path in named]), *args, **kwargs)
 
@@ -131,7 +131,7 @@ def tapped(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def curvature_of(sums: dict[str, Sums], batch_size: int, axis_name: Hashable | None) -> Curvature:
-    """`sums` and `batch_size` are one device's, for its own mean loss."""
+    """Combines the devices' sums. `sums` and `batch_size` are those of one device, whose loss is its own mean."""
     devices = 1
     if axis_name is not None:
         sums, devices = jax.lax.psum(sums, axis_name), jax.lax.axis_size(axis_name)
@@ -172,7 +172,7 @@ def _collect(site: Site, block: Block, saved: tuple[jax.Array, Sums], cotangent:
     def paired(rows: jax.Array, moment: jax.Array) -> jax.Array:
         return jnp.sum(rows * (rows @ moment if moment.ndim == 2 else rows * moment))
 
-    # As a gradient, each sum over rows gets the sharding of its `Sums`, however the rows are spread.
+    # The sums are computed as a gradient, so that each gets the sharding of `sums` however the rows are sharded.
     def total(s: Sums) -> jax.Array:
         counts = s.rows * len(z) + s.examples * (len(x) if x.ndim > 1 else 1)
         return paired(z, s.inputs) + paired(e, s.outputs) + used * counts

@@ -43,7 +43,7 @@ class LayerState(NamedTuple):
     def refreshed(self, A: jax.Array, B: jax.Array, rows: jax.Array) -> tuple[Self, jax.Array]:
         """The state for the curvature A (x) B, and whether that failed. A failure changes nothing."""
         biased = A.ravel()[-1] > 0
-        if A.ndim == 2:  # Without a bias, keep that row's axis apart from the other directions of no curvature.
+        if A.ndim == 2:  # If there is no bias, give its row a unique eigenvalue so that it mixes with no other row.
             A = A.at[-1, -1].set(jnp.where(biased, A[-1, -1], -jnp.trace(A) - 1))
         (left, inputs), (right, outputs) = _decompose(A), _decompose(B)
         table = jnp.outer(left, right).astype(self.table.dtype)
@@ -83,7 +83,7 @@ class LayerState(NamedTuple):
         return self.first(zeros, fit_to(kept, zeros.shape))
 
     def _plain(self) -> Self:
-        """Without the variables that `nnx.Optimizer` puts around arrays."""
+        """The state without the variables that `nnx.Optimizer` puts around arrays."""
         return self._replace(**{name: field[...] for name, field in self._asdict().items() if field is not None})
 
 

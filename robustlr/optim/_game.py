@@ -41,7 +41,7 @@ class Game:
     def newton_step(self, S: jax.Array, G: jax.Array, u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         """du + dv, and dv, for the Hessian [[S + a, S], [S, S - b]] in each entry.
 
-        Neither inverts S - b, which may be 0, nor subtracts the players' large and opposite steps.
+        This form avoids dividing by S - b, which may be 0, and adding the players' large and opposite steps.
         """
         a, b, g_u, g_v = self.a, self.b, G + self.r_u * u, G - self.r_v * v
         determinant = a * b + (b - a) * S
@@ -56,7 +56,7 @@ def check_regularization(r_u: Scalar, r_v: Scalar, *, may_vanish: bool = False) 
 
 
 def check_players_in_step(name: str, opposed: Collection[str]) -> None:
-    """Refuses what would change the step of u + v for the parameters `opposed`, as that of v is already taken."""
+    """Refuses a later transform that changes the update of w = u + v, because v has already moved in the state."""
     check_applied_whole(
         name,
         opposed,

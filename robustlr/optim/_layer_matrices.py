@@ -1,4 +1,4 @@
-"""Finds the layers in a tree of parameters, from its shapes alone, as an optimizer's `init` must."""
+"""Pairs each kernel with its bias as one matrix. It uses shapes alone, because an optimizer never sees the model."""
 
 import collections
 import dataclasses
@@ -35,7 +35,7 @@ class Block:
 
 
 def find_blocks(params: PyTree) -> dict[str, Block]:
-    """Each array of two or more axes is a kernel. An only sibling in the shape of its outputs is its bias."""
+    """Each array of two or more axes is a kernel. If its only sibling has its outputs' shape, that is its bias."""
     shapes = {path: jnp.shape(leaf) for path, leaf in named_leaves(params).items()}
     families = collections.defaultdict(list)
     for path in shapes:

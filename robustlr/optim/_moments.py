@@ -17,8 +17,8 @@ from robustlr.optim._second_order import KroneckerState
 
 RULES = ("transport", "transport-roots", "reset")
 
-# For each state, its fields that have the shape of the parameters: 1 for averages, 2 for those of squares.
-# 0 is for a `LayerState`, which knows how to follow its kernel.
+# For each Optax state, the fields that have an entry for each parameter, and their order: 1 for an average of
+# gradients, 2 for an average of their squares, and 0 for a `LayerState`, which rotates itself.
 _ORDERS: dict[type, dict[str, int]] = {
     optax.EmaState: {"ema": 1},
     optax.ScaleByAdaDeltaState: {"e_g": 2, "e_x": 2},

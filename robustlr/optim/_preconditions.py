@@ -96,7 +96,7 @@ def check_state_shapes(kept: PyTree, expected: PyTree) -> None:
 
 
 def check_state_fits(weights: Weights, state: DLRTState) -> None:
-    """Refuses a state that belongs to other parameters; from capacity 1 it would broadcast silently."""
+    """Refuses a state that was made for other parameters. With a capacity of 1 it would broadcast silently."""
     if set(weights) != set(state.ranks):
         raise ValueError(f"state was made for the weights {sorted(state.ranks)}, got {sorted(weights)}.")
     if jnp.ndim(state.phase):

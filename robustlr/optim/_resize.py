@@ -20,7 +20,7 @@ from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlr
 from robustlr.weights import Factors, Ranks, factors_in, is_structured, with_capacity
 
 _truncate = jax.jit(truncate)
-_ROUNDING = 1e-4  # The most that rounding takes a basis from orthonormal.
+_ROUNDING = 1e-4  # A basis within this error of orthonormal differs from it only by rounding.
 
 
 def compact(params: PyTree, state: optax.OptState) -> PyTree:
@@ -119,8 +119,9 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
             return node
         own = {path: w for path, w in weights.items() if path in node.ranks}
         check_state_fits(own, bare := _unboxed(node))
-        # An average, or updates that were scaled, leave bases that are not orthonormal. Their core's singular values
-        # are then not the kernel's. Aligned factors are made to be averaged, so they are always mended.
+        # Averaging parameters or scaling updates leaves bases that are not orthonormal, and the core's singular values
+        # then differ from the kernel's. Aligned factors are meant to be averaged, so they are always orthonormalised
+        # again. Unaligned ones are only if their error is more than rounding.
         skewed = list(own)
         if isinstance(node, UnalignedState):
             skewed = [path for path, error in jax.device_get(basis_errors(own)).items() if error > _ROUNDING]
@@ -161,7 +162,7 @@ def _fit_copy(place: str, copy: Factors, weights: dict[str, Factors], resized: C
     owner = max((path for path in weights if f"/{place}".endswith(f"/{path}") or not path), key=len, default=None)
     if owner is None or owner not in resized or not jax.tree.leaves(copy):
         return copy
-    if "acc_grads" in place.split("/"):  # MultiSteps has taken these in the bases of the cycle that is over.
+    if "acc_grads" in place.split("/"):  # MultiSteps summed these gradients in the old bases, so they are dropped.
         return jax.tree.map(jnp.zeros_like, weights[owner])
     return jax.tree.map(lambda kept, factor: _fit(kept, factor.shape), copy, weights[owner])
 

@@ -15,7 +15,8 @@ from robustlr.optim._game import Game, check_players_in_step, check_rate, rate_a
 from robustlr.optim._layer_matrices import Block, Mask, find_blocks, masked_paths
 from robustlr.weights import factors_in
 
-# Of a layer's state, its gradient in the eigenbasis and its weights: the direction for w, and that for v or None.
+# A rule takes a layer's state, its gradient in the eigenbasis and its weights. It gives the direction for w, and the
+# direction for the adversary v or None.
 Rule = Callable[[LayerState, jax.Array, jax.Array], tuple[jax.Array, jax.Array | None]]
 
 
@@ -25,7 +26,7 @@ class KroneckerState(NamedTuple):
     Attributes:
         count: The steps so far.
         layers: For each kernel's path its bases, curvature and adversary, in a form that is not public.
-        batch_size: That of the last refresh.
+        batch_size: The batch size at the last refresh.
         failures: How often a layer's refresh was not finite, and its old basis was kept.
         nonconcave: The share of the adversary's directions whose curvature exceeds r_v + eps_v. There the game is
             not concave in v, which the paper's proof assumes and training does not need.

@@ -1,4 +1,4 @@
-"""The states of `dlrt` and of its baselines, and how to find the first inside other transforms' states."""
+"""The states of `dlrt` and of its baselines, and how to find a `dlrt` state inside another transform's."""
 
 from typing import Any, NamedTuple
 

@@ -8,8 +8,8 @@ from robustlr._checks import check_choice, check_integer, check_number
 ACCOUNTANTS = "pld", "rdp"
 
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1000.0
-_TOLERANCE = 1e-3  # Relative, on the noise multiplier.
-_LEAST_DELTA = 1e-12  # The distribution's tails are cut at 1e-15.
+_TOLERANCE = 1e-3  # The relative precision of the search for a noise multiplier.
+_LEAST_DELTA = 1e-12  # The accountant cuts off its distribution's tails at 1e-15, so delta must be well above that.
 
 
 def epsilon(*, noise_multiplier: float, delta: float, sample_rate: float, steps: int, accountant: str = "pld") -> float:

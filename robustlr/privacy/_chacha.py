@@ -15,7 +15,7 @@ from jax.extend.random import define_prng_impl
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 _KEY_WORDS, _BLOCK_WORDS, _ROUNDS = 8, 16, 20
 _TURNS = np.array([[4 * row + (column + turn * row) % 4 for row, column in np.ndindex(4, 4)] for turn in (1, -1)])
-_COUNTER = 12  # Its place in a block, after the constants and the key.
+_COUNTER = 12  # The counter's index in a block, after the constants and the key.
 _BITS, _SPLIT, _FOLD_IN = range(3)  # Each use has a nonce of its own, so that no two share a block.
 
 

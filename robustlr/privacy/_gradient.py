@@ -53,7 +53,7 @@ def gradient(
     """One private gradient, which any Optax transform may follow at no further cost in privacy.
 
     Each of the n rows joins the batch with probability `sample_rate`. The result is the sum of their clipped
-    gradients plus Gaussian noise, over `sample_rate` times n, which counts as public. The batch is worked off in as
+    gradients plus Gaussian noise, over `sample_rate` times n, which counts as public. The batch is processed in as
     many microbatches as it needs, so its size causes no compilation and no row is dropped. An empty batch gives noise.
 
     In short, it is (sum over the batch of g_i min(1, clip / |g_i|) + noise_multiplier clip z) / (sample_rate n), for
@@ -179,9 +179,10 @@ def _info(real: jax.Array, losses: jax.Array, clipped: jax.Array, nonfinite: jax
 
 
 def _with_noise(key: jax.Array, total: PyTree, deviation: Any) -> PyTree:
-    """One draw serves all leaves: a generator for each would take longer to compile than the model."""
+    """Adds Gaussian noise. One draw covers all leaves, as a draw for each would compile slower than the model."""
     leaves, structure = jax.tree.flatten(total)
-    # A float32 normal ends at 5.4 deviations, and a value beyond would prove a row's presence. Four reach twice as far.
+    # A float32 normal never exceeds 5.4 standard deviations, so a larger output would prove that a row was present.
+    # The scaled sum of four normals has the same variance and reaches twice as far.
     noise, start = jax.random.normal(key, (4, sum(g.size for g in leaves)), jnp.float32).sum(0) / 2, 0
     for index, g in enumerate(leaves):
         leaves[index] = g + (deviation * noise[start : start + g.size]).reshape(g.shape).astype(g.dtype)

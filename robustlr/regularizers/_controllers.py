@@ -11,7 +11,7 @@ import optax
 from robustlr._checks import Scalar, check_integer, check_number
 
 _LEAST_HISTORY = 3
-_MEMORY = 0.99  # Of the running means behind a relative steady weight.
+_MEMORY = 0.99  # The decay of the running means that a relative steady weight uses.
 _NEGLIGIBLE = 1e-12  # A penalty below this share of the loss is rounding, and is not scaled up further.
 
 
@@ -150,7 +150,7 @@ def _all_so_far(statistics: jax.Array, count: jax.Array, value: jax.Array) -> tu
 
 
 def _latest(values: jax.Array, count: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The same for a ring buffer."""
+    """Like `_all_so_far`, for the latest values only, which are kept in a ring buffer."""
     filled = jnp.arange(len(values)) < jnp.maximum(count, 1)
     return values.mean(where=filled), values.var(where=filled), values.at[count % len(values)].set(value)
 

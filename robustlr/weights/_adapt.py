@@ -20,7 +20,9 @@ from robustlr.weights._site import Site
 from robustlr.weights._structured import densify, is_structured, unstack
 from robustlr.weights._usages import Usage, kernels, survey
 
-_FILLER = 1e-3  # As a share of the mean eigenvalue: above rounding, and below what the data show.
+# The weight of the random directions that fill in where the data span too few, as a share of the mean eigenvalue.
+# It is larger than rounding errors and smaller than any direction that the data show.
+_FILLER = 1e-3
 
 
 def adapt(

@@ -53,11 +53,12 @@ class LoRA(Structured):
 
     @precise
     def dense(self) -> jax.Array:
+        """The merged kernel, in the shape and type that the model declared."""
         merged = base_matrix(self) + self.scale * self.B @ self.A
         return as_base(self, merged if (gains := self._gains()) is None else gains[:, None] * merged)
 
     def _gains(self) -> jax.Array | None:
-        """A factor for each output."""
+        """The factor that scales each output, or None if there is none. `DoRA` overrides this."""
         return None
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:

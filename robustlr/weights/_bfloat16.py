@@ -1,6 +1,10 @@
-"""Matrix products of bfloat16 operands with float32 sums, in both passes, as a TPU computes them.
+"""Matrix products that round their operands to bfloat16 and give float32 results, as a TPU computes them.
 
-`factored(compute_dtype=...)` rounds the results too. XLA has no CPU kernel for that, and widens the operands again.
+`factored(compute_dtype=...)` rounds the results too. XLA has no CPU kernel for that and converts the operands back to
+float32, so only this form is faster on a CPU that supports bfloat16.
+
+It cannot replace `compute_dtype`. Rounding the backward pass takes a `custom_vjp`, which has no forward-mode derivative
+and hides the product from an outer `intercept`, such as the one that collects curvature.
 """
 
 from collections.abc import Callable
@@ -15,7 +19,7 @@ from robustlr.weights._structured import is_structured
 
 
 def rounded(apply_fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`factored(apply_fn)` with such products. It has no forward-mode derivative."""
+    """Like `factored(apply_fn)`, with these products. Convolutions and the kernels' gradients are not rounded."""
 
     def handler(site: Site, x: jax.Array, weight: Any) -> jax.Array:
         site = _RoundedSite(**vars(site))

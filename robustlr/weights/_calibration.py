@@ -22,8 +22,8 @@ from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
 from robustlr.weights._structured import is_structured
 
-_CORE_RIDGE = 1e-2  # The least, as a share of the mean eigenvalue.
-_STRAY = 100  # The dense model's weighted rows have squared lengths of at most 1.
+_CORE_RIDGE = 1e-2  # The smallest ridge in the fit of a core, as a share of the mean eigenvalue.
+_STRAY = 100  # Weighted rows with a larger squared length are dropped. In the dense model none exceeds 1.
 
 
 def calibration_inputs(calibration: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ def calibration_inputs(calibration: Any, inputs: Sequence[Any]) -> tuple[Any, ..
 class _Target(NamedTuple):
     """What the dense model's pass leaves for the fit of one layer."""
 
-    weights: jax.Array  # Of the input's rows; see `row_weights`.
+    weights: jax.Array  # One for each row of the input; see `row_weights`.
     V: jax.Array
     outputs: jax.Array  # The dense outputs for the weighted rows, as coordinates in V.
     nonfinite: jax.Array
@@ -106,7 +106,8 @@ def _target(site: Site, x: jax.Array, parameter: jax.Array, rank: int) -> _Targe
     root, ridge = damped_root(x)
     y = dataclasses.replace(site, dtype=x.dtype, precision=None, accumulator=None).apply(x, kernel)
     y = y.reshape(-1, y.shape[-1])
-    # Both are SVDs of roots. A second moment of the outputs would lose all else beside a channel 1e4 times the usual.
+    # Both branches decompose a square root of the outputs' second moment. In the moment itself, one channel that is
+    # 1e4 times the usual size would round all the others away.
     if site.layout.window:
         positions = len(y) / weights.size
         missed = jnp.sqrt(positions * ridge) * kernel.reshape(-1, kernel.shape[-1])

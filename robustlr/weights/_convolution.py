@@ -20,7 +20,7 @@ from robustlr.weights._winograd import winograd
 
 CHOICES = ("auto", "native", "patches")
 CHOICE_NAME = "robustlr_convolution"
-_MOST_SLICES = 32  # Each tap along each axis is one slice to compile.
+_MOST_SLICES = 32  # A limit on compile time: each position of the window along each axis adds one slice.
 _MOST_PATCH_ENTRIES = 2**27  # 512 MB in float32.
 _WINOGRAD_CHANNELS, _WINOGRAD_OUTPUTS = 128, 512
 
@@ -54,7 +54,7 @@ def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, choice: str, *
 def robustlr_convolution(
     x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: Any, preferred_element_type: Any
 ) -> jax.Array:
-    """The choice by platform. An outer rewrite knows this function by name, and undoes it."""
+    """Uses patches on a CPU and XLA's convolution elsewhere. An outer rewrite finds it by name, to choose again."""
     options = {"geometry": geometry, "precision": precision, "preferred_element_type": preferred_element_type}
     choose = functools.partial(
         lax.platform_dependent,
@@ -127,7 +127,7 @@ def _by_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry, **options: 
 
 
 def _winograd_pays(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
-    """Its transforms need wide layers and many outputs to repay them, and too many bits for half precision."""
+    """Whether to use Winograd's method. It pays for wide layers with many outputs, and needs float32 or wider."""
     plain = max(*geometry.strides, *geometry.input_dilation, *geometry.window_dilation) == 1
     if (
         not plain
@@ -142,7 +142,7 @@ def _winograd_pays(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _folds(geometry: Geometry) -> bool:
-    """Whether the window is made of whole strides."""
+    """Whether the convolution is strided, undilated, and has a window that is a multiple of its strides."""
     whole = not any(length % stride for length, stride in zip(geometry.window, geometry.strides, strict=True))
     return whole and max(geometry.strides) > 1 and max(*geometry.input_dilation, *geometry.window_dilation) == 1
 

@@ -20,8 +20,11 @@ from robustlr.weights._usages import Usage, kernels
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Folded(Structured):
-    """A layer's own operation with `core` `[*window, a, b]`, between the mixes `first` `[n_in, a]` and `last`
-    `[b, n_out]`. A mix that has been folded into the core is None."""
+    """A kernel in three steps: a product with `first`, the layer's own operation with `core`, and one with `last`.
+
+    Their shapes are `[n_in, a]`, `[*window, a, b]` and `[b, n_out]`. `first` or `last` is None once it has been
+    multiplied into the core.
+    """
 
     first: jax.Array | None
     core: jax.Array
@@ -43,7 +46,8 @@ class Folded(Structured):
         if site.layout != self.layout:  # A tied matrix, transposed.
             first, core, last = (None if part is None else part.T for part in (last, core, first))  # type: ignore[assignment]
         mixing = site
-        if site.geometry is not None:  # As convolutions, runtimes keep one order of axes and fuse what follows.
+        if site.geometry is not None:
+            # Mix channels by 1 x 1 convolutions, so that runtimes keep one order of axes and can fuse what follows.
             ones = (1,) * len(site.geometry.window)
             mixing = dataclasses.replace(site, geometry=Geometry(ones, ones, ((0, 0),) * len(ones), ones, ones, 1))
         y = site.apply(x if first is None else mixing.apply(x, first), core)
@@ -70,7 +74,7 @@ def _folded(weight: Factors, usage: Usage) -> Any:
 
     choices = (True, True), (True, False), (False, True), (False, False)
     folds = min((choice for choice in choices if costs(choice)[1] <= costs(choices[-1])[1]), key=costs)
-    folds = folds if usage.stack is None else choices[-1]  # One program runs a stack's layers.
+    folds = folds if usage.stack is None else choices[-1]  # All layers of a stack must have the same form.
     if all(folds):
         return weight.dense()
     core = weight.U @ weight.S if folds[0] else weight.S @ weight.V.T if folds[1] else weight.S

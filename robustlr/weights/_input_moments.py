@@ -1,4 +1,4 @@
-"""Second moments of a layer's inputs that few, huge or non-finite rows cannot spoil."""
+"""Estimates the second moments of a layer's inputs, even when rows are few, huge or not finite."""
 
 import warnings
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from robustlr._linalg import precise, widen
 _USUAL_SHARE = 0.9  # The quantile of squared sizes that counts as usual.
 _OUTLIER = 16  # A squared size is capped at this multiple of the usual one.
 _LEAST_RIDGE, _MOST_RIDGE = 1e-2, 1e4  # As shares of the mean variance.
-_ROUNDING = 1e-3  # Of each channel's own variance: more than float32 can take from an eigenvalue.
+_ROUNDING = 1e-3  # This share of each variance is added, so that float32 rounding leaves eigenvalues positive.
 
 
 @jax.jit

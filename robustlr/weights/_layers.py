@@ -126,7 +126,7 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
         if callable(rank):
             return describe(usage, fit_ranks("rank", rank(layer), layer))
         ranks = fit_ranks("rank", rank, layer)
-        if usage.sites[0].geometry is not None:  # The authors' rule, which leaves the bases room to move.
+        if usage.sites[0].geometry is not None:  # At most half the channels, as in RobustDLRT's code.
             halves = min(ranks[0], max(layer.n_in // 2, 1)), min(ranks[1], max(layer.n_out // 2, 1))
             ranks = halves if layer.window else (min(halves), min(halves))
         if count_parameters(usage.layout, *ranks) >= layer.dense_parameters:
@@ -134,7 +134,8 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
         return describe(usage, ranks)
 
     decided = [(usage, decide(usage)) for usage in found]
-    dense = {usage.stack for usage, layer in decided if layer.reason} - {None}  # One program runs a stack's layers.
+    # A scan runs the same code for each layer of a stack, so if one layer stays dense they all do.
+    dense = {usage.stack for usage, layer in decided if layer.reason} - {None}
     return [
         describe(usage, reason=layer.reason or "another layer of its stack does") if usage.stack in dense else layer
         for usage, layer in decided
@@ -142,7 +143,7 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
 
 
 def reasons_for(layers: Sequence[Layer]) -> str:
-    """Why the first few stay dense, for an error message."""
+    """Why the first few layers stay dense, for an error message."""
     reasons = [f"{layer.path}: {layer.reason}" for layer in layers]
     return "; ".join(reasons[:6] + ["..."] * (len(reasons) > 6)) or "params holds no kernel"
 

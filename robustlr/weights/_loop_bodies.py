@@ -1,7 +1,8 @@
 """Lets the rewriter reach a function that is called from a loop which it cannot follow, such as a library's solver.
 
-The loop is traced inside a `jit` that begins with a note of how to build it again, and with one unused call of the
-function. The rewriter replays that call with its handler, and builds a new loop around the result.
+`driven` traces the loop inside a `jit` that begins with two extra operations: a marker that records how to build the
+loop, and one unused call of the function. The rewriter finds the marker, replays that call with its handler, and builds
+a new loop around the result.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from jax.interpreters import mlir
 Body = Callable[..., Sequence[jax.Array]]
 Driver = Callable[..., Sequence[jax.Array]]
 
-# With neither operands nor results, it needs no rule for any transformation.
+# The marker. It has no operands and no results, so it needs no rule for `grad` or `vmap`.
 _note = core.Primitive("robustlr_note")
 _note.multiple_results = True
 _note.def_impl(lambda **_: [])
@@ -47,7 +48,7 @@ def driven(driver: Driver, body: Body, *args: jax.Array, repeats: int) -> list[j
 
 
 def read_driven(jaxpr: Any, operands: Sequence[Any]) -> Driven | None:
-    """None for the jaxpr of any other `jit`, and for one that `vmap` or a derivative has changed."""
+    """Reads a call of `driven` from its jaxpr. Gives None for any other `jit`, or if a transformation changed it."""
     jaxpr, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
     if len(jaxpr.eqns) < 2 or jaxpr.eqns[0].primitive is not _note or jaxpr.eqns[1].primitive.name != "jit":
         return None

@@ -13,7 +13,7 @@ from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Structured, is_structured, misuse
 
-Ranks = tuple[int, int]  # Of the input side, and of the output side.
+Ranks = tuple[int, int]  # The rank of the input side, and that of the output side.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Factors(Structured):
         return self._layout.shape if self._layout else (*self.S.shape[:-2], self.U.shape[0], self.V.shape[0])
 
     def dense(self) -> jax.Array:
+        """The kernel as a plain array, in the shape and type that the model declared."""
         kernel = layout_of(self).from_standard(project(self.S, self.U.T, self.V.T))
         return kernel.astype(self._dtype or self.S.dtype)
 
@@ -177,5 +178,5 @@ def count_parameters(layout: Layout, rank_in: Any, rank_out: Any) -> Any:
 
 
 def default_min_rank(layout: Layout) -> int:
-    """The floors of the authors' code."""
+    """The smallest rank that RobustDLRT's code allows: 3 for a convolution and 2 for a matrix."""
     return 3 if layout.window else 2

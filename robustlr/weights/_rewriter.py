@@ -20,7 +20,7 @@ from robustlr.weights._structured import Stacked, is_structured, misuse, stands_
 
 Handler = Callable[[Site, jax.Array, Any], jax.Array | None]
 
-SLICED = "a scan's slicing"  # The other use of an array whose layers are followed into a scan.
+SLICED = "a scan's slicing"  # What `on_other_use` is told when a scan slices an array into layers.
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _REMAT = {"remat2", "remat", "checkpoint"}
@@ -48,8 +48,8 @@ def intercept(
             output as `[..., n_out]`, or None to leave the operation as it was.
         on_other_use: Told the path and the primitive when a plain parameter is used in any other way.
         keep_remat: False dissolves `remat` blocks, so that a handler may keep values from inside them.
-        unroll: Paths of plain parameters. A scan that takes one is written out, to the same end, and the layers that
-            it slices from one have the paths `PATH/0`, `PATH/1` and so on.
+        unroll: Paths of plain parameters. A scan that takes one is unrolled, so that a handler may keep its values.
+            The layers that it slices from such a parameter have the paths `PATH/0`, `PATH/1` and so on.
     """
 
     @functools.wraps(fn, updated=())
@@ -128,7 +128,7 @@ class _Replay:
     keep_remat: bool
     unroll: Collection[str]
     repeats: int = 1
-    undoing: bool = False  # Inside an earlier rewrite's choice of convolution.
+    undoing: bool = False  # True inside a `robustlr_convolution` that an earlier rewrite put in.
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -229,7 +229,7 @@ class _Replay:
 
         def body(carry: list[Any], slices: list[Any], index: int | None = None) -> tuple[list[Any], list[Any]]:
             def name(path: str) -> str:
-                """Slices of a stacked kernel are followed under its name, unless they are told apart."""
+                """A slice has the path of its stack. If that path is in `unroll`, its index is appended."""
                 return f"{path}/{index}".lstrip("/") if path in self.unroll else path
 
             slices = [

@@ -40,7 +40,7 @@ class Site:
     convolutions: str = "native"
 
     def convolving(self, choice: str) -> "Site":
-        """The site with one of `factored`'s choices. In a loop, XLA's CPU gradients are never the faster."""
+        """The site with this choice of convolution. In a loop "auto" takes patches, which are faster there on a CPU."""
         return dataclasses.replace(self, convolutions="patches" if choice == "auto" and self.repeats > 1 else choice)
 
     def apply(self, x: jax.Array, kernel: jax.Array) -> jax.Array:

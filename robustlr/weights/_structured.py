@@ -37,7 +37,7 @@ class Structured(abc.ABC):
 class Stacked:
     """The kernels that a `scan` over layers takes from one array, each as a weight of its own.
 
-    Only `factored` and `densify` see the stack. To all else the layers are separate weights, with the paths
+    Only `factored` and `densify` see the stack. Everything else treats the layers as separate weights, with the paths
     `PATH/0`, `PATH/1` and so on, and each has its own rank.
 
     Attributes:
@@ -50,7 +50,7 @@ class Stacked:
     """
 
     def __init__(self, layers: Iterable[Any]) -> None:
-        self.layers = tuple(layers)
+        self.layers: tuple[Any, ...] = tuple(layers)
 
     def __repr__(self) -> str:
         return f"Stacked({self.layers!r})"

@@ -31,7 +31,7 @@ class Usage:
     shape: Shape
     dtype: Any
     sites: list[Site] = dataclasses.field(default_factory=list)
-    positions: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # In and out, for each site.
+    positions: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # `Site.positions`, for each site.
     other_uses: list[str] = dataclasses.field(default_factory=list)  # Names of primitives.
     stack: str | None = None  # The path of the array, if this is one layer of it.
 

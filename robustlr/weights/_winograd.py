@@ -12,7 +12,7 @@ def winograd(x: jax.Array, kernel: jax.Array, padding: tuple[tuple[int, int], ..
     rows, columns = (length + sum(pair) - 2 for length, pair in zip(x.shape[1:3], padding, strict=True))
     even = [(low, high + length % 2, 0) for (low, high), length in zip(padding, (rows, columns), strict=True)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *even, (0, 0, 0)])
-    # Each transform puts a new axis of 4 first, so the same axis number means the columns and then the rows.
+    # Each transform adds a leading axis of length 4. Applied twice to one axis number, it acts on columns, then rows.
     tiles, kernel = _inputs(_inputs(x)), _taps(_taps(kernel))
     products = jnp.matmul(tiles.reshape(16, -1, x.shape[-1]), kernel.reshape(16, *kernel.shape[2:]), **options)
     return _outputs(_outputs(products.reshape(*tiles.shape[:-1], -1)))[:, :rows, :columns]
