@@ -33,7 +33,7 @@ RESULTS_AND_STATES = {
     *(f"regularizers.{name}" for name in ("Controller", "ControllerState")),
 }
 NEED_A_DOWNLOAD = {"models.TextModel", "models.load_adapter", "models.load_text_model", "models.save_adapter"}
-SLOW = "attacks.autoattack", "multiindex.", "objectives.", "privacy.Ledger"  # Together, half of the examples' time.
+SLOW = "attacks.autoattack", "attacks.diagnose", "multiindex.", "objectives.", "privacy."  # Prefixes of names.
 
 
 def example_of(name):
