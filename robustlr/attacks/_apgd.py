@@ -11,15 +11,15 @@ import numpy as np
 
 from robustlr._checks import check_choice, check_integer
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import SEARCH_DRAWS
 from robustlr.attacks._losses import LOSSES, TARGETED_LOSSES, Loss
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, AttackResult, Problem, pose
+from robustlr.attacks._random_models import SEARCH_DRAWS
 from robustlr.attacks._search import Best, Outcome, best_of_runs, noise_key, until_broken
 from robustlr.attacks._threat import Bounds, choose, each
 
-_NEW_STEP_SHARE = 0.75  # The rest repeats the previous step.
-_RISING_SHARE = 0.75  # Of a window's steps; at this share or below, the step size halves.
+_NEW_STEP_SHARE = 0.75  # The weight of the new step. The rest is momentum from the previous one.
+_RISING_SHARE = 0.75  # The step size halves unless the loss rose in more than this share of a window's steps.
 
 
 @full_precision
@@ -41,10 +41,12 @@ def apgd(
     keep: str = "misclassified",
     stochastic: bool = False,
 ) -> AttackResult:
-    """PGD with no step size to tune. A run costs `steps + 1` gradients, and ends once every example is broken.
+    """Auto-PGD: `pgd` with momentum, and a step size that starts at 2 eps and halves when progress stalls.
+
+    A run costs `steps + 1` gradients, and ends once every example is broken. The arguments that are not listed here are
+    those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic, draws: As in `pgd`.
         loss: `"cross-entropy"` (the default), `"dlr"` (the default with `targets`), `"margin"`, or, without
             `targets`, a function of `(logits, y)`. With too few classes for its denominator, DLR is the margin.
         targets: Aim at each of this many likeliest wrong classes in turn: APGD-T has 9. Any wrong answer counts.
@@ -52,6 +54,16 @@ def apgd(
         restarts: Runs for each target.
         keep: `"misclassified"` returns a wrongly classified point, or else `x`. `"best"` returns every
             example's point of highest loss, for training; `robust` then judges that point alone.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.apgd(key, model, w, x, y, norm="linf", eps=0.1).robust.tolist()
+        [True, False]
+
+    References:
+        Croce and Hein, "Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free
+        attacks", ICML 2020. We follow the authors' code.
     """
     check_choice("keep", keep, ("misclassified", "best"))
     search = APGD(loss or ("dlr" if targets else "cross-entropy"), targets, steps, restarts, draws, keep == "best")
@@ -81,7 +93,7 @@ class _Pace(NamedTuple):
         pace = _Pace(
             size=jnp.where(check & stalled, self.size / 2, self.size),
             rises=jnp.where(check, 0, rises),
-            last_loss=jnp.where(start, 0, loss),  # As in the reference, the first step is compared with 0.
+            last_loss=jnp.where(start, 0, loss),  # The authors' code compares the first step with 0.
             loss_at_check=jnp.where(check | start, best_loss, self.loss_at_check),
             halved=jnp.where(check, stalled, self.halved),
         )

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.attacks._draws import example_keys
 from robustlr.attacks._losses import is_correct, negative_margin, without
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, Problem, pose
+from robustlr.attacks._random_models import example_keys
 from robustlr.attacks._threat import Bounds, choose, features
 
-_SAME_LOGITS = 1e-4  # A logit's change, relative to its own size and the winner's.
+_SAME_LOGITS = 1e-4  # Two logits count as equal within this share of their size plus that of the largest logit.
 _SUM_SLACK = 1e-2  # How far from 1 probabilities in bfloat16 may sum.
 
 
@@ -105,7 +105,16 @@ def diagnose(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> Diagnostics:
-    """Checks for masked gradients and common slips, in a few passes. The arguments are those of `pgd`."""
+    """Checks, in a few passes, for masked gradients and for common mistakes in how the model is called.
+
+    The arguments are those of `pgd`.
+
+    Examples:
+        >>> model = lambda w, x: jax.nn.softmax(x @ w)
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2]]), jnp.array([0])
+        >>> [found.name for found in robustlr.attacks.diagnose(key, model, w, x, y, norm="linf", eps=0.1).warnings]
+        ['probabilities']
+    """
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
     return examine(key, problem, problem.index)
 

@@ -12,10 +12,10 @@ from robustlr._checks import check_choice
 from robustlr._tree import PyTree
 from robustlr.attacks._apgd import APGD
 from robustlr.attacks._diagnostics import Diagnostics, Finding, examine
-from robustlr.attacks._draws import SEARCH_DRAWS, as_mask
 from robustlr.attacks._fab import FAB
 from robustlr.attacks._precision import full_precision
 from robustlr.attacks._problem import ApplyFn, pose
+from robustlr.attacks._random_models import SEARCH_DRAWS, as_mask
 from robustlr.attacks._search import Search, until_broken
 from robustlr.attacks._square import Square
 from robustlr.attacks._threat import Bounds
@@ -27,7 +27,7 @@ ENSEMBLES: dict[str, tuple[Search, ...]] = {
     "rand": (APGD(draws=20), APGD("dlr", draws=20)),
     "quick": (APGD(), APGD("dlr", targets=3)),
 }
-# What results call each ensemble. The quick one is ours, and weaker: it must never pass for AutoAttack.
+# What results call each ensemble. The quick one is ours and weaker, so it is never labelled AutoAttack.
 LABELS = {"standard": "autoattack", "plus": "autoattack-plus", "rand": "autoattack-rand", "quick": "quick"}
 STAGES: dict[str, Search] = {search.name: search for search in (*_STANDARD, APGD("dlr"), FAB(targets=None))}
 
@@ -120,17 +120,28 @@ def autoattack(
     bounds: Bounds = (0.0, 1.0),
     stochastic: bool = False,
 ) -> EnsembleResult:
-    """Runs an ensemble on one batch. Broken examples are masked, so it costs as much as if all survived.
+    """AutoAttack: several attacks in series. An example is robust only if it withstands them all.
 
-    `training.evaluate` gives the same result faster and in bounded memory, but cannot be traced.
+    Broken examples are masked, so a batch costs as much as if all survived. `training.evaluate` gives the same result
+    faster and in bounded memory, but cannot be traced. The arguments that are not listed here are those of `pgd`.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, bounds, stochastic: As in `pgd`.
         ensemble: `"standard"`: APGD-CE, APGD-T, FAB-T and Square. `"plus"` adds restarts, APGD-DLR and untargeted
             FAB. `"rand"`, for stochastic models: APGD-CE and APGD-DLR. `"quick"`: APGD-CE and APGD-T with 3 targets,
             which is not AutoAttack. Or a list of `"apgd-ce"`, `"apgd-dlr"`, `"apgd-t"`, `"fab"`, `"fab-t"` and
             `"square"`. Each step of each stage averages 20 draws of a stochastic model.
-        image_shape, channels_first: As in `square`.
+        image_shape: As in `square`.
+        channels_first: As in `square`.
+
+    Examples:
+        >>> model = lambda w, x: x @ w
+        >>> key, w, x, y = jax.random.key(0), jnp.eye(2), jnp.array([[0.8, 0.2], [0.55, 0.45]]), jnp.array([0, 0])
+        >>> robustlr.attacks.autoattack(key, model, w, x, y, norm="linf", eps=0.1).accuracies
+        {'clean': 1.0, 'apgd-ce': 0.5, 'apgd-t': 0.5, 'fab-t': 0.5, 'square': 0.5}
+
+    References:
+        Croce and Hein, "Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free
+        attacks", ICML 2020. We follow the authors' code. The ensemble `"quick"` is ours.
     """
     label, searches = assemble(ensemble, image_shape, channels_first, stochastic)
     problem = pose(key, apply_fn, params, x, y, norm, eps, bounds, stochastic)
@@ -157,7 +168,7 @@ def autoattack(
 
 
 def drawn_verdicts(key: jax.Array, shares: Any) -> tuple[jax.Array, jax.Array]:
-    """A stochastic model's `robust` and `survived`. An example falls at the stage that left it the least share."""
+    """A stochastic model's `robust` and `survived`. A failure counts for the stage with the lowest share."""
     robust = as_mask(key, shares[:, -1])
     return robust, jnp.where(robust, shares.shape[1], jnp.argmin(shares, 1)).astype(jnp.int32)
 

@@ -29,11 +29,11 @@ CORRECTIONS = "none", "simplified", "full"
 
 
 class FeDLRT:
-    """Rounds on `LowRank` and `Tucker` weights, with the methods of `Federation`. A round has several exchanges.
+    """Federated training of `LowRank` and `Tucker` weights. It has the methods of `Federation`.
 
-    Clients send the bases' gradients, and the server augments once. Clients then train the cores, and the server
-    averages and truncates them. As the bases are shared, the mean of the cores is the mean of the kernels. This is
-    our reconstruction from the paper's abstract and reviews; the regulariser is our addition.
+    A round has several exchanges. Clients first send the bases' gradients, and the server augments the bases. Clients
+    then train the cores, and the server averages and truncates them. As the bases are shared, the mean of the cores
+    gives the mean of the kernels.
 
     Args:
         beta: The weight of RobustDLRT's regulariser.
@@ -41,6 +41,18 @@ class FeDLRT:
         correction: Against clients' drift, each step adds the mean gradient at the round's start less the client's
             own. `"full"` takes a third exchange; `"simplified"` uses the first, and so corrects only the old block.
         also: A regular expression for plain parameters that are trained and averaged too.
+
+    Examples:
+        >>> federation = robustlr.federated.FeDLRT(correction="full")
+        >>> params, message = federation.init({"kernel": robustlr.LowRank(jnp.eye(4, 2), jnp.eye(2), jnp.eye(3, 2))})
+        >>> sorted(message.arrays)
+        ['kernel/S', 'kernel/U', 'kernel/V', 'kernel/ranks']
+        >>> federation.exchanges(steps=5)  # A client's gradients for the bases, the correction and the cores.
+        (1, 1, 5)
+
+    References:
+        Schotthöfer and Laiu, "Federated Dynamical Low-Rank Training with Global Loss Convergence Guarantees", 2024,
+        arXiv 2406.17887. This is our reconstruction, from the abstract and reviews. The regulariser is our addition.
     """
 
     def __init__(
@@ -109,13 +121,14 @@ class FeDLRT:
         """As in `Federation`. The same clients take part in all exchanges of a round."""
         model, phase = self.model(params, message), self._phases[message.phase]
         requested = self._requested(model, message)
-        idle = requested if phase == "cores" else optax.tree.zeros_like(requested)  # The others send gradients.
+        idle = requested if phase == "cores" else optax.tree.zeros_like(requested)  # Other phases send gradients.
         stacked, weights, heard = gathered(updates, weights, idle)
         means = {path: mean(arrays, weights) for path, arrays in stacked.items()}
         factors, ranks = factors_in(model), _ranks(model, message)
         if phase == "cores":
             model = combine(model, means)
-            tolerance = jnp.where(heard, self._tolerance, 0)  # Or rounds without clients would wear the model away.
+            # If no client was usable, drop nothing: repeated truncation without training would shrink the model.
+            tolerance = jnp.where(heard, self._tolerance, 0)
             arrays = _truncated(params, factors_in(model), ranks, tolerance) | plain_leaves(model, self._also)
             return Message(arrays, message.round + 1)
         arrays = dict(message.arrays)

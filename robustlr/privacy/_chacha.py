@@ -15,7 +15,7 @@ from jax.extend.random import define_prng_impl
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 _KEY_WORDS, _BLOCK_WORDS, _ROUNDS = 8, 16, 20
 _TURNS = np.array([[4 * row + (column + turn * row) % 4 for row, column in np.ndindex(4, 4)] for turn in (1, -1)])
-_COUNTER = 12  # Its place in a block, after the constants and the key.
+_COUNTER = 12  # The counter's index in a block, after the constants and the key.
 _BITS, _SPLIT, _FOLD_IN = range(3)  # Each use has a nonce of its own, so that no two share a block.
 
 
@@ -23,6 +23,13 @@ def secret_key() -> jax.Array:
     """A key of 256 bits from the operating system, for a cryptographic generator. Not under `jit`.
 
     `jax.random` splits it and draws from it as from any other key.
+
+    Examples:
+        >>> jax.random.key_data(robustlr.privacy.secret_key()).shape  # Eight words of 32 bits.
+        (8,)
+
+    References:
+        Bernstein, "ChaCha, a variant of Salsa20", 2008; RFC 8439.
     """
     return key_from_bytes(secrets.token_bytes(4 * _KEY_WORDS))
 

@@ -11,7 +11,7 @@ import optax
 from robustlr._checks import Scalar, check_integer, check_number
 
 _LEAST_HISTORY = 3
-_MEMORY = 0.99  # Of the running means behind a relative steady weight.
+_MEMORY = 0.99  # The decay of the running means that a relative steady weight uses.
 _NEGLIGIBLE = 1e-12  # A penalty below this share of the loss is rounding, and is not scaled up further.
 
 
@@ -49,6 +49,12 @@ def steady_weight(weight: Scalar, *, relative: bool = False, warmup: int = 0) ->
         relative: Whether `weight` is instead the size of the weighted penalty as a share of the loss, both
             averaged over the last hundred or so steps.
         warmup: The steps over which it rises from 0.
+
+    Examples:
+        >>> controller = robustlr.regularizers.steady_weight(0.01, relative=True)
+        >>> weight, state = controller.update(controller.init(), value=0.5, loss=2.0)
+        >>> round(float(weight), 3)  # 0.04 times the penalty is 1% of the loss.
+        0.04
     """
     check_number("weight", weight)
     check_integer("warmup", warmup, low=0)
@@ -78,11 +84,24 @@ def adaptive_weight(
         peak: The weight after a spike.
         relative: Whether `peak` is instead the size of the weighted penalty, at that mean, as a share of the loss.
         warmup: The steps over which `peak` rises from 0. The weight does not decay meanwhile.
-        sensitivity: See above.
+        sensitivity: How many standard deviations make a spike.
         decay: The weight's factor on each step without a spike.
         window: How many of the latest values to compare with. By default all, in constant memory.
         immediate: Whether a spike acts on its own step, and not from the next. The authors' ImageNet runs have
             this, a window of 500 and a warm-up of 2,500.
+
+    Examples:
+        >>> controller = robustlr.regularizers.adaptive_weight(8.0, decay=0.5)
+        >>> state, weights = controller.init(), []
+        >>> for value in (1.0, 1.0, 1.0, 9.0, 1.0, 1.0):
+        ...     weight, state = controller.update(state, value)
+        ...     weights.append(float(weight))
+        >>> weights
+        [0.0, 0.0, 0.0, 0.0, 8.0, 4.0]
+
+    References:
+        Abad Rocamora, Liu, Chrysos, Olmos and Cevher, "Efficient local linearity regularization to overcome
+        catastrophic overfitting", ICLR 2024. We follow the authors' code. The option `relative` is ours.
     """
     check_number("peak", peak)
     check_integer("warmup", warmup, low=0)
@@ -131,7 +150,7 @@ def _all_so_far(statistics: jax.Array, count: jax.Array, value: jax.Array) -> tu
 
 
 def _latest(values: jax.Array, count: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The same for a ring buffer."""
+    """Like `_all_so_far`, for the latest values only, which are kept in a ring buffer."""
     filled = jnp.arange(len(values)) < jnp.maximum(count, 1)
     return values.mean(where=filled), values.var(where=filled), values.at[count % len(values)].set(value)
 

@@ -23,10 +23,13 @@ class Layer:
         path: Its place in the parameters, such as `layer1/0/conv1/kernel`.
         shape: The shape of the dense kernel.
         window: A convolution's window; empty for matrices and pointwise convolutions.
-        n_in, n_out: Its input and output channels.
+        n_in: Its input channels.
+        n_out: Its output channels.
         rank: The ranks of its input and output sides, equal for a matrix. None if it is dense.
-        parameters, multiply_adds: Its size, and its cost on the given inputs, at that rank.
-        dense_parameters, dense_multiply_adds: The same for the dense kernel.
+        parameters: Its size at that rank.
+        multiply_adds: Its cost on the given inputs at that rank.
+        dense_parameters: The size of the dense kernel.
+        dense_multiply_adds: The cost of the dense kernel.
         reason: Why it stays dense. None if it is factorised, or could be.
     """
 
@@ -71,7 +74,20 @@ def layers(
         apply_fn: The model, `apply_fn(params, *inputs)`, wrapped by `factored` or not.
         params: Dense or factorised parameters, or their shapes. Factors count at their active rank.
         *inputs: Arrays or shapes. Pass one example to count per example.
-        rank, where: If given, lists what `factorize` would make of dense parameters with these arguments.
+        rank: If given, the result shows what `factorize` would make of dense parameters at this rank.
+        where: The kernels to factorise, as in `factorize`.
+
+    Returns:
+        A `Layer` for each kernel.
+
+    Examples:
+        >>> model = lambda params, x: x @ params["a"] @ params["b"] @ params["c"]
+        >>> params = dict.fromkeys("abc", jnp.ones((8, 8)))
+        >>> print(robustlr.layers(model, params, jnp.ones((1, 8)), rank=2))
+        kernel  shape  rank  parameters  multiply-adds  stays dense because
+        a       8x8    -     64          64             it is the first layer
+        b       8x8    2x2   36          36
+        c       8x8    -     64          64             it is the last layer
     """
     usages = survey(apply_fn, params, inputs)
     ranks = {
@@ -110,7 +126,7 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
         if callable(rank):
             return describe(usage, fit_ranks("rank", rank(layer), layer))
         ranks = fit_ranks("rank", rank, layer)
-        if usage.sites[0].geometry is not None:  # The authors' rule, which leaves the bases room to move.
+        if usage.sites[0].geometry is not None:  # At most half the channels, as in RobustDLRT's code.
             halves = min(ranks[0], max(layer.n_in // 2, 1)), min(ranks[1], max(layer.n_out // 2, 1))
             ranks = halves if layer.window else (min(halves), min(halves))
         if count_parameters(usage.layout, *ranks) >= layer.dense_parameters:
@@ -118,7 +134,8 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
         return describe(usage, ranks)
 
     decided = [(usage, decide(usage)) for usage in found]
-    dense = {usage.stack for usage, layer in decided if layer.reason} - {None}  # One program runs a stack's layers.
+    # A scan runs the same code for each layer of a stack, so if one layer stays dense they all do.
+    dense = {usage.stack for usage, layer in decided if layer.reason} - {None}
     return [
         describe(usage, reason=layer.reason or "another layer of its stack does") if usage.stack in dense else layer
         for usage, layer in decided
@@ -126,7 +143,7 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
 
 
 def reasons_for(layers: Sequence[Layer]) -> str:
-    """Why the first few stay dense, for an error message."""
+    """Why the first few layers stay dense, for an error message."""
     reasons = [f"{layer.path}: {layer.reason}" for layer in layers]
     return "; ".join(reasons[:6] + ["..."] * (len(reasons) > 6)) or "params holds no kernel"
 

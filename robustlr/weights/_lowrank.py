@@ -13,7 +13,7 @@ from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Structured, is_structured, misuse
 
-Ranks = tuple[int, int]  # Of the input side, and of the output side.
+Ranks = tuple[int, int]  # The rank of the input side, and that of the output side.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Factors(Structured):
         return self._layout.shape if self._layout else (*self.S.shape[:-2], self.U.shape[0], self.V.shape[0])
 
     def dense(self) -> jax.Array:
+        """The kernel as a plain array, in the shape and type that the model declared."""
         kernel = layout_of(self).from_standard(project(self.S, self.U.T, self.V.T))
         return kernel.astype(self._dtype or self.S.dtype)
 
@@ -59,6 +60,15 @@ class LowRank(Factors):
         U: The input basis, `[n_in, c]`.
         S: The core, `[c, c]`.
         V: The output basis, `[n_out, c]`.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> weight.dense().tolist()
+        [[2.0, 0.0], [0.0, 0.0], [0.0, 0.0]]
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025. The spare capacity is ours: it lets ranks change while shapes stay fixed.
     """
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
@@ -77,6 +87,14 @@ class Tucker(Factors):
         U: The basis of the input channels, `[n_in, c_in]`.
         S: The core, `[*window, c_in, c_out]`.
         V: The basis of the output channels, `[n_out, c_out]`.
+
+    Examples:
+        >>> robustlr.Tucker(U=jnp.eye(16, 2), S=jnp.ones((3, 3, 2, 4)), V=jnp.eye(32, 4)).shape
+        (3, 3, 16, 32)
+
+    References:
+        Schotthöfer, Yang and Schnake, "Dynamical Low-Rank Compression of Neural Networks with Robustness under
+        Adversarial Attacks", NeurIPS 2025.
     """
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
@@ -85,7 +103,22 @@ class Tucker(Factors):
 
 
 def freeze_bases(params: PyTree) -> PyTree:
-    """Stops the gradient at every basis, which spares computing it. See `optim.dlrt`'s `basis_gradients`."""
+    """Stops the gradient at U and V of every factorised weight, so that the backward pass does less work.
+
+    Use it with `basis_gradients=False` in the `update` of `optim.dlrt`.
+
+    Args:
+        params: Parameters with `LowRank` or `Tucker` weights.
+
+    Returns:
+        The same values. Only cores and plain arrays get a gradient through them.
+
+    Examples:
+        >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
+        >>> grads = jax.grad(lambda w: robustlr.freeze_bases(w).dense().sum())(weight)
+        >>> bool(grads.U.any()), grads.S.tolist()
+        (False, [[1.0]])
+    """
 
     def freeze(w: Any) -> Any:
         if not isinstance(w, Factors):
@@ -145,5 +178,5 @@ def count_parameters(layout: Layout, rank_in: Any, rank_out: Any) -> Any:
 
 
 def default_min_rank(layout: Layout) -> int:
-    """The floors of the authors' code."""
+    """The smallest rank that RobustDLRT's code allows: 3 for a convolution and 2 for a matrix."""
     return 3 if layout.window else 2
