@@ -1,7 +1,6 @@
 """MkDocs hooks: a page of the command line's flags, and plain paths for links that leave the manual."""
 
 import argparse
-import logging
 import re
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -10,13 +9,6 @@ from mkdocs.structure.files import File, Files
 from robustlr.cli import parser
 
 _LINK_OUT_OF_DOCS = re.compile(r"\[([^\]]+)\]\(\.\./([^)#]+)[^)]*\)")
-_SHARED_ARGUMENT_LINE = re.compile(r"[Pp]arameter '\w+(, \w+)+'")
-
-
-def on_startup(**_: object) -> None:
-    """Lets one line of a docstring describe several arguments, as in `x, y: ...`. Griffe shows it well, but warns."""
-    griffe = logging.getLogger("mkdocs.plugins.griffe")
-    griffe.addFilter(lambda record: not _SHARED_ARGUMENT_LINE.search(record.getMessage()))
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

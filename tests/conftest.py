@@ -28,9 +28,11 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compile_each_program_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+def _compile_each_program_once(request):
+    """All workers and subprocesses share one cache, which lasts until `pytest --cache-clear`."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(request.config.cache.mkdir("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

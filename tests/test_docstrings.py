@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import robustlr
-import robustlr.models
+from robustlr import data, models, training
 
 
 def public_names(module, prefix=""):
@@ -19,11 +19,19 @@ def public_names(module, prefix=""):
         yield from public_names(member, f"{name}.") if inspect.ismodule(member) else [(prefix + name, member)]
 
 
-PUBLIC = dict([*public_names(robustlr), *public_names(robustlr.models, "models.")])
+PUBLIC = dict(
+    [
+        *public_names(robustlr),
+        *public_names(models, "models."),
+        *public_names(data, "data."),
+        *public_names(training, "training."),
+    ]
+)
 
 # The library makes these, and users only read them.
 RESULTS_AND_STATES = {
     "Layer",
+    *("data.Dataset", "data.Split", "training.Predictions", "training.Trained"),
     *(f"attacks.{name}" for name in ("AttackResult", "Diagnostics", "EnsembleResult", "Finding", "Similarity")),
     *(f"federated.{name}" for name in ("Message", "Round")),
     *(f"multiindex.{name}" for name in ("Alignment", "BestPredictor", "Fit", "Teacher")),
@@ -33,7 +41,15 @@ RESULTS_AND_STATES = {
     *(f"regularizers.{name}" for name in ("Controller", "ControllerState")),
 }
 NEED_A_DOWNLOAD = {"models.TextModel", "models.load_adapter", "models.load_text_model", "models.save_adapter"}
-SLOW = "attacks.autoattack", "attacks.diagnose", "multiindex.", "objectives.", "privacy."  # Prefixes of names.
+SLOW = (
+    "attacks.autoattack",
+    "attacks.diagnose",
+    "multiindex.",
+    "objectives.",
+    "privacy.",
+    "training.",
+)  # Prefixes of names.
+NEEDS_SEVERAL_HOSTS = {"training.join_hosts"}
 
 
 def example_of(name):
@@ -44,14 +60,21 @@ def example_of(name):
 WITH_EXAMPLES = [name for name in PUBLIC if example_of(name).examples]
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The examples share it, so that those which need a finished run train it once."""
+    return tmp_path_factory.mktemp("examples")
+
+
 def test_every_public_function_and_class_has_an_example():
-    assert set(PUBLIC) - set(WITH_EXAMPLES) == RESULTS_AND_STATES | NEED_A_DOWNLOAD
+    assert set(PUBLIC) - set(WITH_EXAMPLES) == RESULTS_AND_STATES | NEED_A_DOWNLOAD | NEEDS_SEVERAL_HOSTS
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(SLOW)) for name in WITH_EXAMPLES]
 )
-def test_the_example_prints_what_it_shows(name):
+def test_the_example_prints_what_it_shows(name, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     example, report = example_of(name), []
     assert any(line.want for line in example.examples), "The example shows no result."
     failures, _ = doctest.DocTestRunner(verbose=False).run(example, out=report.append)

@@ -40,7 +40,9 @@ class Dataset:
     """Three disjoint splits.
 
     Attributes:
-        train, validation, test: Only `validation` may be empty.
+        train: The examples to learn from.
+        validation: Those to choose settings by. It may be empty.
+        test: Those to measure the finished model on.
         classes: The name of each class index.
         bounds: (0, 1) for pixels; None for inputs with no natural limits.
         preprocessing: How a picture or a table's row became an input. None for arrays.

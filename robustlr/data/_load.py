@@ -67,6 +67,12 @@ def load(
 
     Raises:
         ValueError: If a file is missing or damaged, or its arrays are not labelled examples.
+
+    Examples:
+        >>> from robustlr import data
+        >>> digits = data.load("digits")
+        >>> digits.input_shape, len(digits.classes), len(digits.test)
+        ((8, 8, 1), 10, 359)
     """
     check_number("validation", validation, below=1)
     check_integer("seed", seed, low=0)

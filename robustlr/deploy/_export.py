@@ -48,6 +48,13 @@ def export(
 
     Returns:
         The path of each format's file.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> report = training.train(config, "runs/digits", progress=False)
+        >>> training.export("runs/digits", formats="safetensors")["safetensors"].name
+        'model.safetensors'
     """
     formats = _chosen(ExportOptions(format=formats, rk4_steps=rk4_steps).format)  # type: ignore[arg-type]
     description, network, params, state = open_run(run, fixed_grid(rk4_steps))

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import os
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,12 +12,10 @@ from scipy.special import softmax
 from robustlr.data import Reading, as_inputs, printable, read_inputs, some
 from robustlr.deploy._trained import Trained, load
 from robustlr.options import PredictOptions
+from robustlr.reports import csv_cell
 from robustlr.tasks import Classification, Task
 
 Path = str | os.PathLike[str]
-
-_FORMULA = re.compile(r"\s*[-=+@]|[\t\r\n]")
-_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +67,16 @@ def predict(
         model: A run folder or an export, or what `load` made of one.
         files: Pictures or folders of them; tables; or .npz files with the array `x`.
         batch_size: The examples that are read and answered at once.
-        decimal, encoding: Those of the tables, as in `robustlr.data.load`.
+        decimal: The tables' decimal mark, as in `robustlr.data.load`.
+        encoding: Their encoding.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> report = training.train(config, "runs/digits", progress=False)
+        >>> np.savez("new.npz", x=np.zeros((2, 8, 8)))
+        >>> training.predict("runs/digits", "new.npz").probabilities.shape
+        (2, 10)
     """
     PredictOptions(batch_size=batch_size, decimal=decimal, encoding=encoding)  # Checks them.
     model = model if isinstance(model, Trained) else load(model)
@@ -111,6 +117,5 @@ def _task(predictions: Predictions) -> Task:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula, and end the row at a bare carriage return."""
-    guard = "'" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else ""
-    return guard + printable(cell).replace("\r", "\\r")
+    """A spreadsheet would end the row at a bare carriage return."""
+    return printable(csv_cell(cell)).replace("\r", "\\r")

@@ -55,6 +55,13 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
 
     A run of `--model package.module:function` imports and calls that function. `rk4_steps` replaces a neural
     ODE's solver by that many steps of RK4, so that an attack can see past a solver that masks gradients.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> report = training.train(config, "runs/digits", progress=False)
+        >>> training.load("runs/digits")(jnp.zeros((3, 8, 8, 1))).shape
+        (3, 10)
     """
     solver, path = fixed_grid(rk4_steps), as_path(run)
     if (file := path / "model.safetensors").is_file() or (file := path).is_file():

@@ -66,10 +66,9 @@ def evaluate(
 
     The result is that of `attacks.autoattack` with the same key, up to rounding, whatever the batch size. It holds
     NumPy arrays. Calling again with the same `apply_fn` object and new parameters or radius compiles nothing.
+    The arguments that are not listed here are as in `attacks.autoattack`, and `x` may be a memory map.
 
     Args:
-        key, apply_fn, params, x, y, norm, eps, image_shape, channels_first, bounds, stochastic: As in
-            `attacks.autoattack`. `x` may be a memory map.
         ensemble: As in `attacks.autoattack`. A list may also hold functions with the attacks' calling convention,
             such as `functools.partial(attacks.pgd, steps=50)`. Their points are projected on the ball and the box.
         batch_size: Examples under attack at once, over a host's devices and cores. By default, what suits them.
@@ -79,6 +78,13 @@ def evaluate(
         save_points: Whether `folder` gets the adversarial inputs, which are all but copies of `x`. Without them, a
             resumed call has the same figures, and the clean input in place of each point that was found before.
         progress: Whether to show a time estimate, progress and warnings on standard error.
+
+    Examples:
+        >>> from robustlr import training
+        >>> x, y = np.float32([[0.9, 0.1], [0.55, 0.45]]), np.array([0, 0])
+        >>> problem = jax.random.key(0), lambda w, x: x @ w, jnp.eye(2), x, y
+        >>> training.evaluate(*problem, norm="linf", eps=0.1, ensemble="quick", progress=False).robust.tolist()
+        [True, False]
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params, x, y, eps))):
         raise TypeError("evaluate cannot be traced. Inside jit, use robustlr.attacks.autoattack.")

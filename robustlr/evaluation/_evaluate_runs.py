@@ -65,10 +65,19 @@ def evaluate_runs(
         limit: How many random test examples to attack.
         seed: Decides those examples and the attacks' draws. Runs with one test split get the same examples.
         data: Where the runs' data is, if it has moved.
-        batch_size, progress: As in `evaluate`.
+        batch_size: As in `evaluate`.
+        progress: Whether to show progress on standard error.
 
     Returns:
         For each run, a row of its report's `robust_accuracy` for each radius.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> report = training.train(config, "runs/digits", progress=False)
+        >>> [[row]] = training.evaluate_runs("runs/digits", eps=0.45, ensemble="quick", limit=8, progress=False)
+        >>> row["accuracy"]
+        0.0
     """
     radii = None if eps is None else tuple(np.ravel(np.asarray(eps, object)))
     given = EvaluateOptions(

@@ -105,7 +105,13 @@ class LocalOptions(Options):
 class FederateConfig(
     LabelOptions, EncodingOptions, TextOptions, ClientOptions, MethodOptions, LocalOptions, RunOptions
 ):
-    """The options of `robustlr federate`, one field for each flag. None leaves the choice to the driver."""
+    """The options of `robustlr federate`, one field for each flag. None leaves the choice to the driver.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.FederateConfig(data="reviews", epsilon=6).data
+        ('reviews',)
+    """
 
     data: tuple[str, ...] = option(
         "a table of text, a folder of them, or what train reads; several are one client each", ("digits",), common=True

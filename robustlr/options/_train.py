@@ -15,7 +15,13 @@ from robustlr.options._run import PRIVATE_ONLY
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(DataOptions, ModelOptions, LowRankOptions, AdversarialOptions, OptimizerOptions, SolverOptions):
-    """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer."""
+    """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.Config(adversarial="n-fgsm", eps=0.1).eps
+        (0.1,)
+    """
 
     preset: str | None = option(
         "defaults for a small model, a robust one, RobustDLRT's code or ELLE's weights",

@@ -6,7 +6,8 @@ import os
 import jax
 import platformdirs
 
-_LARGEST = 2**31  # Bytes. Past it, JAX removes the programs that were used longest ago.
+# Bytes. A fuller cache is emptied. JAX's own limit would read every entry's age again for each program that it stores.
+_LARGEST = 2**31
 
 
 def use_compilation_cache() -> None:
@@ -16,7 +17,10 @@ def use_compilation_cache() -> None:
     folder = platformdirs.user_cache_path("robustlr") / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        programs = list(folder.glob("*-cache"))
+        if sum(program.stat().st_size for program in programs) > _LARGEST:
+            for program in programs:
+                program.unlink()
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _LARGEST)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

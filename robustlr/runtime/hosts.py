@@ -31,7 +31,8 @@ def join_hosts(coordinator: str | None = None, *, processes: int | None = None, 
 
     Args:
         coordinator: `HOST:PORT` of the first process. Without it, JAX asks the TPU pod or the scheduler.
-        processes, process_id: With a `coordinator`, how many there are, and this one's number from 0.
+        processes: With a `coordinator`, how many there are.
+        process_id: With a `coordinator`, this one's number from 0.
     """
     options: dict[str, Any] = dict.fromkeys(
         ("heartbeat_timeout_seconds", "shutdown_timeout_seconds"), _PATIENCE_SECONDS

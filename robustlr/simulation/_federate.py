@@ -42,6 +42,13 @@ def federate(
     Raises:
         ValueError: For a mistake in the options, the data or the folder. Nothing has been written then.
         FloatingPointError: If the weights become non-finite.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.FederateConfig(model="convnet", clients=2, rounds=2, epsilon=6)
+        >>> report = training.federate(config, "runs/together", progress=False)
+        >>> report["privacy"]["epsilon"] <= 6
+        True
     """
     if not isinstance(config, FederateConfig):
         raise TypeError(f"config must be a robustlr.training.FederateConfig, got {type(config).__name__}.")

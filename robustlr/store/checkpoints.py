@@ -55,6 +55,12 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         path: The folder. It must not exist.
         tree: The arrays. Their structure is not stored: `restore` takes it from a template.
         notes: Plain JSON data to keep beside them.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.save("saved", {"w": jnp.ones(2)})
+        >>> training.restore("saved", {"w": jnp.zeros(2)})["w"].tolist()
+        [1.0, 1.0]
     """
     folder = as_path(path)
     if hosts.decided(lambda: is_taken(folder)):
@@ -164,6 +170,12 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
         path: The folder.
         like: A tree with the same structure, of arrays or shapes. Ranks come from the checkpoint, so a
             model that was factorised at any rank will do for one that was trained and compacted.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.save("weights", [jnp.arange(3)])
+        >>> training.restore("weights", [jax.ShapeDtypeStruct((3,), "int32")])[0].tolist()
+        [0, 1, 2]
     """
     return fill(like, read(path))
 
@@ -224,7 +236,7 @@ def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
 
 def _as_stored(array: np.ndarray) -> np.ndarray | jax.Array:
     """On a device, unless JAX would narrow it there."""
-    return jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
+    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
 
 
 def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:

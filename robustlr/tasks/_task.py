@@ -47,10 +47,6 @@ class Task(abc.ABC):
         """What run.json and an export's model.json say of it, under `data`."""
         return {"task": self.name, "classes": self.classes, "target": None}
 
-    def defaults(self) -> dict[str, Any]:
-        """Those options of `train` for which it has defaults of its own."""
-        return {}
-
     def introduction(self) -> str:
         """Ends the sentence that tells the user about the data."""
         return f"in {len(self.classes)} classes."

@@ -33,11 +33,10 @@ def with_defaults(
     *,
     pretrained: bool,
     inherited: dict[str, Any] | None = None,
-    own: dict[str, Any] | None = None,
 ) -> Config:
     """`config` with every choice made, but for a rank that `compression` or a warm start decides.
 
-    `inherited` are the defaults of a warm start, and `own` those of the task.
+    `inherited` are the defaults of a warm start.
     """
     fine_tuning = config.start != "scratch" if config.start else pretrained
     if config.preset == "robust" and not fine_tuning:
@@ -52,7 +51,6 @@ def with_defaults(
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm),
         "beta": 0.075 if fine_tuning else 0.003,
-        **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks=bool(inherited)),
         **SECOND_ORDER.get(config.optimizer, {}),

@@ -65,9 +65,7 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
     if not is_resolved:
         config = config.filled({"task": task.name} | ({} if task.classes else {"attack_examples": 0, "eps": ()}))
         inherited = warm.defaults(config) if warm else None
-        config = with_defaults(
-            config, dataset, pretrained=bool(checkpoint or warm), inherited=inherited, own=task.defaults()
-        )
+        config = with_defaults(config, dataset, pretrained=bool(checkpoint or warm), inherited=inherited)
     config, devices = config.settled(), Devices()
     _check_counts(config, len(dataset.train), devices)
 

@@ -28,7 +28,7 @@ def make_report(
     layers = plan.layers({path: weight.S.shape[-2:] for path, weight in factors_in(params).items()})
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
-    spectra = _spectra(plan, params)
+    spectra = _spectra(plan, jax.device_get(params))
     validation = kept_epoch(plan, history)["validation_accuracy"]
     if config.method == "svd-prune" and validation is not None:  # The epochs measured it before the truncation.
         validation = plan.task.accuracy(meter.score(params, model_state, dataset.validation))

@@ -47,6 +47,13 @@ def train(
     Raises:
         ValueError: For a mistake in the options, the data or the folder. Nothing has been written then.
         FloatingPointError: If training stays non-finite.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> report = training.train(config, "runs/digits", progress=False)
+        >>> report["clean_accuracy"] > 0.8
+        True
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a robustlr.training.Config, got {type(config).__name__}.")
