@@ -5,26 +5,15 @@ python -m experiments.summarize runs/* --out runs/summary
 
 import argparse
 import json
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments.tables import percentages, write_table
+from experiments.harness.tables import column, mean_count, mean_minutes, percentages, write_table
 from robustlr.reports import attack_label, threat
 
-HEADER = [
-    "Data",
-    "Model",
-    "Method",
-    "Epochs",
-    "Seeds",
-    "Test accuracy %",
-    "Parameters",
-    "Removed %",
-    "Accuracy under attack %",
-    "Minutes",
-]
+HEADER = ["Data", "Model", "Method", "Epochs", "Seeds", "Test accuracy %", "Parameters", "Removed %"]
+HEADER += ["Accuracy under attack %", "Minutes"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,7 +36,7 @@ def _attacked(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _row(reports: list[dict[str, Any]]) -> list[str]:
-    config, seconds = reports[0]["config"], [report["training_seconds"] for report in reports]
+    config, seconds = reports[0]["config"], column(reports, "training_seconds")
     robust = [
         f"{percentages([row['accuracy'] for row in rows])} at {threat(rows[0])} by {attack_label(rows[0]['attack'])}"
         for rows in zip(*map(_attacked, reports), strict=True)
@@ -58,11 +47,11 @@ def _row(reports: list[dict[str, Any]]) -> list[str]:
         config["method"],
         str(config["epochs"]),
         ", ".join(str(report["config"]["seed"]) for report in reports),
-        percentages([report["clean_accuracy"] for report in reports]),
-        f"{statistics.mean(report['compression']['parameters'] for report in reports):,.0f}",
-        percentages([report["compression"]["rate"] for report in reports]),
+        percentages(column(reports, "clean_accuracy")),
+        mean_count(column(reports, "compression", "parameters")),
+        percentages(column(reports, "compression", "rate")),
         "; ".join(robust),
-        "" if None in seconds else f"{statistics.mean(seconds) / 60:.1f}",  # A private run records no times.
+        "" if None in seconds else mean_minutes(seconds),  # A private run records no times.
     ]
 
 

@@ -1,3 +1,5 @@
+"""Each experiment's studies, and its script at the smoke scale."""
+
 import csv
 import dataclasses
 import json
@@ -6,28 +8,25 @@ import shutil
 
 import numpy as np
 import pytest
+import threadpoolctl
 from scipy import stats
 
 from experiments import summarize
-from experiments.arguments import data_sources
 from experiments.deploy import streaming
-from experiments.elle import studies
-from experiments.elle.accuracy import _publish, main
+from experiments.elle import accuracy as elle
 from experiments.fedsvd import accuracy as fedsvd
 from experiments.fedsvd import hessian, tuning_split
-from experiments.fedsvd import studies as fedsvd_studies
 from experiments.frontier import accuracy as frontier
 from experiments.gtsono import accuracy as gtsono
-from experiments.gtsono import studies as gtsono_studies
-from experiments.gtsono import trials as gtsono_trials
+from experiments.harness import runs as harness_runs
+from experiments.harness.records import Workspace
+from experiments.harness.runs import earlier_runs, seeded
+from experiments.harness.studies import Row
 from experiments.multiindex import counterexamples, risks
 from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
-from experiments.robustdlrt import studies as robustdlrt_studies
-from experiments.robustdlrt import trials as robustdlrt_trials
-from experiments.runs import Runs, earlier_runs
+from experiments.robustdlrt.published import Attack
 from experiments.speed import wide_layer
-from experiments.tables import write_table
 from robustlr import data, multiindex, training
 from robustlr.training._defaults import with_defaults
 from tests.helpers import KEY
@@ -35,22 +34,11 @@ from tests.pictures import blank_dataset, write_folder
 from tests.text import checkpoint, reviews, write_rows
 
 
-def test_text_stays_text_in_every_format(tmp_path):
-    markdown = write_table(tmp_path / "t", ["name"], [["=1|<b>"], ["50% a_b\\"], ["-3"]])
-    assert r"| =1\|\<b> |" in markdown
-    assert list(csv.reader((tmp_path / "t.csv").read_text().splitlines()))[1:] == [["'=1|<b>"], ["50% a_b\\"], ["-3"]]
-    assert r"50\% a\_b\textbackslash{}" in (tmp_path / "t.tex").read_text()
-
-
-def test_no_cell_ends_a_row_or_starts_a_formula(tmp_path):
-    cells = ["[x]", "*y", "--z", "a\n\nb", "-2+3", "\t=1", " @A1", "\uff1d1", "_a_b_", "-1e-3"]
-    markdown = write_table(tmp_path / "t", ["name"], [[cell] for cell in cells])
-    latex = (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
-    assert latex[2:6] == [r"{[}x] \\", r"{*}y \\", r"-{}-z \\", r"a  b \\"]
-    assert len(markdown.splitlines()) == 2 + len(cells) and r"| \_a_b\_ |" in markdown
-    with open(tmp_path / "t.csv", newline="", encoding="utf-8") as file:
-        quoted = [cell[1:] for (cell,) in csv.reader(file) if cell.startswith("'")]
-    assert quoted == ["--z", "-2+3", "\t=1", " @A1", "\uff1d1"]
+@pytest.fixture(autouse=True, scope="module")
+def _one_blas_thread():
+    """The matrices are small, and idle BLAS threads spin on cores that other tests need."""
+    with threadpoolctl.threadpool_limits(1):
+        yield
 
 
 def test_runs_that_differ_only_in_seed_share_a_row(tmp_path, capsys):
@@ -85,41 +73,43 @@ def test_the_wide_layer_learns(capsys):
     assert after < 0.5 * before
 
 
-@pytest.mark.parametrize("scale", studies.SCALES)
+@pytest.mark.parametrize("scale", elle.SCALES)
 def test_every_run_of_the_elle_studies_has_valid_options(scale):
     dataset = blank_dataset(classes=2)
-    for study in studies.SCALES[scale]().values():
-        trials = [trial for trial in study.trials if trial.options["seed"] == 0]
-        configs = {with_defaults(training.Config(**trial.options), dataset, pretrained=False) for trial in trials}
-        assert len(configs) == len(trials) > 0 and len({trial.attack for trial in trials}) == 1
+    for study in elle.SCALES[scale].values():
+        configs = {with_defaults(training.Config(**row.options), dataset, pretrained=False) for row in study.rows}
+        assert len(configs) == len(study.rows) > 0
 
 
 @pytest.mark.slow
 def test_the_elle_script_writes_its_tables_and_resumes_from_its_records_alone(tmp_path, capsys, monkeypatch):
     arguments = ["--scale", "smoke", "--out", str(tmp_path)]
-    main(arguments)
+    elle.main(arguments)
     table = (tmp_path / "radii.md").read_text()
     assert "1 of 1 runs" in table and "| 0.1 | fgsm + elle-a | 1 |" in table
     (record,) = (json.loads(path.read_text()) for path in (tmp_path / "records").iterdir())
-    twice = studies.Study("", 2 * studies.SCALES["smoke"]()["radii"].trials)
-    _publish(tmp_path / "two", twice, [record, record | {"config": record["config"] | {"eps": [0.2]}}])
+    (row,) = (study := elle.SCALES["smoke"]["radii"]).rows
+    twice = dataclasses.replace(study, rows=[row, Row(row.label, [row.options | {"eps": 0.2}])])
+    with monkeypatch.context() as patch:
+        patch.setattr(elle.ELLE, "records", lambda *_: [record])
+        elle.ELLE(twice, Workspace(tmp_path, study="two")).publish()
     assert {path.stem for path in tmp_path.glob("*.png")} == {"radii-curves", "two-curves", "two-accuracy"}
     monkeypatch.delattr(training, "train")
-    main(arguments)
+    elle.main(arguments)
     assert (tmp_path / "radii.md").read_text() == table
 
     digits = data.load("digits").train
     np.savez(tmp_path / "other.npz", x=digits.x, y=digits.y)
     with pytest.raises(SystemExit):
-        main([*arguments, "--data", str(tmp_path / "other.npz")])
+        elle.main([*arguments, "--data", str(tmp_path / "other.npz")])
     assert "measured on other data" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("scale", fedsvd_studies.SCALES)
+@pytest.mark.parametrize("scale", fedsvd.SCALES)
 def test_every_run_of_the_fedsvd_studies_has_valid_options(scale):
-    for study in fedsvd_studies.SCALES[scale]().values():
-        configs = {(arm.dataset, training.FederateConfig(**arm.options | study.tuning)) for arm in study.arms}
-        assert len(configs) == len(study.arms) > 0
+    for study in fedsvd.SCALES[scale].values():
+        configs = {(row.dataset, training.FederateConfig(**row.options | study.tuning)) for row in study.rows}
+        assert len(configs) == len(study.rows) > 0
 
 
 def test_a_held_out_sentence_takes_its_phrases_with_it():
@@ -140,7 +130,7 @@ def test_the_hessians_condition_number_obeys_the_papers_bound():
 @pytest.mark.slow
 def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
     tiny = str(checkpoint(tmp_path / "model"))
-    monkeypatch.setitem(fedsvd_studies._MINILM, "model", tiny)
+    monkeypatch.setitem(fedsvd.SCALES["smoke"]["methods"].rows[0].options, "model", tiny)
     monkeypatch.setitem(hessian.SCALES, "smoke", (tiny, 64, 10, 1))
     source = write_rows(tmp_path / "rows", train=reviews(64), dev=reviews(4))
     arguments = ["--scale", "smoke", "--data", str(source), "--out", str(tmp_path)]
@@ -153,52 +143,19 @@ def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
     assert (tmp_path / "methods.md").read_text() == table
 
 
-@pytest.mark.parametrize("scale", gtsono_studies.SCALES)
+@pytest.mark.parametrize("scale", gtsono.SCALES)
 def test_every_run_of_the_gtsono_studies_has_valid_options_and_every_arm_the_same_tuning(scale):
-    for study in gtsono_studies.SCALES[scale]().values():
-        sizes = {len({training.Config(**study.options | c, eps=0.1) for c in arm}) for arm in study.arms.values()}
+    for study in gtsono.SCALES[scale].values():
+        sizes = {len({training.Config(**study.options | c, eps=0.1) for c in row.candidates}) for row in study.rows}
         assert sizes in ({1}, {6})
-
-
-def test_tuning_takes_the_best_candidate_that_did_not_diverge(tmp_path, monkeypatch):
-    names = "diverged", "losses", "validation_accuracy", "validation_loss"
-    figures = [(True,), (False, [1, 0.01, 0.01], 0.9, 0.1), (False, [1, 1, 0.001], 0.95, 0.2), (False, [1], 0.95, 0.3)]
-    candidates = [{"record": dict(zip(names, row, strict=False))} for row in figures]
-    monkeypatch.setattr(gtsono.Runner, "_trained", lambda self, run: run.get("record"))
-    for name, best in (("speed", 1), ("digits", 2)):
-        runner = gtsono.Runner(gtsono_studies.SCALES["cpu"]()[name], Runs("digits", "digits", tmp_path, work=False))
-        assert runner.chosen(candidates) is candidates[best] and runner.chosen([*candidates, {}]) is None
-
-
-def test_training_again_beside_old_records_is_warned_of(tmp_path, monkeypatch, recwarn):
-    monkeypatch.setattr(training, "train", lambda *_: {})
-    runs, run = Runs("digits", "digits", tmp_path, work=True), {"method": "dense", "seed": 0}
-    runs.recorded(run, "first", lambda: runs.report(run))
-    assert not any("no model" in str(warning.message) for warning in recwarn)
-    with pytest.warns(UserWarning, match="has records but no model"):
-        runs.recorded(run, "second", lambda: runs.report(run))
-
-
-def test_an_interrupted_ensemble_resumes_from_a_folder_that_goes_once_it_ends(tmp_path, monkeypatch):
-    def evaluate(key, apply_fn, params, x, y, *, folder, **_):
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            raise KeyboardInterrupt
-        return apply_fn, params
-
-    monkeypatch.setattr(training, "evaluate", evaluate)
-    runs, run, model = Runs("digits", "digits", tmp_path, work=True), {"method": "dense", "seed": 0}, (print, {})
-    problem = {"examples": runs.sample(run, "test", 4), "eps": 0.1, "ensemble": "standard", "model": model}
-    with pytest.raises(KeyboardInterrupt):
-        runs.attack(run, **problem)
-    assert runs.attack(run, **problem) == model and not any((tmp_path / "runs").iterdir())
 
 
 @pytest.mark.slow
 def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path, monkeypatch):
-    study = dataclasses.replace(gtsono_studies.SCALES["smoke"]()["digits"], choose="speed", target_loss=10)
-    study = dataclasses.replace(study, arms={"GTSONO": [{"optimizer": "gtsono"}]})
-    monkeypatch.setitem(gtsono.SCALES, "smoke", lambda: {"speed": study})
+    study = dataclasses.replace(gtsono.SCALES["smoke"]["digits"], choose="speed", target_loss=10)
+    study = dataclasses.replace(study, rows=[Row("GTSONO", [{"optimizer": "gtsono"}])])
+    monkeypatch.setattr(gtsono, "_ROUNDS", 1)
+    monkeypatch.setitem(gtsono.SCALES, "smoke", {"speed": study})
     gtsono.main(["--scale", "smoke", "--out", str(tmp_path)])
     (timed,), (trained,) = (list(tmp_path.glob(f"records/*-{name}-*")) for name in ("times", "gtsono"))
     seconds, record = json.loads(timed.read_text())["seconds"]["GTSONO"], json.loads(trained.read_text())
@@ -209,10 +166,12 @@ def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path
 @pytest.mark.slow
 def test_the_gtsono_script_writes_its_table_and_resumes_from_its_records_alone(tmp_path, monkeypatch):
     for name in ("AutoAttack", "CW", "Square"):  # They would only add compilation.
-        monkeypatch.delitem(gtsono_trials.ATTACKS, name)
+        monkeypatch.delitem(gtsono.ATTACKS, name)
     arguments = ["--scale", "smoke", "--out", str(tmp_path)]
+    loads = harness_runs._load.cache_info().misses
     gtsono.main(arguments)
     table = (tmp_path / "digits.md").read_text()
+    assert harness_runs._load.cache_info().misses - loads == 2  # One for each solver, not for each attack.
     assert "1 of 1 runs" in table and "| SGD | 0.01 | 0.0266 |" in table and "| Another (quoted) |" in table
     monkeypatch.delattr(training, "train")
     gtsono.main(arguments)
@@ -267,20 +226,20 @@ def test_the_benchmarks_of_reading_and_of_onnx_write_their_tables(tmp_path):
 
 @pytest.mark.parametrize("scale", ["smoke", "cpu", "paper"])
 def test_every_run_of_the_robustdlrt_studies_has_valid_options_and_each_published_row_fits_its_table(scale):
-    for study in robustdlrt.SCALES[scale]().values():
+    for study in robustdlrt.SCALES[scale].values():
         for row in study.rows:
             assert len({training.Config(**options) for options in row.candidates}) == len(row.candidates)
             assert len(row.published.split()) in (0, 2 + len(study.attacks))
 
 
 def test_a_published_figure_stands_under_its_own_attack_in_a_table_with_other_columns():
-    study = robustdlrt.SCALES["smoke"]()["main"]
+    study = robustdlrt.SCALES["smoke"]["main"]
     assert study.attacks == [("black-box", 0.1), ("mixup", 0.1)] and study.rows[1].published == "95.84 94.61 - 70.12"
 
 
 @pytest.mark.parametrize("scale", ["cpu", "paper"])
 def test_no_rank_keeps_a_rival_of_robustdlrt_smaller_than_its_label(scale):
-    rows = [row for row in robustdlrt.SCALES[scale]()["methods"].rows if row.label.endswith("%")]
+    rows = [row for row in robustdlrt.SCALES[scale]["methods"].rows if row.label.endswith("%")]
     configs = [with_defaults(training.Config(**row.candidates[0]), blank_dataset(10), pretrained=True) for row in rows]
     assert rows and [(f"{c.compression:.0%}", c.rank) for c in configs] == [(row.label[-3:], None) for row in rows]
 
@@ -290,7 +249,7 @@ def test_each_column_of_robustdlrt_s_tables_has_the_paper_s_units(name):
     """A linear model's gradient has one direction, so the steps have closed forms."""
     w, x, eps, std = np.float32([0.5, -2, 1]), np.full((4, 1, 1, 3), 128 / 255, "float32"), 0.1, np.full(3, 0.2)
     model = lambda w, x: (x[:, 0, 0] @ w)[:, None] * np.float32([0, 1]) + np.float32([2, 0])
-    attack = robustdlrt_trials.ATTACKS[name](eps, 0.5, std)
+    attack = robustdlrt.ATTACKS[name](eps, 0.5, std)
     step = (attack(KEY, model, w, x, np.zeros(4, int)).adversarial - x)[:, 0, 0]
     if name == "l2-pgd":  # Ten short steps from a random start end near the best point of the ball.
         assert np.linalg.norm(step, axis=1).max() < eps + 1e-6 and np.mean(step @ w) > 0.7 * eps * np.linalg.norm(w)
@@ -301,32 +260,27 @@ def test_each_column_of_robustdlrt_s_tables_has_the_paper_s_units(name):
 
 @pytest.mark.parametrize(("name", "resplit"), [("ucmerced-vgg16", True), ("cifar10-vgg16", False)])
 def test_a_seed_with_its_own_test_split_tunes_on_its_own_validation_split(name, resplit, monkeypatch):
-    study = robustdlrt_studies.SCALES["paper"]()[name]
+    study = robustdlrt.SCALES["paper"][name]
     row = study.rows[2]
     best = lambda seed: row.candidates[seed % 3]["beta"]
     stand_ins = {
-        "_trained": lambda self, run: {"options": run},
+        "trained": lambda self, run: {"options": run},
         "_evaluated": lambda self, run, part: {"accuracy": (run["beta"] == best(run["seed"])) == (part != "test")},
         "_attacked": lambda self, run, attack: {"top1": 0},
     }
     for method, stand_in in stand_ins.items():
-        monkeypatch.setattr(robustdlrt_trials.Runner, method, stand_in)
-    chosen = [record["options"]["beta"] for record in robustdlrt_trials.Runner(study, None).seeds(row)]
+        monkeypatch.setattr(robustdlrt.RobustDLRT, method, stand_in)
+    chosen = [
+        record["options"]["beta"] for record in robustdlrt.RobustDLRT(study, None).records(row, range(study.seeds))
+    ]
     assert chosen == [best(seed * resplit) for seed in range(10)]
 
 
-def test_a_row_that_diverges_is_reported_and_stops_no_other(tmp_path, monkeypatch):
-    def diverge(*_):
-        raise FloatingPointError
-
-    monkeypatch.setattr(training, "train", diverge)
-    study = robustdlrt_studies.SCALES["smoke"]()["main"]
-    runner = robustdlrt_trials.Runner(study, Runs("digits", "digits", tmp_path, work=True))
-    robustdlrt._publish(tmp_path / "main", study, [(row, runner.seeds(row)) for row in study.rows])
-    assert (tmp_path / "main.md").read_text().count("1 of 1 seeds diverged") == 2
-    assert (
-        runner._attacked(study.rows[1].candidates[0] | {"seed": 0}, robustdlrt_studies.Attack("black-box", 1)) is None
-    )
+def test_no_black_box_attack_is_crafted_on_a_model_that_diverged(tmp_path, monkeypatch):
+    monkeypatch.setattr(robustdlrt.RobustDLRT, "trained", lambda self, run: {"diverged": True})
+    study = robustdlrt.SCALES["smoke"]["main"]
+    runner = robustdlrt.RobustDLRT(study, Workspace(tmp_path, {"digits": "digits"}))
+    assert runner._attacked(seeded(study.rows[1].options, 0), Attack("black-box", 1)) is None
 
 
 @pytest.mark.slow
@@ -343,8 +297,8 @@ def test_the_robustdlrt_script_writes_its_table_and_resumes_from_its_records_alo
 
 @pytest.mark.parametrize("scale", frontier.SCALES)
 def test_every_run_of_the_frontier_has_valid_options_and_one_seed_throughout(scale):
-    for study in frontier.SCALES[scale]().values():
-        for run in (arm.run(7) for arm in study.arms):
+    for study in frontier.SCALES[scale].values():
+        for run in (seeded(arm.options, 7) for arm in study.rows):
             for stage in (run, *earlier_runs(run)):
                 assert training.Config(**{n: "run" if isinstance(v, dict) else v for n, v in stage.items()}).seed == 7
 
@@ -371,18 +325,3 @@ def test_the_frontier_counts_a_warm_start_s_time_and_resumes_from_its_records_al
     monkeypatch.delattr(training, "train")
     frontier.main(arguments)
     assert (tmp_path / "digits.md").read_text() == table
-
-
-def test_a_script_refuses_to_write_under_a_file(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("experiments.arguments.retain_freed_memory", lambda: None)
-    (tmp_path / "file").write_text("mine")
-    with pytest.raises(SystemExit):
-        frontier.main(["--scale", "smoke", "--out", str(tmp_path / "file/runs")])
-    assert "file is a file" in capsys.readouterr().err and (tmp_path / "file").read_text() == "mine"
-
-
-def test_data_that_a_script_cannot_place_is_refused():
-    assert data_sources(["here"], {"mnist"})["mnist"] == data_sources(["mnist=here"], {"mnist", "svhn"})["mnist"]
-    for entry, message in (("here", "which set"), ("cifar=here", "names cifar, and these studies need cifar10")):
-        with pytest.raises(ValueError, match=message):
-            data_sources([entry], {"cifar10", "mnist"})

@@ -13,10 +13,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import robustlr
+from experiments.harness.trainer import first_state, step_of
 from robustlr import federated, models, optim, privacy
 from robustlr.models import Transformer, from_nnx, parse_architecture, split
 from robustlr.objectives import Objective
-from robustlr.training import Tally, TrainState, make_step
 
 
 class Step(NamedTuple):
@@ -44,16 +44,13 @@ class Classifier:
         optimizer = optim.dlrt(inner) if self.rank else inner
         x = jax.ShapeDtypeStruct((self.batch_size, *shape), jnp.float32)
 
-        def first(key: jax.Array, params: Any, rest: Any, x: jax.Array) -> TrainState:
+        def first(key: jax.Array, params: Any, rest: Any, x: jax.Array) -> Any:
             params = robustlr.initialize(key, network.infer, params, rest, x, rank=self.rank) if self.rank else params
-            own = self.objective.init(x) if self.objective else None
-            tally = Tally.empty(penalty=own is not None and own.controller is not None)
-            return TrainState(params, rest, optimizer.init(params), tally, own)
+            return first_state(params, rest, optimizer, self.objective, x)
 
         key, index = jax.eval_shape(lambda: (jax.random.key(0), jnp.int32(0)))
         state = jax.eval_shape(first, key, network.params, network.state, x)
-        forward, steady = map(robustlr.factored, (network.train, network.steady))
-        step = make_step(forward, optimizer, augmentation="flip", objective=self.objective, penalty_fn=steady)
+        step = step_of(network, optimizer, self.objective, augmentation="flip")
         function = functools.partial(step, basis_gradients=True, refresh=self.refresh)
         y = jax.ShapeDtypeStruct(x.shape[:1], jnp.int32)
         return Step(jax.jit(function, donate_argnums=0), (*whole((state, key, index)), *divided((x, y))))

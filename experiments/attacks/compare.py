@@ -3,26 +3,28 @@
     python -m experiments.attacks.compare --data mnist.npz --out runs/attacks/mnist
 
 It trains a small network adversarially, and has each side attack the same weights in a fresh process. One judge
-scores both sides' points. Run it while nothing else runs. The same command again keeps what it has finished.
+scores both sides' points. Run it while nothing else runs. The same command again keeps what it has finished, and a
+network.npz in --out is used as it is.
 """
 
-import argparse
 import concurrent.futures
+import functools
 import importlib
-import json
 import multiprocessing
 import os
 import statistics
-import time
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from experiments.attacks.subjects import SCALES, Weights, subject_for
-from experiments.tables import percentages, write_table
+from experiments.harness import plots
+from experiments.harness.arguments import count, parsed, script_parser
+from experiments.harness.logbook import Logbook
+from experiments.harness.tables import percentages, write_table
+from experiments.harness.timing import in_turns
 
 ATTACKS = {
     "standard": "AutoAttack",
@@ -38,29 +40,21 @@ _PGD_ROUNDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = script_parser(__doc__, SCALES, "runs/attacks")
     parser.add_argument("--data", default="digits", help="grey or colour images; the first test images are attacked")
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
     parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS), help="none only trains")
-    parser.add_argument("--seeds", type=int, default=1, help="how many times each side attacks, with new draws")
-    parser.add_argument("--out", type=Path, default=Path("runs/attacks"), help="a network.npz in it is used as it is")
-    arguments = parser.parse_args(argv)
-    if arguments.seeds < 1:
-        parser.error(f"--seeds must be at least 1, got {arguments.seeds}")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share an accelerator.
-    from experiments.attacks import ours  # Not at the top, where every worker would load JAX.
-    from robustlr import data
+    parser.add_argument("--seeds", type=count, default=1, help="how many times each side attacks, with new draws")
+    with parsed(parser, argv) as arguments:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share an accelerator.
+        from experiments.attacks import ours  # Not at the top, where every worker would load JAX.
+        from experiments.harness.trainer import device
+        from robustlr import data
 
-    dataset, scale, out = data.load(arguments.data, validation=0), SCALES[arguments.scale], arguments.out
-    if dataset.bounds is None:
-        parser.error(f"--data must hold images, got examples of shape {dataset.input_shape}")
-    settings = {"scale": arguments.scale, "input_shape": list(dataset.input_shape), "device": ours.device()}
-    settings["versions"] = {name: metadata.version(name) for name in ("jax", "torch", "pyautoattack", "foolbox")}
-    path = out / "comparison.json"
-    record: Any = {"format_version": 1, "settings": settings, "results": {}}
-    if path.exists() and (record := json.loads(path.read_text()))["settings"] != settings:
-        parser.error(f"{path} was measured with other settings; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+        dataset, scale, out = data.load(arguments.data, validation=0), SCALES[arguments.scale], arguments.out
+        if dataset.bounds is None:
+            raise ValueError(f"--data must hold images, got examples of shape {dataset.input_shape}")
+        settings = {"scale": arguments.scale, "input_shape": list(dataset.input_shape), "device": device()}
+        logbook = Logbook(out / "comparison.json", settings, ("jax", "torch", "pyautoattack", "foolbox"))
     if not (out / "network.npz").exists():
         trained = ours.train(arguments.data, dataset, scale.training_steps, out / "run")
         np.savez(out / "partial.npz", allow_pickle=False, **trained)
@@ -70,14 +64,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     for attack in arguments.attacks:
         test = dataset.test.take(slice(scale.ensemble_examples if attack == "standard" else scale.single_examples))
         for norm, eps in subject_for(test.x).threats:
-            if (name := f"{attack}, {norm}") not in record["results"]:
-                print(f"Measuring {name}", flush=True)
-                record["results"][name] = _measure(attack, arguments.seeds, weights, test.inputs(), test.y, norm, eps)
-                path.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
-                path.with_suffix(".partial").replace(path)
-    print(write_table(out / "comparison", HEADER, [_row(result) for result in record["results"].values()]))
-    if record["results"]:
-        _plot(out / "comparison.png", list(record["results"].values()))
+            problem = arguments.seeds, weights, test.inputs(), test.y, norm, eps
+            logbook.recorded(f"{attack}, {norm}", functools.partial(_measure, attack, *problem))
+    results = list(logbook.results.values())
+    print(write_table(out / "comparison", HEADER, list(map(_row, results))))
+    if results:
+        _plot(out / "comparison.png", results)
 
 
 def _measure(attack: str, seeds: int, weights: Weights, x: np.ndarray, y: np.ndarray, norm: str, eps: float) -> Any:
@@ -97,6 +89,7 @@ def _measure(attack: str, seeds: int, weights: Weights, x: np.ndarray, y: np.nda
             raise RuntimeError(f"The points of {side} are not feasible: the largest change is {lengths.max()}.")
         return np.mean(correct(x) & correct(points)), round(seconds, 4)
 
+    print(f"Measuring {attack}, {norm}", flush=True)
     result = {"attack": attack, "norm": norm, "eps": eps, "examples": len(y), "clean": correct(x).mean()}
     # The sides take turns, so that a machine whose speed drifts favours neither.
     figures = np.array([[attempt(side, seed) for side in _SIDES] for seed in range(seeds)])
@@ -108,12 +101,9 @@ def _measure(attack: str, seeds: int, weights: Weights, x: np.ndarray, y: np.nda
 def _attack(side: str, attack: str, *problem: Any) -> tuple[np.ndarray, float]:
     """The time is that of a first call, compilation included. PGD's is the median of later calls."""
     call = importlib.import_module(f"experiments.attacks.{side}").prepare(attack, *problem)
-    seconds = []
-    for _ in range(1 + _PGD_ROUNDS * (attack == "pgd")):
-        start = time.perf_counter()
-        points = call()
-        seconds.append(time.perf_counter() - start)
-    return points, statistics.median(seconds[1:] or seconds)
+    points: list[np.ndarray] = []
+    (seconds,) = in_turns([lambda: points.append(call())], 1 + _PGD_ROUNDS * (attack == "pgd")).tolist()
+    return points[-1], statistics.median(seconds[1:] or seconds)
 
 
 def _row(result: dict[str, Any]) -> list[str]:
@@ -128,21 +118,17 @@ def _row(result: dict[str, Any]) -> list[str]:
 
 
 def _plot(path: Path, results: list[dict[str, Any]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure, places = Figure(figsize=(9, 1.2 + 0.45 * len(results)), layout="constrained"), np.arange(len(results))
-    strength, times = figure.subplots(1, 2, sharey=True)
-    for side, label, shift, colour in (("ours", "robustlr", -0.2, "#2a6fbb"), ("peers", "peer", 0.2, "#9aa3b0")):
+    figure, (strength, times) = plots.panels(2, size=(10, 1.2 + 0.45 * len(results)), sharey=True)
+    places = np.arange(len(results))
+    for side, label, shift, colour in (("ours", "robustlr", -0.2, plots.OURS), ("peers", "peer", 0.2, plots.PEERS)):
         for axes, key, factor in ((strength, "accuracy", 100), (times, "seconds", 1)):
             values = [factor * result[side][key] for result in results]
             axes.bar_label(axes.barh(places + shift, values, 0.4, color=colour, label=label), fmt="%.3g", padding=2)
-            axes.spines[["top", "right"]].set_visible(False)
     strength.set_yticks(places, [", ".join(_row(result)[:2]) for result in results])
     strength.set(xlabel="Accuracy under attack, % (lower is stronger)", xlim=(0, 100))
     strength.invert_yaxis()
     times.set(xlabel="Seconds")
-    times.legend(frameon=False)
-    figure.savefig(path, dpi=90)
+    plots.save(figure, path)
 
 
 if __name__ == "__main__":

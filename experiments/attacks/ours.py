@@ -18,10 +18,6 @@ PGD_STEPS = 40
 _BATCH = 128
 
 
-def device() -> str:
-    return jax.devices()[0].device_kind
-
-
 def network(weights: Any, x: Any) -> jax.Array:
     subject, x = subject_for(x), 4 * x - 2
     for n, convolution in enumerate(subject.convolutions):

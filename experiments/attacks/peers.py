@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from experiments.attacks.subjects import Subject, Weights, subject_for
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+from experiments.harness.pytorch import DEVICE, batch_on_device
 
 
 class Network(nn.Module):
@@ -43,10 +42,7 @@ def prepare(
     import pyautoattack
 
     model = Network(subject_for(x), weights).to(DEVICE).eval()
-    images, labels = (
-        torch.from_numpy(x).permute(0, 3, 1, 2).contiguous().to(DEVICE),
-        torch.from_numpy(y).long().to(DEVICE),
-    )
+    images, labels = batch_on_device(x, y)
     peer = pyautoattack.AutoAttack(model, norm=norm.title(), eps=eps, seed=seed, device=DEVICE, version="standard")
     if attack != "standard":
         peer.attacks_to_run = [attack]  # With the standard version's settings.

@@ -5,7 +5,6 @@
 The same command again resumes the training and repeats the timings, so run it last while nothing else runs.
 """
 
-import argparse
 import functools
 import statistics
 import timeit
@@ -17,7 +16,8 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageOps
 
-from experiments.tables import median_and_range, percentages, write_table
+from experiments.harness.arguments import script_parser
+from experiments.harness.tables import median_and_range, percentages, write_table
 from robustlr import training
 from robustlr.runtime import retain_freed_memory
 
@@ -31,11 +31,9 @@ _ROUNDS, _CALLS = 7, 50
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser = script_parser(__doc__, SCALES, "runs/onnx")
     parser.add_argument("--data", type=Path, required=True, help="a folder of colour photos by class")
     parser.add_argument("--threads", type=int, default=1, help="onnxruntime's")
-    parser.add_argument("--out", type=Path, default=Path("runs/onnx"))
     arguments = parser.parse_args(argv)
     if not (photo := next(arguments.data.glob("**/*.[jp][pn]g"), None)):
         parser.error(f"--data must hold .jpg or .png files; {arguments.data} has none")

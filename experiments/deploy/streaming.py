@@ -5,24 +5,22 @@
 The larger folders are links to the same photos, so the operating system's cache serves the reads.
 """
 
-import argparse
 import dataclasses
 import itertools
-import json
 import multiprocessing
 import tempfile
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
-from experiments.speed.workers import peak_host_bytes
-from experiments.tables import median_and_range, write_table
+from experiments.harness.arguments import script_parser
+from experiments.harness.runs import metrics
+from experiments.harness.tables import median_and_range, write_table
+from experiments.harness.timing import in_turns
+from experiments.harness.trainer import Stepper
+from experiments.harness.workers import peak_host_bytes
 from robustlr import training
 from robustlr.runtime import retain_freed_memory
-from robustlr.training import LOOK_EVERY, batches, make_plan
 
 
 class Scale(NamedTuple):
@@ -41,11 +39,9 @@ _ROUNDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser = script_parser(__doc__, SCALES, "runs/streaming")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of photos for each class")
     parser.add_argument("--shards", help="a prepared data set, to time its reading too")
-    parser.add_argument("--out", type=Path, default=Path("runs/streaming"))
     arguments = parser.parse_args(argv)
     scale, rows = SCALES[arguments.scale], []
     config = training.Config(stream=True, image_size=scale.side, augment="shift-flip", attack_examples=0)
@@ -75,28 +71,15 @@ def _epoch(config: training.Config, photos: Path, copies: int) -> list[str]:
             (folder / photo.parent.name / f"{copy}-{photo.name}").symlink_to(photo.resolve())
         small: dict[str, Any] = {"model": "convnet", "width": 0.25, "method": "dense", "epochs": 2, "batch_size": 16}
         report = training.train(dataclasses.replace(config, data=str(folder), **small), run, progress=False)
-        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        last = metrics(run)[-1]
     return [f"{report['examples']['train']:,}", f"{last['seconds']:.1f}", f"{peak_host_bytes() / 1e6:.0f}"]
 
 
 def _reading(config: training.Config, steps: int) -> list[str]:
     """The trainer's step on its own feed and on a batch that is already there, in turns."""
-    plan = make_plan(config)
-    step, feed = plan.step(), batches(plan, 0)
-    state, key = plan.devices.replicate((plan.first_state(), plan.key("steps")))
-
-    def timed(source: Iterable[Any]) -> float:
-        nonlocal state
-        began = time.perf_counter()
-        for count, (index, examples) in enumerate(itertools.islice(source, steps), 1):
-            state = step(state, key, index, *examples, False)
-            if count % LOOK_EVERY == 0 or count == steps:
-                jax.block_until_ready(state)
-        return 1000 * (time.perf_counter() - began) / steps
-
-    resident = itertools.repeat(next(feed))
-    _, *rounds = ((timed(resident), timed(feed)) for _ in range(_ROUNDS + 1))
-    return [median_and_range([alone for alone, _ in rounds], 0), median_and_range([b / a for a, b in rounds], 3)]
+    stepper = Stepper(config)
+    alone, reading = in_turns([stepper.timed(steps), stepper.timed(steps, reading=True)], 1 + _ROUNDS)[:, 1:]
+    return [median_and_range(1000 * alone / steps, 0), median_and_range(reading / alone, 3)]
 
 
 if __name__ == "__main__":

@@ -1,17 +1,13 @@
 """robustlr's side of the timings: the step of `robustlr train`, with AdamW and clipping."""
 
-import jax
 import numpy as np
 import optax
 
 import robustlr
-from experiments.speed.ours import KEY, cycle_of, device, factors, peak_device_bytes
-from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
+from experiments.harness.trainer import KEY, factors, timed_steps
+from experiments.harness.workloads import CLASSES, CYCLE, Timed, Workload
 from robustlr.models import build
 from robustlr.objectives import Objective
-from robustlr.training import Tally, TrainState, make_step
-
-__all__ = ["device", "peak_device_bytes", "prepare"]
 
 
 def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Timed:
@@ -19,13 +15,8 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     network = build(KEY, workload.model, x.shape[1:], CLASSES)
     params, optimizer = network.params, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
     if low_rank:
-        params, optimizer = (
-            factors(network, workload, x),
-            robustlr.optim.dlrt(optimizer, coefficient_steps=CYCLE - 1, align=False),
-        )
+        params = factors(network, workload, x)
+        optimizer = robustlr.optim.dlrt(optimizer, coefficient_steps=CYCLE - 1, align=False)
     method, penalty = (name, None) if name in ("fgsm", "pgd") else ("fgsm", name)
     objective = Objective(method, eps=8 / 255, penalty=penalty, weight=penalty and 0.1)  # type: ignore[arg-type]
-    forward, steady = robustlr.factored(network.train), robustlr.factored(network.steady)
-    step = make_step(forward, optimizer, augmentation="none", objective=objective, penalty_fn=steady)
-    state = TrainState(params, network.state, optimizer.init(params), Tally.empty(), objective.init(jax.device_put(x)))
-    return cycle_of(step, state, *jax.device_put((x, y)), low_rank=low_rank, steps=CYCLE if low_rank else 1)
+    return timed_steps(network, params, optimizer, (x, y), steps=CYCLE if low_rank else 1, objective=objective)

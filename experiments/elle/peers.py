@@ -7,23 +7,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from experiments.speed.peers import DEVICE, device, peak_device_bytes, vgg11
-from experiments.speed.workloads import CLASSES, Timed, Workload
-
-__all__ = ["device", "peak_device_bytes", "prepare"]
+from experiments.harness.pytorch import DEVICE, adamw_steps, on_device
+from experiments.harness.workloads import CLASSES, Timed, Workload
+from experiments.speed.peers import vgg11
 
 _EPS, _WEIGHT = 8 / 255, 0.1
 
 
 def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Timed:
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    layout = torch.channels_last if case.endswith("channels-last") else torch.contiguous_format
-    model = {"vgg11": vgg11, "preact-resnet18": preact_resnet18}[workload.model]()
-    model = model.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
-    images = torch.from_numpy(x).permute(0, 3, 1, 2).contiguous(memory_format=layout).to(DEVICE)
-    labels = torch.from_numpy(y).long().to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    model, images, labels = on_device(case, {"vgg11": vgg11, "preact-resnet18": preact_resnet18}[workload.model], x, y)
 
     def nearby() -> torch.Tensor:
         return images + torch.empty_like(images).uniform_(-_EPS, _EPS)
@@ -45,16 +37,12 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
 
     penalty = elle if "elle" in case else gradalign
 
-    def step() -> float:
-        optimizer.zero_grad()
+    def penalised_loss() -> torch.Tensor:
         here = input_gradient(images, create_graph=False)
         loss = nn.functional.cross_entropy(model((images + _EPS * here.sign()).clamp(0, 1)), labels)
-        (loss + _WEIGHT * penalty(here)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return loss.item()
+        return loss + _WEIGHT * penalty(here)
 
-    return step
+    return adamw_steps(model, 1e-4, penalised_loss, 1)
 
 
 class PreActivated(nn.Module):

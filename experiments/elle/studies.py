@@ -2,25 +2,31 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from experiments.elle.trials import Trial
-from experiments.runs import Options
+from experiments.harness import studies
+from experiments.harness.runs import Options
+from experiments.harness.studies import Row
 from robustlr.objectives import METHODS
 
-Attack = tuple[str, int] | None
-
-_SEEDS = 0, 1, 2
 _DEFAULT = "rs-fgsm + elle-a"
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
-    """One table. All its trials have one attack."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study(studies.Study):
+    """Each row is trained at one radius.
 
-    description: str
-    trials: list[Trial]
+    Attributes:
+        attack: The ensemble and the number of test images. None keeps the test split out of the records.
+        attack_eps: The radius of that attack, if it is not the one that was trained at.
+        whole_test: The rows that FGSM and PGD-20 also attack on the whole test split. The monitor's 512 images leave
+            a difference between seeds uncertain by up to two points.
+    """
+
+    attack: tuple[str, int] | None = ("quick", 500)
+    attack_eps: float | None = None
+    whole_test: Sequence[Row] = ()
 
 
 def _arm(name: str, **options: Any) -> tuple[str, Options]:
@@ -30,25 +36,19 @@ def _arm(name: str, **options: Any) -> tuple[str, Options]:
     return label, {"adversarial": objective, "penalty": penalty or None, **options}
 
 
-def _grid(
-    dataset: str,
-    base: Options,
-    arms: Iterable[str | tuple[str, Options]],
-    attack: Attack,
-    radii: Iterable[float] | None = None,
-    seeds: Iterable[int] = (0,),
-) -> list[Trial]:
+def _grid(base: Options, arms: Iterable[Any], radii: Iterable[float] = (), seeds: int | None = None) -> list[Row]:
+    """An arm is a name or what `_arm` gives."""
     pairs = [_arm(arm) if isinstance(arm, str) else arm for arm in arms]
     return [
-        Trial(dataset, label, base | options | {"eps": eps, "seed": seed}, attack)
-        for seed, eps, (label, options) in itertools.product(seeds, radii or [base["eps"]], pairs)
+        Row(label, [base | options | {"eps": eps}], seeds=seeds)
+        for eps, (label, options) in itertools.product(radii or [base["eps"]], pairs)
     ]
 
 
 def _smoke() -> dict[str, Study]:
     base = {"model": "convnet", "method": "dense", "epochs": 2, "monitor_examples": 32}
-    (trial,) = _grid("digits", base, ["fgsm + elle-a"], ("quick", 8), [0.1])
-    return {"radii": Study("A check of the script.", [dataclasses.replace(trial, whole_test=True)])}
+    rows = _grid(base, ["fgsm + elle-a"], [0.1])
+    return {"radii": Study("A check of the script.", "digits", rows, attack=("quick", 8), whole_test=rows)}
 
 
 # Every run is measured as it ends, so that a failure shows.
@@ -58,7 +58,7 @@ _CIFAR = _SMALL | {"eps": 16 / 255, "batch_size": 128, "width": 3.5, "learning_r
 
 
 def _cpu() -> dict[str, Study]:
-    short, quick = _MNIST | {"epochs": 4}, ("quick", 500)
+    short = _MNIST | {"epochs": 4}
     choices: list[Any] = [
         "rs-fgsm",
         _DEFAULT,
@@ -79,29 +79,24 @@ def _cpu() -> dict[str, Study]:
 
     penalised = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
     *strided, for_photographs = (_arm(name, penalty_stride=4) for name in penalised)
-
-    def overfitting(dataset: str, base: Options, repeated: list[Any], once: list[Any]) -> list[Trial]:
-        return _grid(dataset, base, repeated, quick, seeds=_SEEDS) + _grid(dataset, base, once, quick)
-
-    photographs = overfitting("cifar10", _CIFAR, [for_photographs, "fgsm"], strided)
+    digits = _grid(_MNIST, [_DEFAULT, "fgsm", "rs-fgsm"], seeds=3) + _grid(_MNIST, penalised)
+    photographs = _grid(_CIFAR, [for_photographs, "fgsm"], seeds=3) + _grid(_CIFAR, strided)
+    default = _grid(_CIFAR, [_DEFAULT], seeds=2)
     return {
         "choices": Study(
-            "Single-step methods on validation, by default over 4 epochs.", _grid("mnist", short, choices, None)
+            "Single-step methods on validation, by default over 4 epochs.", "mnist", _grid(short, choices), attack=None
         ),
-        "mnist": Study(
-            "Overfitting over 10 epochs.", overfitting("mnist", _MNIST, [_DEFAULT, "fgsm", "rs-fgsm"], penalised)
-        ),
-        "cifar10": Study(
-            "Overfitting over 10 epochs.",
-            [dataclasses.replace(trial, whole_test=True) for trial in photographs]
-            + _grid("cifar10", _CIFAR, [_DEFAULT], quick, seeds=(0, 1)),
-        ),
-        "radii": Study("Accuracy against radius, over 4 epochs.", _grid("mnist", short, sweep, quick, (0.1, 0.2, 0.3))),
+        "mnist": Study("Overfitting over 10 epochs.", "mnist", digits),
+        "cifar10": Study("Overfitting over 10 epochs.", "cifar10", photographs + default, whole_test=photographs),
+        "radii": Study("Accuracy against radius, over 4 epochs.", "mnist", _grid(short, sweep, (0.1, 0.2, 0.3))),
         "twins": Study(
             "A low-rank and a dense model, trained for 24 epochs at 0.33 and attacked at 0.3. Wong et al. publish "
             "98.50% clean and 82.93% under AutoAttack, on all 10,000 test images, for a network half as wide after 10 "
             "epochs of RS-FGSM at 0.3.",
-            [dataclasses.replace(trial, attack_eps=0.3) for trial in _grid("mnist", wide, twins, ("standard", 1000))],
+            "mnist",
+            _grid(wide, twins),
+            attack=("standard", 1000),
+            attack_eps=0.3,
         ),
     }
 
@@ -133,21 +128,17 @@ _DIFFERENCES = (
 
 
 def _paper() -> dict[str, Study]:
-    def grid(dataset: str, arms: Iterable[Any], levels: Iterable[int], **changes: Any) -> list[Trial]:
+    def study(description: str, dataset: str, arms: list[Any], levels: Iterable[int], **changes: Any) -> Study:
         base = _PAPER | {"model": "preact-resnet18"} | (_SVHN if dataset == "svhn" else {}) | changes
-        return _grid(dataset, base, arms, ("standard", 10_000), [level / 255 for level in levels], _SEEDS)
-
-    def study(description: str, trials: list[Trial]) -> Study:
-        return Study(f"{description} {_DIFFERENCES}", trials)
+        rows = _grid(base, arms, [level / 255 for level in levels])
+        return Study(f"{description} {_DIFFERENCES}", dataset, rows, seeds=3, attack=("standard", 10_000))
 
     ours = ["fgsm + elle", "fgsm + elle-a", "n-fgsm + elle-a"]
     rivals = ["fgsm + gradalign", "fgsm + cure", _arm("fgsm + llr", penalty_share=0.01)]
     arms = ["fgsm", "rs-fgsm", "n-fgsm", "pgd", *ours, *rivals]
-    studies = {
-        f"{dataset}-{model}": study(
-            "Accuracy against radius. Every data set and network takes the weights for CIFAR-10 and PreActResNet-18.",
-            grid(dataset, arms, range(2, 27, 2), model=model),
-        )
+    radii = "Accuracy against radius. Every data set and network takes the weights for CIFAR-10 and PreActResNet-18."
+    by_radius = {
+        f"{dataset}-{model}": study(radii, dataset, arms, range(2, 27, 2), model=model)
         for dataset, model in itertools.product(("cifar10", "cifar100", "svhn"), ("preact-resnet18", "wrn-28-10"))
     }
     objectives = [
@@ -158,17 +149,17 @@ def _paper() -> dict[str, Study]:
     weights = [_arm("fgsm + llr", penalty_weight=weight) for weight in (1, 10, 50, 200, 500, 1000, 2000, 5000)]
     rates = [_arm(name, learning_rate=rate) for name in ours for rate in (0.2, 0.4)]
     imagenet = ["fgsm", "n-fgsm", "fgsm + elle-a-imagenet", "n-fgsm + elle-a-imagenet"]
-    return studies | {
-        "objectives": study("Every objective, with and without ELLE-A.", grid("cifar10", objectives, (8, 16))),
-        "long": study("The step schedule over 200 epochs.", grid("cifar10", arms, (8, 16), **_LONG)),
-        "llr": study("LLR's weight, for per-example gradients.", grid("cifar10", weights, (8, 16))),
-        "rates": study("Twice the rate stands in for the code's double step.", grid("cifar10", rates, (8, 16))),
-        "imagenet": study(
-            "The Huber variant. The images keep one size and the rate falls in one line, where the authors have three "
-            "phases of 128, 224 and 288 pixels.",
-            grid("imagenet", imagenet, (2, 8, 16), **_IMAGENET),
-        ),
+    huber = (
+        "The Huber variant. The images keep one size and the rate falls in one line, where the authors have three "
+        "phases of 128, 224 and 288 pixels."
+    )
+    return by_radius | {
+        "objectives": study("Every objective, with and without ELLE-A.", "cifar10", objectives, (8, 16)),
+        "long": study("The step schedule over 200 epochs.", "cifar10", arms, (8, 16), **_LONG),
+        "llr": study("LLR's weight, for per-example gradients.", "cifar10", weights, (8, 16)),
+        "rates": study("Twice the rate stands in for the code's double step.", "cifar10", rates, (8, 16)),
+        "imagenet": study(huber, "imagenet", imagenet, (2, 8, 16), **_IMAGENET),
     }
 
 
-SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
+SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}

@@ -6,16 +6,15 @@ The logit is B A x, so the Hessian is A M A^T, with M the mean of p (1 - p) x x^
 nor the rate nor the features' scale, and its code omits the experiment: this is our reconstruction.
 """
 
-import argparse
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 from scipy.special import expit
 
-from experiments.tables import median_and_range, write_table
+from experiments.harness import plots
+from experiments.harness.arguments import parsed, script_parser
+from experiments.harness.tables import median_and_range, write_table
 from robustlr import linalg, models
 from robustlr.data import Columns, text_pool
 
@@ -37,16 +36,11 @@ _RANK, _LOCAL_STEPS, _MEASUREMENTS, _BATCH = 8, 10, 6, 64
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
+    parser = script_parser(__doc__, SCALES, "runs/fedsvd")
     parser.add_argument("--data", required=True, help="SST-2, or other texts in two classes")
-    parser.add_argument("--out", type=Path, default=Path("runs/fedsvd"))
-    arguments = parser.parse_args(argv)
-    model, count, interval, draws = SCALES[arguments.scale]
-    try:
+    with parsed(parser, argv) as arguments:
+        model, count, interval, draws = SCALES[arguments.scale]
         x, y = features(model, arguments.data, count)
-    except ValueError as error:
-        parser.error(str(error))
 
     rows, medians = [], {}
     for name, (start, refactorize) in methods(x).items():
@@ -60,13 +54,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     header = ["A", *(f"Step {step}" for step in steps), "The bound holds in", "Published"]
     print(write_table(arguments.out / "hessian", header, rows))
 
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
-    axes = figure.subplots()
+    figure, (axes,) = plots.panels()
     for name, values in medians.items():
         axes.semilogy(steps, values, marker=".", label=name)
     axes.set(xlabel="step", ylabel="condition number (median)")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(arguments.out / "hessian.png", dpi=90)
+    plots.save(figure, arguments.out / "hessian.png")
 
 
 def features(source: str, data: str, count: int | None) -> tuple[np.ndarray, np.ndarray]:

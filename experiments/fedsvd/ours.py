@@ -9,13 +9,11 @@ import jax
 import numpy as np
 
 import robustlr
-from experiments.speed.ours import KEY, device, peak_device_bytes
-from experiments.speed.workloads import Timed
+from experiments.harness.trainer import KEY
+from experiments.harness.workloads import Timed
 from robustlr import training
 from robustlr.privacy import secret_key
 from robustlr.simulation import client_step, make_plan
-
-__all__ = ["device", "peak_device_bytes", "prepare", "server_step"]
 
 
 def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> Timed:

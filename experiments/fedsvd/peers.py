@@ -9,10 +9,8 @@ import torch
 import transformers
 from torch import nn
 
-from experiments.speed.peers import DEVICE, device, peak_device_bytes
-from experiments.speed.workloads import Timed
-
-__all__ = ["device", "peak_device_bytes", "prepare"]
+from experiments.harness.pytorch import DEVICE
+from experiments.harness.workloads import Timed
 
 
 class Classifier(nn.Module):

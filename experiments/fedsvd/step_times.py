@@ -2,21 +2,17 @@
 
     python -m experiments.fedsvd.step_times --data SST-2/ --out runs/fedsvd
 
-Run it while nothing else runs. Both sides train B of the query and value adapters and a head on the mean token,
-without dropout, on the same batches.
+Both sides train B of the query and value adapters and a head on the mean token, without dropout, on the same batches.
 """
 
-import argparse
 import dataclasses
 import statistics
-import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from experiments.speed.workers import ALLOCATORS, measure
-from experiments.tables import median_and_range, write_table
+from experiments.harness.tables import median_and_range, write_table
+from experiments.harness.timing import Benchmark, in_turns, timing_arguments
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -29,6 +25,10 @@ class Workload:
     batch: int
     steps: int
     tokens: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"A private step on {self.batch} rows of {f'{self.tokens} tokens' if self.tokens else 'real lengths'}"
 
     def batch_of(self, source: str) -> tuple[list[str], np.ndarray]:
         from robustlr.data import Columns, text_pool
@@ -49,26 +49,17 @@ HEADER = ["Work", "Allocator", "Ours, ms", "Peer, ms", "The peer's time over our
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", required=True, help="SST-2, or other texts in two classes")
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=["default"])
-    parser.add_argument("--rounds", type=int, default=3, help="timings of each case")
-    parser.add_argument("--out", type=Path, default=Path("runs/fedsvd"))
-    arguments = parser.parse_args(argv)
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    with timing_arguments(argv, __doc__, SCALES, "runs/fedsvd", cases=(), texts=True) as arguments:
+        benchmark = Benchmark("experiments.fedsvd", arguments, "step-times", ("jax", "torch", "opacus", "peft"))
     (workloads, adapters, width), rows = SCALES[arguments.scale], []
     for allocator in arguments.allocators:
         for work in workloads:
-            options = {"allocator": allocator, "rounds": arguments.rounds, "source": arguments.data}
-            timed = measure(dict.fromkeys(("ours", "torch"), work.steps), work, package="experiments.fedsvd", **options)
-            name = (
-                f"A private step on {work.batch} rows of {f'{work.tokens} tokens' if work.tokens else 'real lengths'}"
-            )
-            rows.append(_row(name, allocator, *(result["milliseconds"] for result in timed.values())))
+            steps = dict.fromkeys(("ours", "torch"), work.steps)
+            timings = benchmark.time(f"{work.name}, {allocator} allocator", steps, work, allocator)
+            rows.append(_row(work.name, allocator, *(timed["milliseconds"] for timed in timings.values())))
     name = f"The server's step for {adapters} adapters of width {width}"
-    rows.append(_row(name, "default", *_server_times(adapters, width, arguments.rounds)))
+    times = benchmark.recorded(name, lambda: _server_times(adapters, width, arguments.rounds))
+    rows.append(_row(name, "default", *times))
     print(write_table(arguments.out / "step-times", HEADER, rows))
 
 
@@ -87,12 +78,8 @@ def _server_times(count: int, width: int, rounds: int) -> tuple[list[float], lis
     step, products = server_step(count, width)
     calls = [step, lambda: [torch.linalg.svd(torch.from_numpy(p))[1].sum().item() for p in products]]
     calls.append(lambda: [np.linalg.svd(p)[1].sum() for p in products])
-    times = np.zeros((rounds, len(calls)))
-    for round, side in np.ndindex(times.shape):
-        start = time.perf_counter()
-        calls[side]()
-        times[round, side] = 1000 * (time.perf_counter() - start)
-    return times[:, 0].tolist(), times[:, 1:].min(1).tolist()
+    times = 1000 * in_turns(calls, rounds)
+    return times[0].tolist(), times[1:].min(0).tolist()
 
 
 if __name__ == "__main__":

@@ -1,34 +1,23 @@
 """What each scale trains, and what the paper reports for it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from experiments.runs import Options
+from experiments.harness import studies
+from experiments.harness.runs import Options
+from experiments.harness.studies import Row
 
 
-@dataclasses.dataclass(frozen=True)
-class Arm:
-    """One row of a table: its data, its `FederateConfig` options, and the published accuracy in percent."""
-
-    dataset: str
-    label: str
-    options: Options
-    published: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Study:
-    """One table.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study(studies.Study):
+    """Its rows have options for `FederateConfig`, and their published accuracy in percent.
 
     Attributes:
-        rates: If there are any, each arm takes the learning rate that does best on held-out training rows.
+        rates: If there are any, each row takes the learning rate that does best on held-out training rows.
         tuning: What differs in the runs that try those rates.
     """
 
-    description: str
-    arms: list[Arm]
-    seeds: int
     rates: tuple[float, ...] = ()
     tuning: Options = dataclasses.field(default_factory=dict)
 
@@ -42,24 +31,21 @@ _RATES = 0.5, 1.5, 4.5
 
 def _smoke() -> dict[str, Study]:
     options = _MINILM | {"rounds": 1, "local_steps": 1, "batch_size": 4, "per_round": 1, "max_tokens": 8}
-    return {"methods": Study("A check of the script.", [Arm("sst2", "fedsvd", options | {"accountant": "rdp"})], 1)}
+    return {"methods": Study("A check of the script.", "sst2", [Row("fedsvd", [options | {"accountant": "rdp"}])])}
 
 
 def _cpu() -> dict[str, Study]:
-    def arms(methods: Iterable[str], options: Options) -> list[Arm]:
-        return [Arm("sst2", method, _MINILM | options | {"method": method}) for method in methods]
+    def arms(methods: Iterable[str], options: Options) -> list[Row]:
+        return [Row(method, [_MINILM | options | {"method": method}]) for method in methods]
 
     methods = "fedavg", "ffa-lora", "fedsvd", "fixed-orthonormal", "alternation"
+    control = "The control for the default. Its rate is chosen in short runs, as in `methods`."
     return {
-        "methods": Study("Does moving the subspace win? 20 rounds of 3 steps.", arms(methods, _SHORT), 3, _RATES),
-        "default": Study("The command's defaults, but for the precision.", [Arm("sst2", "the default", _MINILM)], 3),
-        "head-only": Study(
-            "The control for the default. Its rate is chosen in short runs, as in `methods`.",
-            arms(["head-only"], {}),
-            3,
-            _RATES,
-            _SHORT,
+        "methods": Study(
+            "Does moving the subspace win? 20 rounds of 3 steps.", "sst2", arms(methods, _SHORT), 3, rates=_RATES
         ),
+        "default": Study("The command's defaults, but for the precision.", "sst2", [Row("the default", [_MINILM])], 3),
+        "head-only": Study(control, "sst2", arms(["head-only"], {}), 3, rates=_RATES, tuning=_SHORT),
     }
 
 
@@ -98,29 +84,29 @@ _DIFFERENCES = (
 )
 
 
-def _paper_arm(dataset: str, method: str, published: str = "", epsilon: float | None = 6, **changes: Any) -> Arm:
+def _paper_arm(dataset: str, method: str, published: str = "", epsilon: float | None = 6, **changes: Any) -> Row:
     options: Options = {"preset": "paper", "model": "FacebookAI/roberta-large", "method": method}
     options |= {"epsilon": epsilon, "public_labels": True} if epsilon else {"no_privacy": True}
     if dataset in _TASKS and not {"clients", "concentration"} & set(changes):
         options["shares"] = _THREE if dataset in ("snli", "mnli") else _TWO
     named = (f"{name.replace('_', ' ')} {value}" for name, value in changes.items() if name != "model")
-    return Arm(dataset, ", ".join([method, *named]), options | changes, published)
+    return Row(", ".join([method, *named]), [options | changes], published, dataset)
 
 
-def _across(method: str, figures: str, epsilon: float | None = 6, **changes: Any) -> list[Arm]:
+def _across(method: str, figures: str, epsilon: float | None = 6, **changes: Any) -> list[Row]:
     """An arm for each task. A dash stands for one that has no published figure."""
     pairs = zip(_TASKS, figures.split(), strict=True)
     return [_paper_arm(task, method, figure.strip("-"), epsilon, **changes) for task, figure in pairs]
 
 
 def _paper() -> dict[str, Study]:
-    def study(description: str, arms: list[Arm], seeds: int = 10) -> Study:
-        return Study(f"{description} {_DIFFERENCES}", arms, seeds)
+    def study(description: str, arms: list[Row], seeds: int = 10) -> Study:
+        return Study(f"{description} {_DIFFERENCES}", "", arms, seeds)
 
-    def sweep(name: str, values: Iterable[Any], methods: Iterable[str] = ("fedavg", "ffa-lora", "fedsvd")) -> list[Arm]:
+    def sweep(name: str, values: Iterable[Any], methods: Iterable[str] = ("fedavg", "ffa-lora", "fedsvd")) -> list[Row]:
         return [_paper_arm("mnli", method, **{name: value}) for method in methods for value in values]
 
-    studies = {
+    by_budget = {
         f"epsilon-{epsilon}" if epsilon else "no-privacy": study(
             "Table 2." if epsilon else "Table 1.",
             [arm for method, figures in table.items() for arm in _across(method, figures, epsilon)],
@@ -138,7 +124,7 @@ def _paper() -> dict[str, Study]:
         "ffa-lora-scaled": "",
     }
     central = {"clients": 1, "optimizer": "adam", "learning_rate": 1e-5, "schedule": "linear", "local_steps": 200}
-    return studies | {
+    return by_budget | {
         "hellaswag": study("Table 3.", [_paper_arm("hellaswag", *pair, **smol) for pair in hellaswag.items()]),
         "orthonormality": study(
             "Tables 4 and 10, with two more controls.",
@@ -173,4 +159,4 @@ def _paper() -> dict[str, Study]:
     }
 
 
-SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
+SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}

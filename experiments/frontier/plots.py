@@ -7,11 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from experiments.frontier.studies import Arm
-from experiments.records import Record
+from experiments.harness import plots
+from experiments.harness.records import Record
+from experiments.harness.studies import Results
 from robustlr.reports import interval
-
-Results = list[tuple[Arm, list[Record]]]
 
 
 class _Point(NamedTuple):
@@ -32,15 +31,11 @@ def overview(results: Results, attack: str, clean_key: str) -> Figure:
     }
     sizes = [point.size for points in lines.values() for point in points]
     one_size = len(sizes) == len(lines) and max(sizes) < 1.1 * min(sizes)
-    figure = Figure(figsize=(10, 1.2 + 0.25 * len(lines) if one_size else 3.8), layout="constrained")
-    robust, clean = figure.subplots(1, 2, sharey=one_size)
+    height = 1.2 + 0.25 * len(lines) if one_size else 3.8
+    figure, (robust, clean) = plots.panels(2, size=(10, height), sharey=one_size)
     (_by_training if one_size else _against_size)(robust, clean, lines)
-    for axes, title in ((robust, f"Accuracy under {attack}, %"), (clean, "Clean accuracy, %")):
-        axes.set_title(title, fontsize="medium")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    if not one_size:
-        figure.legend(loc="outside right upper", frameon=False)
+    robust.set_title(f"Accuracy under {attack}, %", fontsize="medium")
+    clean.set_title("Clean accuracy, %", fontsize="medium")
     return figure
 
 

@@ -1,11 +1,11 @@
 """What each scale trains, and how it is attacked."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
-from experiments.runs import Options
-from robustlr.options import EARLIER_RUNS
+from experiments.harness import studies
+from experiments.harness.runs import Options
+from experiments.harness.studies import Row
 from robustlr.tasks import PHOTO_MODEL
 
 TUNING = "PGD-10 on the margin"
@@ -13,52 +13,35 @@ TUNING = "PGD-10 on the margin"
 _PGD: Options = {"adversarial": "pgd", "adversarial_steps": 3}
 
 
-class Arm(NamedTuple):
-    """One row. It is compared with the first of its `size`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arm(Row):
+    """It is compared with the first of its `size`."""
 
     size: str
-    label: str
-    options: Options
-
-    def run(self, seed: int) -> Options:
-        return _seeded(self.options, seed)
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
-    """One table and its plot. With `TUNING` for its `ensemble`, a study is measured on validation."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study(studies.Study):
+    """With `TUNING` for its `ensemble`, a study is measured on validation."""
 
-    description: str
-    dataset: str
-    eps: float
-    arms: list[Arm]
+    eps: float = 8 / 255
     ensemble: str = "quick"
     examples: int = 1000
-    seeds: int = 1
 
     @property
     def part(self) -> str:
         return "validation" if self.ensemble == TUNING else "test"
 
 
-def _seeded(options: Options, seed: int) -> Options:
-    return options | {name: _seeded(options[name], seed) for name in EARLIER_RUNS if name in options} | {"seed": seed}
+def _arms(size: str, arms: dict[str, Options], shared: Options | None = None) -> list[Arm]:
+    return [Arm(label, [options | (shared or {})], size=size) for label, options in arms.items()]
 
 
 def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
     arms = {"--preset compress": ours, "Dense, standard training": {"method": "dense", "epochs": 6}}
-    return Study(
-        "A pretrained ResNet-18 on UC Merced.",
-        "ucmerced",
-        1 / 255,
-        [
-            Arm("A tenth", label, own | {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
-            for label, own in arms.items()
-        ],
-        ensemble,
-        seeds=seeds,
-    )
+    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
+    return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
 
 _RECIPE: Options = {"model": "cnn", "adversarial": "n-fgsm", "eps": 8 / 255, "batch_size": 128, "augment": "flip"}
@@ -88,14 +71,8 @@ def _recipes() -> Study:
         "Narrow dense, Muon, bounded loss, SiLU": narrow | smooth,
         "Muon, bounded loss, SiLU": base | smooth,
     }
-    return Study(
-        "Changes to the first row, in 4 epochs on CIFAR-10.",
-        "cifar10",
-        8 / 255,
-        [Arm("100,000", label, options) for label, options in arms.items()],
-        TUNING,
-        examples=5000,
-    )
+    description = "Changes to the first row, in 4 epochs on CIFAR-10."
+    return Study(description, "cifar10", _arms("100,000", arms), ensemble=TUNING, examples=5000)
 
 
 class Size(NamedTuple):
@@ -121,16 +98,14 @@ def _controls(shared: Options, augment: str, dense_epochs: int, size: Size) -> l
         | small
         | {"preset": "paper", "method": "robust-dlrt", "adversarial": "half-batch"},
     }
-    sized = [
-        Arm(size.name, label, own | {"epochs": n}) for (label, own), n in zip(arms.items(), size.epochs, strict=True)
-    ]
-    return [*sized, Arm(size.name, "Dense", dense | {"epochs": dense_epochs})]
+    sized = {label: own | {"epochs": n} for (label, own), n in zip(arms.items(), size.epochs, strict=True)}
+    return _arms(size.name, sized | {"Dense": dense | {"epochs": dense_epochs}})
 
 
 def _smoke() -> dict[str, Study]:
     shared = {"model": "convnet", "eps": 0.1, "batch_size": 256, "monitor_examples": 0}
     arms = _controls(shared, "none", 1, Size("Half", 0.5, 0.7, (1, 1, 1, 1)))
-    return {"digits": Study("A check of the script.", "digits", 0.1, arms[1:3], TUNING, examples=16)}
+    return {"digits": Study("A check of the script.", "digits", arms[1:3], eps=0.1, ensemble=TUNING, examples=16)}
 
 
 def _second_stage(first: Options) -> Options:
@@ -149,14 +124,9 @@ def _finishes(second_stage: Options) -> Study:
         "TRADES-3": _PGD | {"adversarial": "trades"},
         "PGD-3 at 10/255": _PGD | {"eps": 10 / 255},
     }
-    return Study(
-        "A narrow dense `smooth-cnn` on CIFAR-10, with second stages after one first.",
-        "cifar10",
-        8 / 255,
-        [Arm("300,000", label, second_stage | own | {"epochs": 2}) for label, own in arms.items()],
-        TUNING,
-        examples=5000,
-    )
+    rows = _arms("300,000", {label: second_stage | own for label, own in arms.items()}, {"epochs": 2})
+    description = "A narrow dense `smooth-cnn` on CIFAR-10, with second stages after one first."
+    return Study(description, "cifar10", rows, ensemble=TUNING, examples=5000)
 
 
 def _hour(preset: Arm, narrow: Options) -> Study:
@@ -167,8 +137,7 @@ def _hour(preset: Arm, narrow: Options) -> Study:
         preset.label: preset.options | {"epochs": 20},
         "Narrow dense, two stages": narrow | _PGD | {"epochs": 17},
     }
-    longer = [Arm(preset.size, label, options) for label, options in arms.items()]
-    return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", 8 / 255, longer, "standard")
+    return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", _arms(preset.size, arms), ensemble="standard")
 
 
 def _cpu() -> dict[str, Study]:
@@ -180,7 +149,7 @@ def _cpu() -> dict[str, Study]:
     return {
         "ucmerced": _photos(1, "quick"),
         "recipes": _recipes(),
-        "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", 8 / 255, arms),
+        "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", arms),
         "finishes": _finishes(narrow),
         "hour": _hour(arms[0], narrow),
     }
@@ -193,8 +162,8 @@ def _paper() -> dict[str, Study]:
     arms = [arm for size in sizes for arm in _controls(shared, "shift-flip", 60, size)]
     return {
         "ucmerced": _photos(5, "standard", image_size=256),
-        "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", 8 / 255, arms, "standard", 10_000, seeds=3),
+        "cifar10": Study("PreActResNet-18 on CIFAR-10.", "cifar10", arms, 3, ensemble="standard", examples=10_000),
     }
 
 
-SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
+SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}

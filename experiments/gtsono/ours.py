@@ -8,13 +8,10 @@ import optax
 
 import robustlr
 from experiments.gtsono.step_times import Solve
-from experiments.speed.ours import KEY, cycle_of, device, peak_device_bytes
-from experiments.speed.workloads import CLASSES, Timed
+from experiments.harness.trainer import KEY, timed_steps
+from experiments.harness.workloads import CLASSES, Timed
 from robustlr import optim
 from robustlr.models import build
-from robustlr.training import Tally, TrainState, make_step
-
-__all__ = ["device", "peak_device_bytes", "prepare"]
 
 _RATE = 1e-3
 _OPTIMIZERS = {
@@ -38,8 +35,6 @@ def prepare(case: str, work: Solve, x: np.ndarray, y: np.ndarray) -> Timed:
         gradient = jax.jit(jax.grad(loss))
         return lambda: [jax.block_until_ready(gradient(network.params, *batch)) for _ in range(work.steps)]
 
-    optimizer, refresh = _OPTIMIZERS[case], case == "refresh"
-    step = make_step(forward, optimizer, augmentation="none", rho=0.05 if case == "batch-adversary" else None)
-    state = TrainState(network.params, network.state, optimizer.init(network.params), Tally.empty())
+    refresh, rho = case == "refresh", 0.05 if case == "batch-adversary" else None
     steps = 1 if refresh else work.steps
-    return cycle_of(functools.partial(step, refresh=refresh), state, *batch, low_rank=False, steps=steps)
+    return timed_steps(network, network.params, _OPTIMIZERS[case], batch, steps=steps, rho=rho, refresh=refresh)

@@ -9,10 +9,8 @@ import torchdiffeq
 from torch import nn
 
 from experiments.gtsono.step_times import Solve
-from experiments.speed.peers import DEVICE, device, peak_device_bytes
-from experiments.speed.workloads import CLASSES, Timed
-
-__all__ = ["device", "peak_device_bytes", "prepare"]
+from experiments.harness.pytorch import on_device
+from experiments.harness.workloads import CLASSES, Timed
 
 
 class Block(nn.Module):
@@ -32,16 +30,14 @@ class Block(nn.Module):
         return torchdiffeq.odeint(self.slope, x, span, method="rk4", options={"step_size": self.size})[-1]
 
 
-def prepare(case: str, work: Solve, x: np.ndarray, y: np.ndarray) -> Timed:
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
+def network(solver_steps: int) -> nn.Module:
     halvings = [layer for _ in range(2) for layer in (nn.ReLU(inplace=True), nn.Conv2d(64, 64, 4, 2, 1, bias=False))]
     head = nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, CLASSES)
-    model = nn.Sequential(nn.Conv2d(3, 64, 3, bias=False), *halvings, Block(work.solver_steps), *head)
-    layout = torch.channels_last if case.endswith("channels-last") else torch.contiguous_format
-    model = model.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
-    images = torch.from_numpy(x).permute(0, 3, 1, 2).contiguous(memory_format=layout).to(DEVICE)
-    labels = torch.from_numpy(y).long().to(DEVICE)
+    return nn.Sequential(nn.Conv2d(3, 64, 3, bias=False), *halvings, Block(solver_steps), *head)
+
+
+def prepare(case: str, work: Solve, x: np.ndarray, y: np.ndarray) -> Timed:
+    model, images, labels = on_device(case, lambda: network(work.solver_steps), x, y)
 
     def gradient() -> float:
         model.zero_grad()

@@ -2,19 +2,18 @@
 
     python -m experiments.gtsono.step_times --scale cpu --out runs/gtsono
 
-Run it while nothing else runs. A refresh is timed apart, and averaged in at one step in a hundred.
+A refresh is timed apart, and averaged in at one step in a hundred. Adam, GTSONO and the refresh are always timed.
 """
 
-import argparse
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from experiments.speed.workers import ALLOCATORS, measure
-from experiments.speed.workloads import Workload
-from experiments.tables import median_and_range, write_table
+from experiments.harness.tables import write_table
+from experiments.harness.timing import Benchmark, times_table, timing_arguments
+from experiments.harness.workers import Timings, is_peer
+from experiments.harness.workloads import Workload
 
 PERIOD = 100
 CASES = {
@@ -30,6 +29,7 @@ CASES = {
     "torch": "torchdiffeq's gradient",
     "torch-channels-last": "torchdiffeq's gradient, channels last",
 }
+_BASES = "adam", "torch", "torch-channels-last"
 _REFRESHING = "snopt", "gtsono", "c-gtsono", "batch-adversary"
 
 
@@ -49,41 +49,29 @@ SCALES = {"smoke": Solve(2, 1, 1), "cpu": Solve(128, 2, 3), "paper": Solve(128, 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", help="images to time on (default: random ones)")
-    parser.add_argument("--allocator", choices=ALLOCATORS, default="default")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="beside Adam and the refresh")
-    parser.add_argument("--rounds", type=int, default=5, help="timings of each case")
-    parser.add_argument("--out", type=Path, default=Path("runs/gtsono"))
-    arguments = parser.parse_args(argv)
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
-
+    with timing_arguments(argv, __doc__, SCALES, "runs/gtsono", CASES, rounds=5) as arguments:
+        libraries = ["jax", "torch", "torchdiffeq"] if any(map(is_peer, arguments.cases)) else ["jax"]
+        benchmark = Benchmark("experiments.gtsono", arguments, "step-times", libraries)
     work, cases = SCALES[arguments.scale], {*arguments.cases, "adam", "gtsono", "refresh"}
-    options = {"allocator": arguments.allocator, "rounds": arguments.rounds, "source": arguments.data}
     steps = {case: 1 if case == "refresh" else work.steps for case in CASES if case in cases}
-    results = measure(steps, work, package="experiments.gtsono", **options)
-    times = {case: np.array(result["milliseconds"]) for case, result in results.items()}
-    extra = (times["refresh"] - times["gtsono"]) / PERIOD
-    times = {case: values + extra * (case in _REFRESHING) for case, values in times.items()}
+    for allocator in arguments.allocators:
+        benchmark.time(allocator, steps, work, allocator)
+    results = {allocator: with_refreshes(timings) for allocator, timings in benchmark.results.items()}
+    title = f"Batch {work.batch}, {4 * work.solver_steps} evaluations"
+    print(write_table(arguments.out / "step-times", *times_table(title, results, CASES, _BASES)))
 
-    peaks = {case: result["peak_bytes"] for case, result in results.items()}
-    peaks = {case: max(peak, peaks["refresh"] * (case in _REFRESHING)) for case, peak in peaks.items()}
 
-    bases = [case for case in ("adam", "torch", "torch-channels-last") if case in times]
-    name = f"Batch {work.batch}, {4 * work.solver_steps} evaluations, {arguments.allocator} allocator"
-    rows = [
-        [
-            CASES[case],
-            median_and_range(values.tolist(), 0),
-            *(median_and_range((values / times[base]).tolist(), 2) for base in bases),
-            f"{peaks[case] / 1e9:.1f}",
-        ]
-        for case, values in times.items()
-    ]
-    header = [name, "ms", *(f"Over {CASES[base]}" for base in bases), "Peak GB"]
-    print(write_table(arguments.out / "step-times", header, rows))
+def with_refreshes(timings: Timings) -> Timings:
+    """The optimizers that refresh bear their share of its time, and its peak memory."""
+    extra = np.subtract(timings["refresh"]["milliseconds"], timings["gtsono"]["milliseconds"]) / PERIOD
+    return timings | {
+        case: {
+            "milliseconds": (timed["milliseconds"] + extra).tolist(),
+            "peak_bytes": max(timed["peak_bytes"], timings["refresh"]["peak_bytes"]),
+        }
+        for case, timed in timings.items()
+        if case in _REFRESHING
+    }
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from experiments.runs import Options
+from experiments.harness import studies
+from experiments.harness.runs import Options
+from experiments.harness.studies import Row
 from robustlr import optim
 
 
@@ -17,26 +18,21 @@ class Radius(NamedTuple):
     standardised: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
-    """One table.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study(studies.Study):
+    """A row for each optimizer.
 
     Attributes:
-        options: For `training.Config`, shared by all arms.
-        arms: Each row's candidates, of which validation chooses one.
+        options: For `training.Config`, shared by all rows.
         choose: `clean` or `robust` for the best validation accuracy, the second under PGD-20 at the first radius;
             or `speed` for the fewest epochs to a training loss of `target_loss`, with no attacks.
         examples: The test images to attack.
         gradients_only: Whether to leave out Square and AutoAttack, which take most of the time.
-        published: By row and radius, the authors' accuracy under PGD-20. Rows that are no arm are only quoted.
+        published: By row and radius, the authors' accuracy under PGD-20. Other names than the rows' are only quoted.
     """
 
-    description: str
-    dataset: str
     options: Options
-    arms: dict[str, list[Options]]
-    radii: tuple[Radius, ...]
-    seeds: int
+    radii: tuple[Radius, ...] = (Radius(0.1),)
     examples: int
     choose: str = "clean"
     target_loss: float = 0.05
@@ -79,28 +75,28 @@ _BASE: Options = {"model": "ode-cnn", "method": "dense", "batch_size": 128, "cli
 _TRADES: Options = {"adversarial": "trades", "keep": "last", "monitor_examples": 0}
 
 
-def _tuned(*names: str, scale: float = 1) -> dict[str, list[Options]]:
+def _tuned(*names: str, scale: float = 1) -> list[Row]:
     """Six candidates for each arm."""
-    return {
-        name: [
+
+    def candidates(optimizer: str, rate: float, strengths: list[Options]) -> list[Options]:
+        return [
             {"optimizer": optimizer, "learning_rate": float(f"{rate * scale * factor:.2g}"), **strength}
             for factor, strength in itertools.product((1 / 3, 1, 3), strengths)
         ]
-        for name, (optimizer, rate, strengths) in _ARMS.items()
-        if name in (names or _ARMS)
-    }
+
+    return [Row(name, candidates(*_ARMS[name])) for name in names or _ARMS]
 
 
 def _smoke() -> dict[str, Study]:
     options = _BASE | {"model": "ode-mlp", "width": 0.125, "epochs": 1, "solver": "euler", "solver_steps": 1}
-    arms = {"SGD": _tuned()["SGD"][-1:]}
-    quoted = {"Another": {0.01: "50.0"}}
-    return {"digits": Study("A check of the script.", "digits", options, arms, (Radius(0.01),), 1, 4, published=quoted)}
+    rows, quoted = [Row("SGD", _tuned("SGD")[0].candidates[-1:])], {"Another": {0.01: "50.0"}}
+    study = Study("A check of the script.", "digits", rows, options=options, examples=4, published=quoted)
+    return {"digits": dataclasses.replace(study, radii=(Radius(0.01),))}
 
 
 def _cpu() -> dict[str, Study]:
     options = _BASE | {"width": 0.5, "epochs": 40}
-    digits = Study("Natural training, tuned for clean accuracy.", "digits", options, _tuned(), (Radius(0.1),), 5, 200)
+    digits = Study("Natural training, tuned for clean accuracy.", "digits", _tuned(), 5, options=options, examples=200)
     # SNOpt's own settings for MNIST, and Adam's usual rate.
     mnist = {"Adam": {"optimizer": "adamw", "learning_rate": 1e-3}}
     mnist |= {name: {"optimizer": name.lower(), "learning_rate": 0.02} for name in ("SNOpt", "GTSONO")}
@@ -108,7 +104,7 @@ def _cpu() -> dict[str, Study]:
         "speed": dataclasses.replace(
             digits,
             description="Tuned for the fall of the loss.",
-            arms=_tuned("Adam", "SNOpt", "GTSONO"),
+            rows=_tuned("Adam", "SNOpt", "GTSONO"),
             choose="speed",
         ),
         "digits": digits,
@@ -124,11 +120,9 @@ def _cpu() -> dict[str, Study]:
         "mnist": Study(
             "Natural training for 3 epochs at half the width, untuned.",
             "mnist",
-            options | {"epochs": 3},
-            {name: [candidate] for name, candidate in mnist.items()},
-            (Radius(0.1),),
-            1,
-            100,
+            [Row(name, [candidate]) for name, candidate in mnist.items()],
+            options=options | {"epochs": 3},
+            examples=100,
         ),
     }
 
@@ -165,21 +159,21 @@ def _paper() -> dict[str, Study]:
         "schedule": "constant",
         "warmup": 0.0,
     }
-    studies = {}
+    found = {}
     for (dataset, published), trades in itertools.product(_PUBLISHED.items(), (False, True)):
         values = (0.03, 0.05) if dataset in ("cifar10", "svhn") else (0.03,)
-        studies[dataset + "-trades" * trades] = Study(
+        found[dataset + "-trades" * trades] = Study(
             f"{'TRADES' if trades else 'Natural training'}. {_DIFFERENCES}",
             dataset,
-            options | {"epochs": 10 if dataset == "svhn" else 20} | (_TRADES if trades else {}),
             _tuned(scale=0.2),
-            tuple(Radius(value, standardised) for standardised in (False, True) for value in values),
-            3,
-            10_000,
-            "robust" if trades else "clean",
+            seeds=3,
+            options=options | {"epochs": 10 if dataset == "svhn" else 20} | (_TRADES if trades else {}),
+            radii=tuple(Radius(value, standardised) for standardised in (False, True) for value in values),
+            examples=10_000,
+            choose="robust" if trades else "clean",
             published={} if trades else published,
         )
-    return studies
+    return found
 
 
-SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
+SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}

@@ -13,10 +13,10 @@ import numpy as np
 import optax
 from matplotlib.figure import Figure
 
-from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Workspace, held_out, mean_and_spread, over_seeds
-from experiments.records import Record
-from experiments.tables import Table, diagnostic
+from experiments.harness import plots
+from experiments.harness.records import Record, Workspace
+from experiments.harness.tables import Table, column, diagnostic, mean_and_spread
+from experiments.multiindex.study import Records, Study, held_out, plot_bounds
 from robustlr import multiindex
 
 ARMS = "full", "known-frozen", "known-tuned", "unknown-frozen", "unknown-tuned"
@@ -47,8 +47,8 @@ class Arms(Study):
             f"{self.test_examples:,} test points."
         )
 
-    def jobs(self) -> Iterable[tuple[Any, ...]]:
-        return itertools.product(self.links, self.radii, ARMS, range(self.repeats))
+    def cases(self) -> Iterable[tuple[Any, ...]]:
+        return itertools.product(self.links, self.radii, ARMS)
 
     def measure(self, workspace: Workspace, *job: Any) -> Record:
         (link, eps, arm, seed), began = job, time.monotonic()
@@ -65,14 +65,15 @@ class Arms(Study):
             network = dataclasses.replace(network, W=_standard(standard_key, network, teacher, steps).W)
             steps, batch_size = (steps * 7 // 5, 500) if link == "he2" else (steps, batch_size)
 
-        options = steps // _STAGES, batch_size, "biases" if arm.endswith("frozen") else "all", self.attack
+        steps, train = steps // _STAGES, "biases" if arm.endswith("frozen") else "all"
+        options = {"steps": steps, "batch_size": batch_size, "train": train, "attack": self.attack}
         stages = [network]
         for stage_key in jax.random.split(key, _STAGES):
-            stages.append(_adversarial(stage_key, stages[-1], teacher, eps, *options))
+            stages.append(_adversarial(stage_key, stages[-1], teacher, eps, **options))
         shown = [0, 1, 2, 4, 7, 10, 14, _STAGES - 1]
         curve = [test.risk(stages[stage], self.attack) for stage in shown]
         return {
-            "steps": [stage * options[0] for stage in shown],
+            "steps": [stage * steps for stage in shown],
             "curve": curve,
             "risk": curve[-1],
             "strong_risk": curve[-1] if self.attack == "strong" else test.risk(stages[_STAGES - 1]),
@@ -83,11 +84,11 @@ class Arms(Study):
 
     def table(self, records: Records) -> Table:
         rows = []
-        for (link, eps, arm), group in over_seeds(records).items():
-            row = [link, f"{eps:g}", arm, str(len(group)), mean_and_spread(group, "risk")]
+        for (link, eps, arm), group in records.items():
+            row = [link, f"{eps:g}", arm, str(len(group)), mean_and_spread(column(group, "risk"))]
             if self.attack == "sign":
                 mean, deviation = PUBLISHED[link][ARMS.index(arm)]
-                row += [f"{mean:.3f} ± {deviation:.3f}", mean_and_spread(group, "strong_risk")]
+                row += [f"{mean:.3f} ± {deviation:.3f}", mean_and_spread(column(group, "strong_risk"))]
             seconds = sum(record["seconds"] for record in group)
             rows.append([*row, f"{group[0]['floor']:.3f}", f"{group[0]['constant']:.3f}", f"{seconds:.0f}"])
         beside = ["Published", "Under the strong attack"] if self.attack == "sign" else []
@@ -95,21 +96,19 @@ class Arms(Study):
         return ["Link", "Radius", "Arm", "Repeats", risk, *beside, "Floor", "Constant", "Seconds"], rows
 
     def plot(self, records: Records) -> Figure:
-        groups = over_seeds(records)
-        problems = {key[:2]: group[0] for key, group in groups.items()}
+        problems = {key[:2]: group[0] for key, group in records.items()}
         figure, row = plots.panels(len(problems))
         for axes, ((link, eps), first) in zip(row, problems.items(), strict=True):
             least = first["floor"]
             for index, arm in enumerate(ARMS):
-                if group := groups.get((link, eps, arm)):
-                    curves = np.array([record["curve"] for record in group])
-                    axes.plot(group[0]["steps"], curves.mean(0), color=f"C{index}", label=arm, marker=".")
-                    axes.fill_between(group[0]["steps"], curves.min(0), curves.max(0), color=f"C{index}", alpha=0.15)
-                    least = min(least, curves.min())
-            plots.bounds(axes, first["floor"], first["constant"])
+                if group := records.get((link, eps, arm)):
+                    curves = column(group, "curve")
+                    plots.band(axes, group[0]["steps"], curves, color=f"C{index}", label=arm, marker=".")
+                    least = min(least, np.min(curves))
+            plot_bounds(axes, first["floor"], first["constant"])
             axes.set(title=f"{link}, radius {eps:g}", xlabel="Adversarial step", ylim=(0.95 * least, None))
         row[0].set_ylabel(f"Risk under the {self.attack} attack")
-        return plots.with_legend(figure)
+        return figure
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -118,16 +117,8 @@ def _standard(key: jax.Array, start: multiindex.TwoLayer, teacher: multiindex.Te
     return multiindex.fit(key, start, teacher.sample, eps=0.0, **options).network
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnames=("steps", "batch_size", "train", "attack"))
 def _adversarial(
-    key: jax.Array,
-    start: multiindex.TwoLayer,
-    teacher: multiindex.Teacher,
-    eps: float,
-    steps: int,
-    batch_size: int,
-    train: str,
-    attack: str,
+    key: jax.Array, start: multiindex.TwoLayer, teacher: multiindex.Teacher, eps: float, **options: Any
 ) -> Any:
-    options: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "train": train, "attack": attack}
     return multiindex.fit(key, start, teacher.sample, eps=eps, optimizer=optax.sgd(1e-3), **options).network

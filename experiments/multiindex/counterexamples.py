@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import optimize
 
-from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Workspace
-from experiments.records import Record
-from experiments.tables import Table
+from experiments.harness import plots
+from experiments.harness.records import Record, Workspace
+from experiments.harness.tables import Table
+from experiments.multiindex.study import Records, Study
 from robustlr import multiindex
 
 
@@ -60,8 +60,8 @@ class Counterexamples(Study):
             f"closed form, and is also measured by the strong attack on {self.test_examples:,} points."
         )
 
-    def jobs(self) -> Iterable[tuple[Any, ...]]:
-        return [(name, 0) for name in PROBLEMS]
+    def cases(self) -> Iterable[tuple[Any, ...]]:
+        return [(name,) for name in PROBLEMS]
 
     def measure(self, workspace: Workspace, *job: Any) -> Record:
         problem, key = PROBLEMS[job[0]], jax.random.key(job[1])
@@ -75,7 +75,7 @@ class Counterexamples(Study):
 
     def table(self, records: Records) -> Table:
         rows = []
-        for (name, _), record in records.items():
+        for (name,), (record,) in records.items():
             problem = PROBLEMS[name]
             vectors = (
                 ", ".join(f"{round(v, 3) + 0:g}" for v in each) for each in (problem.variances, problem.u, record["w"])
@@ -88,7 +88,7 @@ class Counterexamples(Study):
     def plot(self, records: Records) -> Figure:
         figure, row = plots.panels(len(records))
         grid = np.stack(np.meshgrid(*[np.linspace(-0.3, 1.1, 201)] * 2), -1)
-        for axes, ((name, _), record) in zip(row, records.items(), strict=True):
+        for axes, ((name,), (record,)) in zip(row, records.items(), strict=True):
             problem = PROBLEMS[name]
             axes.contourf(grid[..., 0], grid[..., 1], problem.linear_risk(grid), [0, record["floor"]], colors="#bcd7ee")
             axes.fill([], [], color="#bcd7ee", label="w that beat the floor\nof functions of <u, x>")
@@ -96,4 +96,4 @@ class Counterexamples(Study):
             axes.plot(*record["w"], "o", label="the best w")
             title = f"{problem.norm}, radius {problem.eps:g}, variances {problem.variances}"
             axes.set(title=title, xlabel="$w_1$", ylabel="$w_2$", aspect="equal")
-        return plots.with_legend(figure)
+        return figure

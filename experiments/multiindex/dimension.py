@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 from matplotlib.figure import Figure
 
-from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Workspace, held_out, over_seeds
-from experiments.records import Record
-from experiments.tables import Table, median_and_range
+from experiments.harness import plots
+from experiments.harness.records import Record, Workspace
+from experiments.harness.tables import Table, median_and_range
+from experiments.multiindex.study import Records, Study, held_out, plot_bounds
 from robustlr import multiindex
 
 METHODS = "phase-2", "full"
@@ -48,8 +48,8 @@ class Dimension(Study):
             "points at each size."
         )
 
-    def jobs(self) -> Iterable[tuple[Any, ...]]:
-        return itertools.product(METHODS, self.dimensions, range(self.repeats))
+    def cases(self) -> Iterable[tuple[Any, ...]]:
+        return itertools.product(METHODS, self.dimensions)
 
     def measure(self, workspace: Workspace, *job: Any) -> Record:
         method, d, seed = job
@@ -76,7 +76,7 @@ class Dimension(Study):
 
     def table(self, records: Records) -> Table:
         rows = []
-        for (method, d), group in over_seeds(records).items():
+        for (method, d), group in records.items():
             reached = [size for record in group if (size := self.needed(record))]
             needed = median_and_range(reached, 0) if reached else f"over {max(self.sizes)}"
             standard = f"{self.standard_examples * d:,}" if method == "phase-2" else "0"
@@ -94,14 +94,15 @@ class Dimension(Study):
         return below * math.pow(above / below, (self.target - low) / (high - low))
 
     def plot(self, records: Records) -> Figure:
-        figure, (axes,) = plots.panels(1)
-        for (method, d, _), record in records.items():
+        figure, (axes,) = plots.panels()
+        for (method, d), group in records.items():
             style = f"C{self.dimensions.index(d)}" + ("o-" if method == "phase-2" else "s-.")
-            axes.plot(record["sizes"], [100 * c for c in record["closed"]], style, ms=3, label=f"{method}, d = {d}")
-        plots.bounds(axes, 100, 0)
+            for record in group:
+                axes.plot(record["sizes"], [100 * c for c in record["closed"]], style, ms=3, label=f"{method}, d = {d}")
+        plot_bounds(axes, 100, 0)
         axes.axhline(100 * self.target, color="grey", lw=1, label="target")
         axes.set(xscale="log", xlabel="Adversarial examples", ylabel="Gap closed, %", ylim=(-25, 105))
-        return plots.with_legend(figure)
+        return figure
 
 
 def _optimizer(decay: float, steps: int) -> optax.GradientTransformation:

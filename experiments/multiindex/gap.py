@@ -10,10 +10,10 @@ import jax
 import optax
 from matplotlib.figure import Figure
 
-from experiments.multiindex import plots
-from experiments.multiindex.study import Records, Study, Workspace, held_out, mean_and_spread, over_seeds
-from experiments.records import Record
-from experiments.tables import Table, percentages
+from experiments.harness import plots
+from experiments.harness.records import Record, Workspace
+from experiments.harness.tables import Table, column, mean_and_spread, percentages
+from experiments.multiindex.study import Records, Study, held_out, plot_bounds
 from robustlr import multiindex
 
 LEARNERS: dict[str, Callable[..., jax.Array]] = {
@@ -40,8 +40,8 @@ class Gap(Study):
             "optimizer, and keeps every row. Each repeat has its own teacher and test points."
         )
 
-    def jobs(self) -> Iterable[tuple[Any, ...]]:
-        return itertools.product(self.links, self.learners, range(self.repeats))
+    def cases(self) -> Iterable[tuple[Any, ...]]:
+        return itertools.product(self.links, self.learners)
 
     def measure(self, workspace: Workspace, *job: Any) -> Record:
         link, learner, seed = job
@@ -66,25 +66,25 @@ class Gap(Study):
             [
                 *key,
                 str(len(group)),
-                *(mean_and_spread(group, name) for name in ("alignment", "risk")),
-                mean_and_spread(group, "exact_risk") if key[1] == "known" else "",
-                *(mean_and_spread(group, name) for name in ("floor", "constant")),
-                percentages([record["closed"] for record in group]),
+                *(mean_and_spread(column(group, name)) for name in ("alignment", "risk")),
+                mean_and_spread(column(group, "exact_risk")) if key[1] == "known" else "",
+                *(mean_and_spread(column(group, name)) for name in ("floor", "constant")),
+                percentages(column(group, "closed")),
             ]
-            for key, group in over_seeds(records).items()
+            for key, group in records.items()
         ]
         return ["Link", "Features", "Repeats", "Alignment", "Risk", "Exact", "Floor", "Constant", "Gap closed %"], rows
 
     def plot(self, records: Records) -> Figure:
-        figure, (axes,) = plots.panels(1)
-        for (link, learner), group in over_seeds(records).items():
+        figure, (axes,) = plots.panels()
+        for (link, learner), group in records.items():
             index = self.learners.index(learner)
             places = [self.links.index(link) + 0.15 * (index - (len(self.learners) - 1) / 2)] * len(group)
             axes.plot(places, [100 * record["closed"] for record in group], "o", color=f"C{index}", label=learner)
-        plots.bounds(axes, 100, 0)
+        plot_bounds(axes, 100, 0)
         axes.set_xticks(range(len(self.links)), self.links)
         axes.set(title=f"The two-phase fit at radius {self.eps:g}", ylabel="Gap closed, %")
-        return plots.with_legend(figure)
+        return figure
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

@@ -2,25 +2,24 @@
 
     python -m experiments.multiindex.risks --scale cpu --data mnist.npz --out runs/multiindex
 
-Only the study `warm-start` reads data. The same command again resumes. Processes and hosts that share --out divide
-the runs among themselves.
+Only the study `warm-start` reads data, which is MNIST.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
-from pathlib import Path
 
-from experiments.arguments import chosen_studies, data_sources, study_arguments
+from matplotlib.figure import Figure
+
+from experiments.harness.names import digest
+from experiments.harness.records import Record, whole_fingerprint
+from experiments.harness.studies import Results, Row, Runner, run_studies
+from experiments.harness.tables import Table
 from experiments.multiindex.arms import Arms
 from experiments.multiindex.counterexamples import Counterexamples
 from experiments.multiindex.dimension import Dimension
 from experiments.multiindex.gap import Gap
-from experiments.multiindex.study import Study, Workspace
+from experiments.multiindex.study import Records, Study
 from experiments.multiindex.warm_start import WarmStart
-from experiments.records import digest, recorded
-from experiments.tables import write_table
-from robustlr.runtime import is_first
 
 # The synthetic studies have the paper's size at both of the larger scales.
 _SYNTHETIC: dict[str, Study] = {
@@ -43,41 +42,34 @@ SCALES: dict[str, dict[str, Study]] = {
 }
 
 
+class MultiIndex(Runner):
+    study: Study
+
+    def records(self, row: Row, seeds: range) -> list[Record | None]:
+        fingerprint = whole_fingerprint(self.runs.source) if self.study.dataset else None
+        settings = digest([dataclasses.asdict(self.study), fingerprint])
+        return [self._record((*row.options["case"], seed), settings) for seed in seeds]
+
+    def _record(self, job: tuple, settings: str) -> Record | None:
+        def measure() -> Record:
+            print(self.workspace.study, *job, flush=True)
+            return self.study.measure(self.workspace, *job)
+
+        return self.workspace.recorded("-".join(map(str, (self.workspace.study, *job, settings))), measure)
+
+    def tables(self, results: Results) -> dict[str, Table]:
+        return {"": self.study.table(_by_case(results))} if results else {}
+
+    def figures(self, results: Results) -> dict[str, Figure]:
+        return {"": self.study.plot(_by_case(results))}
+
+
+def _by_case(results: Results) -> Records:
+    return {row.options["case"]: records for row, records in results}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    with study_arguments(argv, __doc__, SCALES, "runs/multiindex", "MNIST, for the study warm-start") as arguments:
-        studies = chosen_studies(SCALES[arguments.scale], arguments.studies)
-        sources = data_sources(arguments.data, {study.dataset for study in studies.values() if study.dataset})
-        for name, study in studies.items():
-            _carry_out(name, study, Workspace(arguments.out, sources.get(study.dataset)), arguments.passes)
-
-
-def _carry_out(name: str, study: Study, workspace: Workspace, passes: Sequence[bool]) -> None:
-    settings = digest([dataclasses.asdict(study), workspace.fingerprint])
-    for work in passes:
-        records = {
-            job: recorded(
-                workspace.out,
-                "-".join(map(str, (name, *job, settings))),
-                functools.partial(_measured, name, study, job, workspace),
-                work=work,
-            )
-            for job in study.jobs()
-        }
-    if not is_first():
-        return
-    finished = {job: record for job, record in records.items() if record}
-    text = f"{study.description} {len(finished)} of {len(records)} runs are finished.\n\n"
-    stem = Path(workspace.out, name)
-    if finished:
-        text += write_table(stem, *study.table(finished))
-        stem.with_suffix(".md").write_text(text, encoding="utf-8")
-        study.plot(finished).savefig(stem.with_suffix(".png"), dpi=80)
-    print(text)
-
-
-def _measured(name: str, study: Study, job: tuple, workspace: Workspace) -> dict:
-    print(name, *job, flush=True)
-    return {"format_version": 1, **study.measure(workspace, *job)}
+    run_studies(argv, __doc__, SCALES, "runs/multiindex", MultiIndex)
 
 
 if __name__ == "__main__":

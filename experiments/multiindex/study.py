@@ -3,36 +3,24 @@
 import abc
 import dataclasses
 import functools
-import statistics
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.records import Record, whole_fingerprint
-from experiments.tables import Table
+from experiments.harness.records import Record, Workspace
+from experiments.harness.studies import Row
+from experiments.harness.tables import Table
 from robustlr import multiindex
 
-Records = dict[tuple[Any, ...], Record]
-
-
-@dataclasses.dataclass(frozen=True)
-class Workspace:
-    """The results' folder, and where the study's data is if it has any."""
-
-    out: Path
-    source: str | None
-
-    @property
-    def fingerprint(self) -> str | None:
-        return self.source and whole_fingerprint(self.source)
+Records = dict[tuple[Any, ...], list[Record]]  # By case, with a record for each seed.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study(abc.ABC):
-    """One table and its plot. The fields are its settings. A job is a tuple of names and numbers, the last its seed."""
+    """One table and its plot. The fields are its settings. A case is a tuple of names and numbers."""
 
     dataset: str = ""
 
@@ -41,16 +29,21 @@ class Study(abc.ABC):
     def description(self) -> str: ...
 
     @abc.abstractmethod
-    def jobs(self) -> Iterable[tuple[Any, ...]]: ...
+    def cases(self) -> Iterable[tuple[Any, ...]]: ...
 
     @abc.abstractmethod
-    def measure(self, workspace: Workspace, *job: Any) -> Record: ...
+    def measure(self, workspace: Workspace, *job: Any) -> Record:
+        """A job is a case and its seed."""
 
     @abc.abstractmethod
     def table(self, records: Records) -> Table: ...
 
     @abc.abstractmethod
     def plot(self, records: Records) -> Figure: ...
+
+    @property
+    def rows(self) -> list[Row]:
+        return [Row("", [{"case": case}], seeds=getattr(self, "repeats", 1)) for case in self.cases()]
 
 
 class TestSet(NamedTuple):
@@ -76,16 +69,9 @@ def held_out(key: jax.Array, teacher: multiindex.Teacher, count: int, eps: float
     return TestSet(x, y, eps, float(floor), float(y.var()))
 
 
-def over_seeds(records: Records) -> dict[tuple[Any, ...], list[Record]]:
-    groups: dict[tuple[Any, ...], list[Record]] = {}
-    for job, record in records.items():
-        groups.setdefault(job[:-1], []).append(record)
-    return groups
-
-
-def mean_and_spread(records: list[Record], name: str) -> str:
-    values = [record[name] for record in records]
-    return f"{statistics.mean(values):.3f}" + (f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else "")
+def plot_bounds(axes: Axes, floor: float, constant: float) -> None:
+    axes.axhline(floor, color="black", ls="--", lw=1, label="least possible risk")
+    axes.axhline(constant, color="black", ls=":", lw=1, label="best constant")
 
 
 _risk = jax.jit(multiindex.adversarial_risk, static_argnames="attack")

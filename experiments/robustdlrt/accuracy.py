@@ -1,72 +1,145 @@
 """Runs the studies of RobustDLRT's paper, and writes each one's table and plot.
 
-    python -m experiments.robustdlrt.accuracy --scale cpu --data ucmerced=photos/ --out runs/robustdlrt
-
-The same command again resumes. Processes and hosts that share --out divide the runs among themselves.
+python -m experiments.robustdlrt.accuracy --scale cpu --data ucmerced=photos/ --out runs/robustdlrt
 """
 
+import functools
 import statistics
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from experiments.arguments import chosen_studies, data_sources, study_arguments
-from experiments.records import Record
-from experiments.robustdlrt.plots import Results, overview
-from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Study
-from experiments.robustdlrt.trials import Runner
-from experiments.runs import Runs
-from experiments.tables import diagnostic, percentages, write_table
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments.harness.records import Record
+from experiments.harness.runs import PGD_20, Options, outcome
+from experiments.harness.studies import Results, Row, run_studies
+from experiments.harness.tables import Table, accuracy_with_warnings, column, diagnostic, listed, percentages
+from experiments.harness.trials import Score, Trials
+from experiments.robustdlrt.plots import overview
+from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Attack, Study
+from robustlr import attacks, data, training
+from robustlr.attacks import full_precision
+from robustlr.data import channel_statistics
 from robustlr.reports import radius
-from robustlr.runtime import is_first
+
+_BATCH = 50
+_VALIDATION_EXAMPLES = 1000
+_KEY = jax.random.key(0)
+_AS_PUBLISHED: Options = {"quantize": True, "keep": "last"}
+_CONDLR_PGD: Options = {"norm": "l2", "steps": 10, "random_start": "uniform-radius"}
+
+# Each gives an attack for a radius and the channels' statistics. The first three take it in standard deviations.
+ATTACKS: dict[str, Callable[[float, Any, Any], Callable[..., attacks.AttackResult]]] = {
+    "l2-fgsm": lambda eps, mean, std: functools.partial(attacks.max_normalized_fgsm, eps=eps, std=std, **_AS_PUBLISHED),
+    "jitter": lambda eps, mean, std: functools.partial(attacks.jitter, eps=eps, std=std, **_AS_PUBLISHED),
+    "mixup": lambda eps, mean, std: functools.partial(attacks.mixup, eps=eps, mean=mean, std=std, **_AS_PUBLISHED),
+    "l1-fgsm": lambda eps, *_: functools.partial(attacks.fgsm, norm="linf", eps=eps, keep="last"),
+    "l2-pgd": lambda eps, *_: functools.partial(attacks.pgd, eps=eps, step_size=eps / 8, **_CONDLR_PGD),
+}
+ATTACKS["black-box"] = ATTACKS["l2-fgsm"]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with study_arguments(argv, __doc__, SCALES, "runs/robustdlrt") as arguments:
-        studies = chosen_studies(SCALES[arguments.scale](), arguments.studies)
-        sources = data_sources(arguments.data, {study.setting.dataset for study in studies.values()})
-        for name, study in studies.items():
-            for work in arguments.passes:
-                runner = Runner(study, Runs(dataset := study.setting.dataset, sources[dataset], arguments.out, work))
-                results = [(row, records) for row in study.rows if (records := runner.seeds(row))]
-            if is_first():
-                _publish(arguments.out / name, study, results)
+class RobustDLRT(Trials):
+    study: Study
+
+    def chosen(self, row: Row, seed: int) -> Options | None:
+        return self.best(row.candidates, seed if self.study.setting.resplit else 0)
+
+    def tested(self, run: Options) -> Record | None:
+        """The `strong` accuracy, and the `attacked` ones of the table's own columns."""
+        if not (strong := self._evaluated(run, "test")):
+            return None
+        attacked = [self._attacked(run, attack) for attack in self.study.attacks]
+        return {"strong": strong, "attacked": attacked} if all(attacked) else None
+
+    def score(self, run: Options, trained: Record) -> Score | None:
+        attacked = self._evaluated(run, "validation")
+        return (attacked["accuracy"],) if attacked else None
+
+    def trained(self, run: Options) -> Record | None:
+        def describe(report: Record) -> Record:
+            layers = [layer for layer in report["layers"] if layer["rank"]] or report["layers"]
+            return {
+                "compression": report["compression"]["rate"],
+                "clean": _accuracies(self.runs.model(run), self.runs.splits(run).test, lambda x, y: x),
+                "epoch_seconds": statistics.median(epoch["seconds"] for epoch in self.runs.epochs(run)),
+                "spectrum": {name: layers[len(layers) // 2][name] for name in ("path", "singular_values")},
+            }
+
+        return self.runs.trained(run, "trained", describe)
+
+    def _evaluated(self, run: Options, part: str) -> Record | None:
+        """The strong attack on the test split, or PGD-20 on validation."""
+        setting, tuning = self.study.setting, part == "validation"
+
+        def measure() -> Record:
+            examples = self.runs.sample(run, part, _VALIDATION_EXAMPLES if tuning else setting.examples)
+            ensemble = [PGD_20] if tuning else setting.strong
+            return outcome(self.runs.attack(run, examples, eps=STRONG_EPS, ensemble=ensemble))
+
+        return self.runs.recorded(run, part if tuning else f"{setting.strong}-{setting.examples}", measure)
+
+    def _attacked(self, run: Options, attack: Attack) -> Record | None:
+        first, count = self.study.rows[0].candidates[0] | {"seed": run["seed"]}, self.study.setting.examples
+        origin = first if attack.name == "black-box" else run
+
+        def measure() -> Record:
+            source, examples = self.runs.model(origin), self.runs.sample(run, "test", count)
+            method = ATTACKS[attack.name](attack.eps, *channel_statistics(self.runs.splits(run).train))
+            craft = jax.jit(lambda params, x, y: method(_KEY, source.apply_fn, params, x, y).adversarial)
+            return _accuracies(self.runs.model(run), examples, functools.partial(craft, source.params))
+
+        if not (trained := self.trained(origin)) or trained.get("diverged"):
+            return None
+        return self.runs.recorded(run, f"{attack.name}-{attack.eps:g}-{count}", measure)
+
+    def description(self) -> str:
+        return f"{self.study.description} Attacks are on up to {self.study.setting.examples:,} test images."
+
+    def tables(self, results: Results) -> dict[str, Table]:
+        study, large = self.study, self.study.dataset == "imagenet"
+        header = ["Method", "Removed %", "Clean %", *(diagnostic(f"{name} {eps:g}") for name, eps in study.attacks)]
+        header += [f"{study.setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
+        header += ["Seconds an epoch"] * large
+        rows = []
+        for row, records in results:
+            rows.append(_ours(row.label, records, "top1")[: len(header)])
+            rows += [_ours("top-5", records, "top5")[:-3]] * large
+            rows += [["published", *(figure.strip("-") for figure in row.published.split())]] * bool(row.published)
+        return {"": (header, rows)}
+
+    def figures(self, results: Results) -> dict[str, Figure]:
+        return {"": overview(results, self.study.attacks)}
 
 
-def _publish(stem: Path, study: Study, results: Results) -> None:
-    setting = study.setting
-    header = ["Method", "Removed %", "Clean %", *(diagnostic(f"{name} {eps:g}") for name, eps in study.attacks)]
-    header += [f"{setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
-    header += ["Seconds an epoch"] * (setting.dataset == "imagenet")
-    rows, measured = [], []
-    for row, records in results:
-        if sound := [record for record in records if not record.get("diverged")]:
-            measured.append((row, sound))
-            rows.append(_ours(row.label, sound, "top1"))
-            rows += [_ours("top-5", sound, "top5")[:-3]] * (setting.dataset == "imagenet")
-        if len(sound) < len(records):
-            rows.append([f"{row.label}: {len(records) - len(sound)} of {len(records)} seeds diverged"])
-        rows += [["published", *(figure.strip("-") for figure in row.published.split())]] * bool(row.published)
-    table = write_table(stem, header, [(row + [""] * len(header))[: len(header)] for row in rows])
-    count = f"{sum(len(records) for _, records in results)} of {setting.seeds * len(study.rows)} runs are finished."
-    text = f"{study.description} Attacks are on up to {setting.examples:,} test images. {count}\n\n{table}"
-    stem.with_suffix(".md").write_text(text, encoding="utf-8")
-    print(text)
-    if measured:
-        overview(measured, study.attacks).savefig(stem.with_suffix(".png"), dpi=90)
+@full_precision
+def _accuracies(model: training.Trained, examples: data.Split, change: Callable[..., Any]) -> Record:
+    """Top-1 and top-5, on the inputs that `change(x, y)` gives."""
+    places = []
+    for start in range(0, len(examples), _BATCH):
+        batch = examples.take(slice(start, start + _BATCH))
+        order = np.argsort(-np.asarray(model(change(batch.inputs(), batch.y))), kind="stable")
+        places += (order == batch.y[:, None]).argmax(1).tolist()
+    return {f"top{k}": float(np.mean(np.array(places) < k)) for k in (1, 5)}
 
 
 def _ours(label: str, records: list[Record], top: str) -> list[str]:
-    columns = zip(*([record["clean"], *record["attacked"]] for record in records), strict=True)
-    warned = ", ".join(sorted({name for record in records for name in record["strong"]["warnings"]}))
+    by_attack = zip(*([record["clean"], *record["attacked"]] for record in records), strict=True)
     strengths = {record["options"].get("beta") or record["options"].get("weight_decay") for record in records}
     return [
         label,
-        percentages([record["compression"] for record in records]),
-        *(percentages([figures[top] for figures in column]) for column in columns),
-        percentages([record["strong"]["accuracy"] for record in records]) + f" ({warned})" * bool(warned),
-        ", ".join(map(str, sorted(filter(None, strengths)))),
-        f"{statistics.mean(record['epoch_seconds'] for record in records):.0f}",
+        percentages(column(records, "compression")),
+        *(percentages(column(figures, top)) for figures in by_attack),
+        accuracy_with_warnings(column(records, "strong")),
+        listed(filter(None, strengths)),
+        f"{statistics.mean(column(records, 'epoch_seconds')):.0f}",
     ]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_studies(argv, __doc__, SCALES, "runs/robustdlrt", RobustDLRT)
 
 
 if __name__ == "__main__":

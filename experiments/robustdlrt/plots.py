@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.records import Record
-from experiments.robustdlrt.studies import Attack, Row
-
-Results = Sequence[tuple[Row, list[Record]]]
+from experiments.harness import plots
+from experiments.harness.records import Record
+from experiments.harness.studies import Results
+from experiments.robustdlrt.studies import Attack
 
 
 def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
@@ -20,8 +20,7 @@ def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
     condition number stands in for size.
     """
     sweep = [(row, records) for row, records in results if row.label.startswith("Beta")]
-    figure = Figure(figsize=(13, 3.8), layout="constrained")
-    first, sizes, spectra = panels = figure.subplots(1, 3)
+    figure, (first, sizes, spectra) = plots.panels(3, size=(13, 3.8))
     compressed = any(record["compression"] for _, records in results for record in records)
     measure, label = (_removed, "Parameters removed, %") if compressed else (_condition, "Condition number")
     for index, (row, records) in enumerate(results):
@@ -35,9 +34,6 @@ def overview(results: Results, attacks: Sequence[Attack]) -> Figure:
         _against_beta(first, sweep)
     else:
         _by_attack(first, results, attacks)
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Attack(NamedTuple):
-    """One column, by the paper's name for it. `trials.ATTACKS` says what each name does, and in which units."""
+    """One column, by the paper's name for it. `accuracy.ATTACKS` says what each name does, and its units."""
 
     name: str
     eps: float

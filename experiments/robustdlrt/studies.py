@@ -1,24 +1,14 @@
 """What each scale trains, and how it is attacked."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from experiments.harness.runs import Options
+from experiments.harness.studies import Row
 from experiments.robustdlrt import published
 from experiments.robustdlrt.published import Attack, Figures, columns, under
-from experiments.runs import Options
 from robustlr.training import unused_options
-
-
-class Row(NamedTuple):
-    """Of several candidates, the one with the best PGD-20 accuracy on validation is reported.
-
-    `published` has the paper's figures `under` the columns of the row's own study.
-    """
-
-    label: str
-    candidates: list[Options]
-    published: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +56,24 @@ class Setting:
 
 
 class Study(NamedTuple):
-    """One table. A black-box attack is crafted on the model of its first row."""
+    """One table. A black-box attack is crafted on the model of its first row.
+
+    Of a row's candidates, the one with the best PGD-20 accuracy on validation is reported. Its `published` has the
+    paper's figures `under` the study's own columns.
+    """
 
     description: str
     setting: Setting
     attacks: list[Attack]
     rows: list[Row]
+
+    @property
+    def dataset(self) -> str:
+        return self.setting.dataset
+
+    @property
+    def seeds(self) -> int:
+        return self.setting.seeds
 
 
 STRONG_EPS = 1 / 255
@@ -231,4 +233,4 @@ def _paper() -> dict[str, Study]:
     return _noted(studies, f"{note} Each seed tests on its own fifth of UC Merced.")
 
 
-SCALES: dict[str, Callable[[], dict[str, Study]]] = {"smoke": _smoke, "cpu": _cpu, "paper": _paper}
+SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}

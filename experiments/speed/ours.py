@@ -1,7 +1,6 @@
 """robustlr's side of the benchmark."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,19 +8,9 @@ import numpy as np
 import optax
 
 import robustlr
-from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
+from experiments.harness.trainer import KEY, factors, timed_steps
+from experiments.harness.workloads import CLASSES, CYCLE, Timed, Workload
 from robustlr.models import Network, build
-from robustlr.training import Tally, TrainState, make_step
-
-KEY = jax.random.key(0)
-
-
-def device() -> str:
-    return jax.devices()[0].device_kind
-
-
-def peak_device_bytes() -> int | None:
-    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Timed:
@@ -31,47 +20,11 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     if case != "dense":
         beta, align = 0.0 if case == "dlrt" else 0.075, case == "own-loop"  # The trainer averages nothing.
         optimizer = robustlr.optim.dlrt(optimizer, beta=beta, coefficient_steps=CYCLE - 1, align=align)
-    batch = jax.device_put((x, y))
     if case in ("input-gradient", "pgd"):
-        return _attack(case, network, params, *batch)
-    return (_own_loop if case == "own-loop" else _trainer)(network, params, optimizer, *batch)
-
-
-def factors(network: Network, workload: Workload, x: np.ndarray) -> Any:
-    def capacity(layer: robustlr.Layer) -> tuple[int, int]:
-        return workload.capacities(layer.n_in, layer.n_out, pointwise=not layer.window)
-
-    def rank(layer: robustlr.Layer) -> tuple[int, int]:
-        return capacity(layer)[0] // 2, capacity(layer)[1] // 2
-
-    return robustlr.initialize(KEY, network.infer, network.params, network.state, x, rank=rank, capacity=capacity)
-
-
-def _trainer(network: Network, params: Any, optimizer: Any, x: jax.Array, y: jax.Array) -> Timed:
-    """The step of `robustlr train`, with its guard against non-finite gradients."""
-    step = make_step(robustlr.factored(network.train), optimizer, augmentation="none")
-    state = TrainState(params, network.state, optimizer.init(params), Tally.empty())
-    return cycle_of(step, state, x, y, low_rank=params is not network.params)
-
-
-def cycle_of(
-    step: Callable[..., TrainState],
-    state: TrainState,
-    x: jax.Array,
-    y: jax.Array,
-    *,
-    low_rank: bool,
-    steps: int = CYCLE,
-) -> Timed:
-    def cycle() -> None:
-        nonlocal state
-        for index in range(steps):
-            state = step(state, KEY, index, x, y, low_rank and index == 0)
-        jax.block_until_ready(state)
-        if state.tally.skipped:
-            raise FloatingPointError("A timed step was not finite.")
-
-    return cycle
+        return _attack(case, network, params, *jax.device_put((x, y)))
+    if case == "own-loop":
+        return _own_loop(network, params, optimizer, *jax.device_put((x, y)))
+    return timed_steps(network, params, optimizer, (x, y))
 
 
 def _own_loop(network: Network, params: Any, optimizer: Any, x: jax.Array, y: jax.Array) -> Timed:

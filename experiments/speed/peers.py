@@ -4,41 +4,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from experiments.speed.workloads import CLASSES, CYCLE, Timed, Workload
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def device() -> str:
-    return torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu"
-
-
-def peak_device_bytes() -> int | None:
-    return torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else None
+from experiments.harness.pytorch import adamw_steps, on_device
+from experiments.harness.workloads import CLASSES, CYCLE, Timed, Workload
 
 
 def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Timed:
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    model = MODELS[workload.model]()
-    if case.startswith("tensorly"):
-        _factorize(model, workload)
-    layout = torch.channels_last if case.endswith("channels-last") else torch.contiguous_format
-    model = model.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
-    images = torch.from_numpy(x).permute(0, 3, 1, 2).contiguous(memory_format=layout).to(DEVICE)
-    labels = torch.from_numpy(y).long().to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    def build() -> nn.Module:
+        model = MODELS[workload.model]()
+        if case.startswith("tensorly"):
+            _factorize(model, workload)
+        return model
 
-    def cycle() -> float:
-        for _ in range(CYCLE):
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-        return loss.item()
-
-    return cycle
+    model, images, labels = on_device(case, build, x, y)
+    return adamw_steps(model, 1e-3, lambda: nn.functional.cross_entropy(model(images), labels), CYCLE)
 
 
 def vgg11() -> nn.Module:

@@ -1,23 +1,25 @@
 """Times training and attack steps beside PyTorch, on whatever device both find. It needs the `peers` extra.
 
-    python -m experiments.speed.steps --scale cpu --out runs/speed
-
-Run it while nothing else runs. The same command again keeps the workloads that it has finished.
+python -m experiments.speed.steps --scale cpu --out runs/speed
 """
 
-import argparse
-import json
 import os
 import statistics
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from experiments.speed.workers import ALLOCATORS, measure
-from experiments.speed.workloads import CYCLE, SCALES
-from experiments.tables import median_and_range, write_table
+from experiments.harness.tables import median_and_range, write_table
+from experiments.harness.timing import Benchmark, plot_times, ratios, timing_arguments
+from experiments.harness.workers import ALLOCATORS, Timings
+from experiments.harness.workloads import CYCLE, Workload
 
+SCALES = {
+    "smoke": [Workload("vgg11", 32, 2, 4, 2)],
+    "cpu": [Workload("vgg11", 32, 64, 48, 1), Workload("resnet18", 64, 32, 64, 2)],
+    # The RobustDLRT paper's image sizes, batches and largest rank, on the same two networks.
+    "paper": [Workload("vgg11", 32, 128, 200, 2), Workload("resnet18", 224, 256, 200, 2)],
+}
 CASES = {
     "torch": "PyTorch, dense",
     "torch-channels-last": "PyTorch, dense, channels last",
@@ -45,54 +47,24 @@ RATIOS = [
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--scale", choices=SCALES, default="cpu")
-    parser.add_argument("--data", help="images to time on (default: random ones)")
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=5, help=f"timings of {CYCLE} steps for each case")
-    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
-    arguments = parser.parse_args(argv)
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
-
-    settings = {name: getattr(arguments, name) for name in ("scale", "data", "cases", "rounds")}
-    settings["versions"] = {name: metadata.version(name) for name in ("jax", "torch", "tensorly-torch")}
-    settings["cores"] = os.cpu_count()
-    path = arguments.out / "steps.json"
-    record: Any = (
-        json.loads(path.read_text()) if path.exists() else {"format_version": 1, "settings": settings, "results": {}}
-    )
-    if record["settings"] != settings:
-        parser.error(f"{path} was measured with other settings; choose another --out")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-
+    with timing_arguments(argv, __doc__, SCALES, "runs/speed", CASES, allocators=ALLOCATORS, rounds=5) as arguments:
+        libraries = "jax", "torch", "tensorly-torch"
+        benchmark = Benchmark("experiments.speed", arguments, "steps", libraries, cores=os.cpu_count())
+    steps = dict.fromkeys(arguments.cases, CYCLE)
     for allocator in arguments.allocators:
         for workload in SCALES[arguments.scale]:
-            if (name := f"{workload.name}, {allocator} allocator") not in record["results"]:
-                print(f"Timing {name}", flush=True)
-                options = {"allocator": allocator, "rounds": arguments.rounds, "source": arguments.data}
-                record["results"][name] = measure(
-                    dict.fromkeys(arguments.cases, CYCLE), workload, package="experiments.speed", **options
-                )
-                path.with_suffix(".partial").write_text(json.dumps(record) + "\n")
-                path.with_suffix(".partial").replace(path)
-    _write_tables(arguments.out, record["results"], arguments.cases)
-    _plot(arguments.out / "steps.png", record["results"], arguments.cases)
+            benchmark.time(f"{workload.name}, {allocator} allocator", steps, workload, allocator)
+    _write_tables(arguments.out, benchmark.results, arguments.cases)
+    plot_times(arguments.out / "steps.png", benchmark.results, CASES)
 
 
-def _write_tables(out: Path, results: dict[str, Any], cases: Sequence[str]) -> None:
+def _write_tables(out: Path, results: dict[str, Timings], cases: Sequence[str]) -> None:
     def times(result: dict[str, Any]) -> str:
         return median_and_range(result["milliseconds"], 0)
 
     def start_up(result: dict[str, Any]) -> str:
         seconds = result["first_cycle_seconds"] - CYCLE * statistics.median(result["milliseconds"]) / 1000
         return f"{max(seconds, 0):.0f} s, {result['peak_bytes'] / 1e9:.1f} GB"
-
-    def ratio(first: dict[str, Any], second: dict[str, Any]) -> str:
-        """The median over rounds, each of which timed both cases within seconds of one another."""
-        values = [a / b for a, b in zip(first["milliseconds"], second["milliseconds"], strict=True)]
-        return median_and_range(values, 2)
 
     for stem, title, cell in (
         ("times", "Milliseconds per step", times),
@@ -101,24 +73,10 @@ def _write_tables(out: Path, results: dict[str, Any], cases: Sequence[str]) -> N
         rows = [[CASES[case], *(cell(result[case]) for result in results.values())] for case in cases]
         print(write_table(out / stem, [title, *results], rows))
     pairs = [(a, b) for a, b in RATIOS if a in cases and b in cases]
-    rows = [[f"{a} / {b}", *(ratio(result[a], result[b]) for result in results.values())] for a, b in pairs]
+    rows = [
+        [f"{a} / {b}", *(median_and_range(ratios(result, a, b), 2) for result in results.values())] for a, b in pairs
+    ]
     print(write_table(out / "ratios", ["Ratio of times", *results], rows))
-
-
-def _plot(path: Path, results: dict[str, Any], cases: Sequence[str]) -> None:
-    from matplotlib.figure import Figure  # Not at the top, where it would count in every worker's memory.
-
-    figure = Figure(figsize=(3 + 2.6 * len(results), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    colours = ["#9aa3b0" if case.startswith(("torch", "tensorly")) else "#2a6fbb" for case in cases]
-    for axes, (name, result) in zip(panels, results.items(), strict=True):
-        medians = [statistics.median(result[case]["milliseconds"]) for case in cases]
-        axes.bar_label(axes.barh([CASES[case] for case in cases], medians, color=colours), fmt="%.0f", padding=2)
-        axes.set_title("\n".join(name.rsplit(", ", 1)), fontsize=10)
-        axes.set(xlabel=f"ms per step on {result[cases[0]]['device']}", xlim=(0, 1.2 * max(medians)))
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":

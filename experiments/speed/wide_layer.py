@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import optax
 
 import robustlr
-from experiments.speed.ours import peak_device_bytes
-from experiments.speed.workers import peak_host_bytes
+from experiments.harness.trainer import peak_device_bytes
+from experiments.harness.workers import peak_host_bytes
 
 WIDTHS = {"smoke": 500, "cpu": 50_000, "paper": 50_000}
 RANK, BATCH, STEPS = 32, 32, 30

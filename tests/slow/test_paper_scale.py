@@ -23,10 +23,12 @@ from experiments.frontier import studies as frontier
 from experiments.gtsono import ours as gtsono_steps
 from experiments.gtsono import step_times as gtsono_times
 from experiments.gtsono import studies as gtsono
+from experiments.harness import trainer
 from experiments.multiindex import arms, risks
 from experiments.robustdlrt import studies as robustdlrt
 from experiments.speed import ours as speed_steps
-from experiments.speed import wide_layer, workloads
+from experiments.speed import steps as speed_times
+from experiments.speed import wide_layer
 from robustlr import models, multiindex, training
 from robustlr.models import _network
 from robustlr.simulation import _clients
@@ -72,24 +74,23 @@ def assert_traces(monkeypatch, options, side=32, **flags):
     ],
 )
 def test_robustdlrt(monkeypatch, study, label, architecture):
-    (options,) = (row.candidates[0] for row in robustdlrt.SCALES["paper"]()[study].rows if row.label == label)
+    (options,) = (row.candidates[0] for row in robustdlrt.SCALES["paper"][study].rows if row.label == label)
     assert_traces(monkeypatch, options | {"model": architecture}, options["image_size"])
 
 
 def test_elle(monkeypatch):
-    trials = elle.SCALES["paper"]()["cifar10-preact-resnet18"].trials
-    assert_traces(monkeypatch, next(trial.options for trial in trials if trial.options.get("penalty") == "elle-a"))
+    rows = elle.SCALES["paper"]["cifar10-preact-resnet18"].rows
+    assert_traces(monkeypatch, next(row.options for row in rows if row.options.get("penalty") == "elle-a"))
 
 
 def test_gtsono(monkeypatch):
-    study = gtsono.SCALES["paper"]()["cifar10-trades"]
-    assert_traces(monkeypatch, study.options | study.arms["c-GTSONO"][0] | {"eps": 0.03}, refresh=True)
+    study = gtsono.SCALES["paper"]["cifar10-trades"]
+    (options,) = (row.candidates[0] for row in study.rows if row.label == "c-GTSONO")
+    assert_traces(monkeypatch, study.options | options | {"eps": 0.03}, refresh=True)
 
 
 def test_fedsvd(tmp_path):
-    (arm,) = (
-        arm for arm in fedsvd.SCALES["paper"]()["epsilon-6"].arms if (arm.dataset, arm.label) == ("sst2", "fedsvd")
-    )
+    (arm,) = (row for row in fedsvd.SCALES["paper"]["epsilon-6"].rows if (row.dataset, row.label) == ("sst2", "fedsvd"))
     small = {"model": str(checkpoint(tmp_path / "model", "roberta")), "accountant": "rdp"}
     source = write_rows(tmp_path / "rows", train=reviews(2000), dev=reviews(4))
     plan = make_plan(training.FederateConfig(data=(str(source),), **arm.options | small))
@@ -105,13 +106,14 @@ def test_fedsvd(tmp_path):
 
 
 def test_frontier(monkeypatch):
-    assert_traces(monkeypatch, frontier.SCALES["paper"]()["cifar10"].arms[0].options)
+    assert_traces(monkeypatch, frontier.SCALES["paper"]["cifar10"].rows[0].options)
 
 
 def test_multiindex():
     study = risks.SCALES["paper"]["arms"]
     teacher, start = multiindex.teacher(KEY, "he2", d=study.d), multiindex.two_layer(KEY, d=study.d)
-    after = jax.eval_shape(lambda: arms._adversarial(KEY, start, teacher, 1.0, study.steps, 300, "all", study.attack))
+    options = {"steps": study.steps, "batch_size": 300, "train": "all", "attack": study.attack}
+    after = jax.eval_shape(lambda: arms._adversarial(KEY, start, teacher, 1.0, **options))
     chex.assert_trees_all_equal_shapes_and_dtypes(after, start)
 
 
@@ -135,14 +137,14 @@ def test_the_networks_that_are_attacked_and_deployed(monkeypatch):
 @pytest.mark.parametrize(
     ("side", "case", "workload"),
     [
-        (speed_steps, "robust-dlrt", workloads.SCALES["paper"][0]),
+        (speed_steps, "robust-dlrt", speed_times.SCALES["paper"][0]),
         (elle_steps, "elle", elle_times.SCALES["paper"]),
         (gtsono_steps, "refresh", gtsono_times.SCALES["paper"]),
     ],
     ids=["speed", "elle", "gtsono"],
 )
 def test_the_timed_steps(monkeypatch, side, case, workload):
-    monkeypatch.setattr(side, "cycle_of", lambda step, s, x, y, low_rank, **_: (s, step(s, KEY, 0, x, y, low_rank)))
+    monkeypatch.setattr(trainer, "_cycle", lambda step, s, x, y, low_rank, _: (s, step(s, KEY, 0, x, y, low_rank)))
     before, after = jax.eval_shape(lambda x, y: side.prepare(case, workload, x, y), *workload.batch_of(None))
     chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
 

@@ -1,4 +1,4 @@
-"""What is timed: networks, batch sizes and capacities at each scale."""
+"""What is timed on images: a network, a batch size and capacities."""
 
 import dataclasses
 from collections.abc import Callable
@@ -42,11 +42,3 @@ class Workload:
         batch = train.take(np.arange(self.batch) % len(train))
         rows, columns = (np.arange(self.pixels) * n // self.pixels for n in batch.x.shape[1:3])
         return np.broadcast_to(batch.inputs()[:, rows][:, :, columns], shape).copy(), batch.y % CLASSES
-
-
-SCALES = {
-    "smoke": [Workload("vgg11", 32, 2, 4, 2)],
-    "cpu": [Workload("vgg11", 32, 64, 48, 1), Workload("resnet18", 64, 32, 64, 2)],
-    # The RobustDLRT paper's image sizes, batches and largest rank, on the same two networks.
-    "paper": [Workload("vgg11", 32, 128, 200, 2), Workload("resnet18", 224, 256, 200, 2)],
-}

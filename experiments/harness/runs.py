@@ -12,36 +12,48 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.records import FORMAT_VERSION, Record, digest, recorded
+from experiments.harness.names import digest
+from experiments.harness.records import Record, Workspace
 from robustlr import attacks, data, training
 from robustlr.data import fingerprint
+from robustlr.ode import out_of_steps
 from robustlr.options import EARLIER_RUNS
 from robustlr.runtime import on_first
 from robustlr.training import PRESETS, TUNED, TUNED_RATES
 
 Options = dict[str, Any]  # For a config, but a warm start or a teacher is given by its own options.
 
+PGD_20 = functools.partial(attacks.pgd, steps=20)
+
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """The trainings in `out`.
+    """The trainings on the data called `dataset`. The option `named_after` shows in a run's name."""
 
-    Attributes:
-        dataset: The data's name.
-        source: Its place.
-        work: Without it, only finished records are read.
-        named_after: The option that shows in a run's name.
-    """
-
+    workspace: Workspace
     dataset: str
-    source: str
-    out: Path
-    work: bool
     named_after: str = "method"
 
+    @property
+    def source(self) -> str:
+        return self.workspace.sources[self.dataset]
+
     def recorded(self, run: Options, what: str | None, measure: Callable[[], Record]) -> Record | None:
-        name = "-".join(filter(None, (self.name(run), what)))
-        return recorded(self.out, name, lambda: {"format_version": FORMAT_VERSION} | measure(), work=self.work)
+        return self.workspace.recorded("-".join(filter(None, (self.name(run), what))), measure)
+
+    def trained(self, run: Options, what: str | None, describe: Callable[[Record], Record]) -> Record | None:
+        """A record of the run's options, whether it `diverged`, and if not, what `describe` takes from its report."""
+
+        def measure() -> Record:
+            try:
+                report = self.report(run)
+            except (FloatingPointError, RuntimeError, ValueError) as error:
+                if not isinstance(error, FloatingPointError) and not out_of_steps(error):
+                    raise
+                return {"options": run, "diverged": True}
+            return {"options": run, "diverged": False, "environment": report["environment"]} | describe(report)
+
+        return self.recorded(run, what, measure)
 
     def report(self, run: Options) -> Record:
         """Trains the run, and those that it starts or learns from, as far as they are unfinished."""
@@ -49,7 +61,7 @@ class Runs:
             return json.loads(path.read_text(encoding="utf-8"))
         for earlier in earlier_runs(run):
             self.report(earlier)
-        if any((self.out / "records").glob(f"{self.name(run)}*.json")):
+        if any((self.workspace.out / "records").glob(f"{self.name(run)}*.json")):
             warnings.warn(
                 f"{self.name(run)} has records but no model, and training it again may give other weights. Remove "
                 "its records, so that all its figures are of one model.",
@@ -63,11 +75,17 @@ class Runs:
 
     def epochs(self, run: Options) -> list[Record]:
         self.report(run)
-        return list(map(json.loads, (self.folder(run) / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))
+        return metrics(self.folder(run))
 
-    def model(self, run: Options) -> training.Trained:
+    def model(self, run: Options, rk4_steps: int | None = None) -> training.Trained:
         self.report(run)
-        return _load(self.folder(run))
+        return _load(self.folder(run), rk4_steps=rk4_steps)
+
+    def evaluated(self, run: Options, ensemble: str, limit: int, eps: float | None = None) -> Record:
+        """The accuracy and the warnings of `robustlr evaluate`, by default at the radius of training."""
+        self.report(run)
+        ((row,),) = training.evaluate_runs(self.folder(run), eps=eps, ensemble=ensemble, limit=limit)
+        return {"accuracy": row["accuracy"], "warnings": [finding["name"] for finding in row["warnings"]]}
 
     def attack(
         self, run: Options, examples: data.Split, *, eps: float, ensemble: Any, model: tuple[Any, Any] | None = None
@@ -82,7 +100,7 @@ class Runs:
         apply_fn, params = model
         folder = None
         if isinstance(ensemble, str):
-            folder = self.out / "runs" / f"{self.name(run)}-{ensemble}-{eps:.4g}-{len(examples)}"
+            folder = self.workspace.folder(f"{self.name(run)}-{ensemble}-{eps:.4g}-{len(examples)}")
         problem = jax.random.key(0), apply_fn, params, examples.inputs(), examples.y
         result = training.evaluate(
             *problem, norm="linf", eps=eps, ensemble=ensemble, channels_first=False, folder=folder, progress=False
@@ -100,7 +118,7 @@ class Runs:
         return split.take(np.random.default_rng(0).permutation(len(split))[:count])
 
     def folder(self, run: Options) -> Path:
-        return self.out / "runs" / self.name(run)
+        return self.workspace.folder(self.name(run))
 
     def name(self, run: Options) -> str:
         named = run | {option: self.name(run[option]) for option in EARLIER_RUNS if option in run}
@@ -108,6 +126,20 @@ class Runs:
         settings: list[Any] = [_fingerprint(self.source, run.get("image_size")), sorted(spelt_out.items())]
         settings += [TUNED, TUNED_RATES] if run.get("preset") == "robust" else []
         return f"{self.dataset}-{run[self.named_after]}-{digest(settings)}"
+
+
+def seeded(run: Options, seed: int) -> Options:
+    """The run at that seed, which its warm start and its teacher take too."""
+    return run | {option: seeded(run[option], seed) for option in EARLIER_RUNS if option in run} | {"seed": seed}
+
+
+def metrics(folder: Path) -> list[Record]:
+    """A run's figures for each epoch or round."""
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))
+
+
+def outcome(result: attacks.EnsembleResult) -> Record:
+    return {"accuracy": result.accuracy, "warnings": [finding.name for finding in result.warnings]}
 
 
 def earlier_runs(run: Options) -> list[Options]:

@@ -18,17 +18,19 @@ ALLOCATORS = {
     "retaining": {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)},
 }
 
+Timings = dict[str, dict[str, Any]]  # By case.
+
 
 def measure(
-    cases: Mapping[str, int], workload: Any, *, allocator: str, rounds: int, source: str | None, package: str
-) -> dict[str, dict[str, Any]]:
+    package: str, cases: Mapping[str, int], workload: Any, source: str | None, *, allocator: str, rounds: int
+) -> Timings:
     """For each case, the milliseconds per step in every round, the start-up time and the peak memory.
 
-    `cases` gives the steps in one timing of each. The `package` has the modules `ours` and `peers`, which prepare them
-    on what `workload.batch_of(source)` gives.
+    `cases` gives the steps in one timing of each. The `package` has the modules `ours` and `peers`, whose `prepare`
+    takes the case, the workload and what `workload.batch_of(source)` gives.
     """
     environment = {**ALLOCATORS[allocator], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    results: dict[str, dict[str, Any]] = {}
+    results: Timings = {}
     with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as stack:
         workers = {}
         for case in cases:  # One by one, so that none compiles while another is timed.
@@ -42,6 +44,10 @@ def measure(
             worker.send("finish")
             results[case] |= worker.recv()
     return results
+
+
+def is_peer(case: str) -> bool:
+    return case.startswith(("torch", "tensorly"))
 
 
 def peak_host_bytes() -> int:
@@ -63,8 +69,8 @@ def _worker(package: str, case: str, workload: Any, source: str | None) -> Itera
 
 
 def _serve(connection: Connection, package: str, case: str, workload: Any, source: str | None) -> None:
-    peer = case.startswith(("torch", "tensorly"))
-    side = importlib.import_module(f"{package}.{'peers' if peer else 'ours'}")
+    modules = ("peers", "pytorch") if is_peer(case) else ("ours", "trainer")
+    side, library = map(importlib.import_module, (f"{package}.{modules[0]}", f"experiments.harness.{modules[1]}"))
     cycle = side.prepare(case, workload, *workload.batch_of(source))
 
     def timed() -> float:
@@ -75,4 +81,4 @@ def _serve(connection: Connection, package: str, case: str, workload: Any, sourc
     connection.send(round(timed(), 2))
     while connection.recv() == "time":
         connection.send(timed())
-    connection.send({"peak_bytes": side.peak_device_bytes() or peak_host_bytes(), "device": side.device()})
+    connection.send({"peak_bytes": library.peak_device_bytes() or peak_host_bytes(), "device": library.device()})
