@@ -66,7 +66,7 @@ def _prepared(path: Path, side: int) -> np.ndarray:
     with Image.open(path) as photo:
         photo.draft(None, (2 * side, 2 * side))
         upright = ImageOps.exif_transpose(photo).convert("RGB")
-    return np.asarray(ImageOps.fit(upright, (side, side), Image.Resampling.BICUBIC), np.float32)[None] / 255
+    return np.asarray(upright.resize((side, side), Image.Resampling.BICUBIC), np.float32)[None] / 255
 
 
 if __name__ == "__main__":
