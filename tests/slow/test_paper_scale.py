@@ -31,8 +31,7 @@ from experiments.speed import steps as speed_times
 from experiments.speed import wide_layer
 from robustlr import models, multiindex, training
 from robustlr.models import _network
-from robustlr.simulation import _clients
-from robustlr.simulation._plan import make_plan
+from robustlr.simulation import client_step, make_plan
 from robustlr.training import _plan
 from tests.helpers import KEY
 from tests.pictures import blank_dataset
@@ -97,7 +96,7 @@ def test_fedsvd(tmp_path):
     microbatch, lengths = plan.task.batching(plan.arrays["train"])
 
     def one_round(params, rows, lengths, message, own, terms):
-        update, _ = _clients._step(plan, microbatch, params, rows, lengths, KEY, message, None, own, terms)
+        update, _ = client_step(plan, microbatch, params, rows, lengths, KEY, message, None, own, terms)
         return plan.federation.server_step(KEY, params, message, jax.tree.map(lambda x: x[None], update))
 
     terms = np.float32([plan.rates[0], plan.sizes[0], plan.ledger.accounts[0].noise_multiplier, 0.5])
