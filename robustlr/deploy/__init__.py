@@ -2,4 +2,4 @@
 
 from robustlr.deploy._export import export
 from robustlr.deploy._predict import Predictions, as_csv, predict
-from robustlr.deploy._trained import Trained, fixed_grid, load, open_run
+from robustlr.deploy._trained import Trained, load, open_run

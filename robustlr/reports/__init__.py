@@ -2,14 +2,13 @@
 
 from robustlr.reports._comparison import ComparedRun, comparison_summary
 from robustlr.reports._csv import csv_cell
-from robustlr.reports._findings import monitor_attack, robust_figure
+from robustlr.reports._findings import robust_figure
 from robustlr.reports._notation import (
     ATTACK_NAMES,
     NORM_NAMES,
     attack_label,
     budget,
     duration,
-    figure,
     interval,
     radius,
     stage_name,

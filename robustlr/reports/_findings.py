@@ -36,11 +36,6 @@ def privacy_warnings(terms: dict[str, Any]) -> list[str]:
     return warnings
 
 
-def monitor_attack(figures: dict[str, Any]) -> str:
-    """Names the attack behind the `pgd` figures of a checkup or a report's `monitor`. PGD-20 was not named."""
-    return figures.get("attack", "pgd")
-
-
 def robust_figure(row: dict[str, Any]) -> float:
     """Returns an epoch's accuracy under attack. If the epoch was measured again, the later figure counts."""
     return row.get("recheck", row["checkup"])["pgd"]
