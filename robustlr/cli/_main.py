@@ -19,6 +19,7 @@ from robustlr.ode import out_of_steps
 from robustlr.options import PredictOptions
 from robustlr.reports import federation_summary, summary
 from robustlr.runtime import as_path, hosts, retain_freed_memory, use_compilation_cache
+from robustlr.store import upgraded
 
 _LESS_MEMORY = " Lower --batch-size or --microbatch, or take a smaller model."
 _NO_NEWS = (
@@ -76,12 +77,12 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _train(out: str, tensorboard: bool = False, **options: Any) -> str:
     report = training.train(training.Config(**options), out, tensorboard=tensorboard)
-    return f"{summary(report)}\nReport         {os.path.join(out, 'report.html')}"
+    return f"{summary(upgraded('report.json', report))}\nReport         {os.path.join(out, 'report.html')}"
 
 
 def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
     report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
-    lines = [federation_summary(report), f"Report         {os.path.join(out, 'report.html')}"]
+    lines = [federation_summary(upgraded("report.json", report)), f"Report         {os.path.join(out, 'report.html')}"]
     adapter = os.path.join(out, "adapter")
     return "\n".join(lines + [f"PEFT adapter   {adapter}"] * as_path(adapter).is_dir())
 

@@ -155,7 +155,7 @@ def _evaluate(run: _Run, eps: float, seed: int, options: dict[str, Any]) -> dict
     elif is_import_path(run.config["model"]) and (folder.path / name / "progress.npz").exists():
         attack()  # Attacks nothing, but refuses the figure if the user has edited the model since.
     with folder.locked(wait=True):
-        publish(folder, folder.read_json("report.json") or {})
+        publish(folder, folder.read_json("report.json", as_stored=True) or {})
     return read_evaluation(folder, name)
 
 

@@ -52,15 +52,15 @@ class RunFolder:
         self.best = self.path / "best"
         self._board = TensorBoard(self.path / "tensorboard") if tensorboard else None
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        """One of the folder's JSON files in today's form, or None if it has not been written."""
+    def read_json(self, name: str, *, as_stored: bool = False) -> dict[str, Any] | None:
+        """One of the folder's JSON files in today's form unless `as_stored`. None if it is not there."""
         path = self.path / name
         if not path.is_file():
             return None
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
             if content["format_version"] == FORMAT_VERSION:
-                return upgraded(name, content)
+                return content if as_stored else upgraded(name, content)
         except (ValueError, KeyError, TypeError):
             remedy = "Choose another --out" if name == "run.json" else "Remove it, and repeat the command that made it"
             raise ValueError(f"{str(path)!r} is damaged, or was not written by robustlr. {remedy}.") from None

@@ -89,7 +89,7 @@ def run_to_end(
         if not folder.is_finished(folder.path / plan.product, plan.read_product, told.say):
             guarantee = Guarantee(folder, plan.ledger) if plan.ledger else None
             finish(plan, OpenRun(folder, told, guarantee, source))
-        report = folder.read_json("report.json")
+        report = folder.read_json("report.json", as_stored=True)
     assert report is not None
     return report
 

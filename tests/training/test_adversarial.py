@@ -40,7 +40,7 @@ def metrics(folder):
 
 
 def line(epoch, pgd, verdict="healthy", parameters=10):
-    return {"epoch": epoch, "parameters": parameters, "checkup": {"pgd": pgd, "verdict": verdict}}
+    return {"epoch": epoch, "parameters": parameters, "checkup": {"attack": "pgd", "pgd": pgd, "verdict": verdict}}
 
 
 @pytest.fixture
