@@ -12,7 +12,7 @@ _LARGEST = 2**31
 
 def use_compilation_cache() -> None:
     """Points JAX's cache at the user's cache folder, unless it has a place already or that folder is not writable."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = platformdirs.user_cache_path("robustlr") / "compiled"
     with contextlib.suppress(OSError):

@@ -97,4 +97,4 @@ class Regression(Task):
         return [self.target]
 
     def lines(self, outputs: np.ndarray, top: int) -> list[list[str]]:
-        return [[np.format_float_positional(self.decode(outputs), trim="-")]]
+        return [[np.format_float_positional(outputs[0], trim="-")]]
