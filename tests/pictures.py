@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from robustlr import data
+from robustlr.data._picture_files import Picture
+from robustlr.data._pictures import Recipe
 
 CLASSES = "bus", "car", "train"
 
@@ -135,3 +137,8 @@ def write_tfrecords(folder, feature, pictures):
         writer.write(example.SerializeToString())
     writer.close()
     return shard
+
+
+def read_picture(file, name, shape):
+    """One picture, with no data set to tell its depth."""
+    return Recipe(shape).read(Picture(file, name))

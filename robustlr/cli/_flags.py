@@ -19,7 +19,7 @@ def add_flags(command: argparse.ArgumentParser, *options: type[Options]) -> None
 
 def _form(declared: Declaration) -> dict[str, Any]:
     if declared.kind is bool:
-        return {"action": "store_true" if declared.name.startswith("no_") else argparse.BooleanOptionalAction}
+        return {"action": "store_true" if declared.limits.get("switch") else argparse.BooleanOptionalAction}
     if declared.limits.get("radii"):
         return {"type": _radius, "nargs": "+", "metavar": "RADIUS"}
     choices = declared.limits.get("choices")

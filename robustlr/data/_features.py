@@ -76,7 +76,7 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
     xs = []
     for place, table in enumerate(tables):
         habits = _habits(table, tables, features + quantity, shown, first_version)
-        marks = choose_marks(table, own[place], habits, reading.decimal, shown[place])
+        marks = choose_marks(table, own[place], habits, reading.decimal, shown[place], label)
         xs.append(inputs_of(table, features, marks, new_words=public is not None))
         if target:
             fill(table, y := inputs_of(table, quantity, marks, new_words=False), quantity)  # Refuses an empty cell.

@@ -45,6 +45,7 @@ def load(
     include: str | Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    regression: bool = False,
 ) -> Dataset:
     """Reads labelled data.
 
@@ -64,6 +65,7 @@ def load(
         include: Columns that are features although they look like identifiers.
         decimal: `"point"` or `"comma"`, for a table whose numbers could be read with either.
         encoding: That of a text table, such as `"cp1250"`. By default it is detected.
+        regression: Whether the target of a table or of arrays is a quantity, and not classes.
 
     Raises:
         ValueError: If a file is missing or damaged, or its arrays are not labelled examples.
@@ -78,8 +80,10 @@ def load(
     check_integer("seed", seed, low=0)
     if decimal is not None:
         check_choice("decimal", decimal, MARKS)
-    reading = Reading(image_size, stream, label, _names(ignore), _names(include), decimal, encoding)
-    return divided(source, read_source(source, reading), validation, seed)
+    reading = Reading(
+        image_size, stream, label, _names(ignore), _names(include), decimal, encoding, quantity=bool(regression)
+    )
+    return divided(source, read_source(source, reading), validation, seed, quantity=reading.quantity)
 
 
 def _names(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:

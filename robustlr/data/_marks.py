@@ -104,6 +104,7 @@ def choose_marks(
     habits: dict[str, Habit],
     decimal: str | None,
     public: dict[str, Survey] | None = None,
+    target: str | None = None,
 ) -> dict[str, str]:
     """The mark of each column of numbers, which are those in `habits`.
 
@@ -115,7 +116,7 @@ def choose_marks(
     marks = {}
     for name, habit in habits.items():
         if not own[name].marks:
-            remedy = "Mend or remove the row, or leave the column out with --ignore"
+            remedy = "Mend or remove the row" + ", or leave the column out with --ignore" * (name != target)
             _, row = min(own[name].faults.values())
             table.refuse(name, row, "must be a number in the manner of its other rows", remedy)
         if not (doubts := own[name].doubts):

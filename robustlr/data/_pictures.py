@@ -1,7 +1,6 @@
 """Turns a picture file, however it was saved, into pixels of one size."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,11 +77,6 @@ class Recipe:
                 strips = opaque(strips, image, mode)
             fitted = (_padded if self.fit == "pad" else _resized)(strips, image, mode, (width, height))
             return np.asarray(fitted).reshape(self.shape)
-
-
-def read_picture(file: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """One picture, with no data set to tell its depth."""
-    return Recipe(shape).read(Picture(file, name))
 
 
 def crops(stored: dict[str, Any] | None) -> bool:

@@ -16,12 +16,11 @@ from robustlr.deploy._onnx import to_onnx
 from robustlr.deploy._trained import fixed_grid, open_run
 from robustlr.models import Network, native_pooling
 from robustlr.ode import is_fixed
-from robustlr.options import FORMATS, ExportOptions, SolverOptions
+from robustlr.options import FORMATS, MODEL_OPTIONS, ExportOptions, SolverOptions
 from robustlr.runtime import as_path, locked
 from robustlr.store import digest, export_file, write_whole
 from robustlr.weights import factored, fold, survey
 
-_MODEL_OPTIONS = "model", "width", *SolverOptions.names()
 _DATA_FACTS = "input_shape", "bounds", "preprocessing", "task", "classes", "target"
 _TOLERANCE = 1e-3  # Of the largest logit. It is for catching a wrong conversion, and accelerators round coarsely.
 
@@ -109,7 +108,7 @@ def _card(description: dict[str, Any], weights: str, folded: Any) -> dict[str, A
         "format_version": export_file.FORMAT_VERSION,
         "architecture": description["architecture"],
         "model_seed": description["model_seed"],
-        "config": {name: description["config"][name] for name in _MODEL_OPTIONS},
+        "config": {name: description["config"][name] for name in MODEL_OPTIONS},
         "data": {name: description["data"][name] for name in _DATA_FACTS},
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(folded)),
         "weights_sha256": weights,

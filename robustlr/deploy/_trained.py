@@ -9,7 +9,7 @@ import jax
 
 from robustlr._tree import PyTree
 from robustlr.models import Network, build, model_key, pretrained_input_shape
-from robustlr.options import SolverOptions
+from robustlr.options import MODEL_OPTIONS, SolverOptions
 from robustlr.runtime import as_path
 from robustlr.store import RunFolder, checkpoints, export_file
 from robustlr.tasks import Task, task_of
@@ -119,6 +119,7 @@ def open_run(
         raise ValueError(f"{str(run)!r} holds a text model. Use robustlr.models.load_adapter({str(adapter)!r}).")
     if description is None or not folder.model.exists():
         raise ValueError(f"{str(run)!r} is not a finished run. Run the command that made it to the end.")
+    description["config"] = dict.fromkeys(MODEL_OPTIONS) | description["config"]  # `federate` has only the first.
     checkpoint, network = checkpoints.read(folder.model), _network_of(description, solver)
 
     def template() -> PyTree:

@@ -9,6 +9,10 @@ from flax import nnx
 from robustlr.models._blocks import HE, Normalize, batch_norm, conv, scaled
 from robustlr.models._pooling import max_pool
 
+# For a regression. The network then starts near the targets' mean, and is slower to fit the noise of a small table.
+# A third of it fits nonlinear targets less well.
+_GAIN_OF_ONE_OUTPUT = 0.03
+
 
 class MLP(nnx.Module):
     """Three hidden layers of 512 units on the flattened input."""
@@ -23,7 +27,7 @@ class MLP(nnx.Module):
         x = self.normalize(x).reshape(x.shape[0], -1)
         for layer in self.hidden:
             x = nnx.relu(layer(x))
-        return self.head(x)
+        return self.head(x) * _GAIN_OF_ONE_OUTPUT if self.head.out_features == 1 else self.head(x)
 
 
 class CNN(nnx.Module):

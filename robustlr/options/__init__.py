@@ -7,7 +7,7 @@ from robustlr.options._fields import Declaration, Options, declarations, flag
 from robustlr.options._finished_runs import FORMATS, EvaluateOptions, ExportOptions, PredictOptions
 from robustlr.options._hosts import HostOptions
 from robustlr.options._low_rank import LowRankOptions, unused_options
-from robustlr.options._model import EARLIER_RUNS, ModelOptions, SolverOptions
+from robustlr.options._model import EARLIER_RUNS, MODEL_OPTIONS, ModelOptions, SolverOptions
 from robustlr.options._optimizer import SECOND_ORDER, OptimizerOptions
 from robustlr.options._presets import ELLE_PAPER, PRESETS, TUNED, TUNED_RATES
 from robustlr.options._run import PrivacyOptions, RunOptions

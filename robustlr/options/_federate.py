@@ -120,7 +120,7 @@ class FederateConfig(
         "for text, a BERT, RoBERTa or Llama-style model's Hugging Face id or folder; else as in train", common=True
     )
     preset: str | None = option("the FedSVD paper's settings", choices=("paper",), common=True)
-    no_privacy: bool | None = option("train without noise, and with no guarantee", common=True)
+    no_privacy: bool | None = option("train without noise, and with no guarantee", switch=True, common=True)
 
     def _check(self) -> None:
         if (self.epsilon is None) != bool(self.no_privacy):

@@ -41,7 +41,8 @@ def option(text: str, default: Any = None, *, usual: Any = None, common: bool = 
         default: The value that always applies unless the user gives another.
         usual: The default of an option that only some runs have. The field is None until a run resolves it.
         common: Whether `--help` lists it first.
-        limits: `choices`; `radii=True` for a set of radii; or the limits of `check_integer` or `check_number`.
+        limits: `choices`; `radii=True` for a set of radii; `switch=True` for a flag with no `--no-` form;
+            or the limits of `check_integer` or `check_number`.
     """
     shown = usual if default is None else default
     if shown is not None and "(default" not in text:
@@ -72,6 +73,8 @@ class Options:
         for declared in declarations(type(self)):
             if self.is_given(declared.name):
                 object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+            elif getattr(self, declared.name) is None:
+                object.__setattr__(self, declared.name, getattr(type(self), declared.name))
         self._check()
 
     def _check(self) -> None:

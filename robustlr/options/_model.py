@@ -60,3 +60,6 @@ class ModelOptions(Options):
 
     def unused_by_model(self) -> list[str]:
         return ["teacher_share", "temperature"] if self.teacher is None else []
+
+
+MODEL_OPTIONS = "model", "width", *SolverOptions.names()  # Those that build a finished model again.

@@ -24,14 +24,14 @@ def decisive(options: Mapping[str, Any]) -> dict[str, Any]:
 def with_stored_defaults(config: OptionsT, stored: Mapping[str, Any] | None) -> OptionsT:
     """`config` with the defaults of its `stored` run.json. It must have passed `check_options`.
 
-    If it leaves out an option that the run was given, it gets today's defaults, which `check_run` then compares.
+    If it gives more or fewer options than the run was given, it gets today's defaults, which `check_run` then compares.
     """
     if stored is None:
         return config
     with contextlib.suppress(ValueError):  # They do not fit another command.
         if stored["given"] is None:
             return config.filled(stored["changed_defaults"])
-        if stored["given"].keys() <= config.given().keys():
+        if _named(stored["given"]) == _named(config.given()):
             return type(config)(**stored["config"] | {name: v for name, v in vars(config).items() if name in _MOVABLE})
     return config
 
@@ -66,6 +66,11 @@ def check_run(folder: RunFolder, description: Mapping[str, Any]) -> bool:
         if description["earlier_runs_sha256"].get(name) != stored["earlier_runs_sha256"].get(name):
             raise _foreign(folder, f"its {flag(name)} was {_spoken(stored['config'][name])}, with other weights")
     return True
+
+
+def _named(given: Mapping[str, Any]) -> set[str]:
+    """The seed 0 counts as left out. No default depends on it, and a run of `federate` may list it either way."""
+    return {name for name, value in decisive(given).items() if (name, value) != ("seed", 0)}
 
 
 def _differences(options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

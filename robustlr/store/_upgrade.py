@@ -3,12 +3,13 @@
 Every file so far has format 1. Keys have been added to it, and a file that lacks one gets the value that it meant.
 """
 
+import dataclasses
 from pathlib import PurePosixPath
 from typing import Any
 
 from robustlr.data import for_pixels
 from robustlr.models import is_import_path
-from robustlr.options import Config, FederateConfig, Options, SolverOptions
+from robustlr.options import MODEL_OPTIONS, Config, FederateConfig, Options
 
 Content = dict[str, Any]
 
@@ -38,14 +39,11 @@ def _description(stored: Content) -> Content:
         "earlier_runs_sha256": {},
         "splits_by_name": "public_parts" in config,
     }
-    today = lacking | stored | {"config": _config(command, config), "data": _data(stored["data"])}
-    if today["given"] and today["given"].get("seed") == 0:  # `federate` listed the seed, given or not.
-        today["given"] = {name: value for name, value in today["given"].items() if name != "seed"}
-    return today
+    return lacking | stored | {"config": _config(command, config), "data": _data(stored["data"])}
 
 
 def _config(command: str, stored: Content) -> Content:
-    lacking: Content = dict.fromkeys(_OPTIONS[command].names())
+    lacking: Content = {field.name: field.default for field in dataclasses.fields(_OPTIONS[command])}
     if command == "train":
         lacking["task"] = "classification"
     elif stored["epsilon"] and (stored["concentration"] or stored["shares"]):
@@ -79,7 +77,7 @@ def _data(stored: Content) -> Content:
 
 
 def _card(stored: Content) -> Content:
-    config = dict.fromkeys(("width", *SolverOptions.names())) | stored["config"]
+    config = dict.fromkeys(MODEL_OPTIONS) | stored["config"]
     return {"model_seed": _model_seed(config)} | stored | {"config": config, "data": _data(stored["data"])}
 
 

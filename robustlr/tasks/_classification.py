@@ -1,6 +1,7 @@
 """Choosing one of several classes, or one of a question's choices."""
 
 import dataclasses
+import re
 from typing import Any, ClassVar
 
 import jax
@@ -12,12 +13,18 @@ from scipy.special import softmax
 from robustlr.attacks import is_correct
 from robustlr.tasks._task import Scores, Task
 
+_FEW_CLASSES = 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Classification(Task):
     """The outputs are logits, and the loss is the cross-entropy."""
 
     name: ClassVar[str] = "classification"
+
+    def introduction(self) -> str:
+        numeric = len(self.classes) > _FEW_CLASSES and all(re.match(r"\W*\d", name) for name in self.classes)
+        return super().introduction() + " For a quantity, give plain numbers and --task regression." * numeric
 
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(outputs.astype(jnp.float32), y)

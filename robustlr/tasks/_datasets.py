@@ -44,7 +44,8 @@ def load_task(options: DataOptions, stored: Mapping[str, Any] | None = None) -> 
     else:
         dataset = _load(options, _is_quantity)
         kind = next(kind for kind in TASKS.values() if kind.takes_quantities == (dataset.target is not None))
-    return dataset, kind.for_data(readable(dataset, options))
+    shown = (dataset.validation, dataset.test) if options.epsilon else (dataset.train,)
+    return dataset, kind.for_data(dataset, np.concatenate([split.y for split in shown]))
 
 
 def readable(dataset: Dataset, options: PrivacyOptions) -> Dataset:

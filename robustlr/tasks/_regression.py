@@ -13,9 +13,6 @@ from robustlr.tasks._task import Scores, Task
 
 _FEW_VALUES = 20
 _NAME_OF_CLASSES = re.compile(r"(?:^|[\W_])(class|category|code|id|type)(?:$|[\W_])", re.IGNORECASE)
-# An untrained network gives outputs of size 1, which are noise. With this factor it starts near the targets' mean, and
-# is slower to fit the noise of a small table. At 0.01 it fits nonlinear targets less well.
-_GAIN = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +22,6 @@ class Regression(Task):
     Attributes:
         target: Its name.
         mean, std: Those of its training values or, under a privacy budget, of its public ones.
-        gain: The standard deviations for one unit of the network's own output.
     """
 
     name: ClassVar[str] = "regression"
@@ -34,7 +30,6 @@ class Regression(Task):
     target: str = "y"
     mean: float = 0.0
     std: float = 1.0
-    gain: float = _GAIN
 
     @classmethod
     def suits(cls, target: Target) -> bool:
@@ -44,14 +39,16 @@ class Regression(Task):
             return len(values) > min(_FEW_VALUES, max(rows // 2, 2))
         if len(values) <= _FEW_VALUES or not target.of_table or _NAME_OF_CLASSES.search(target.name):
             return False
-        # Classes are numbered from 0 or 1 without a gap, and none is rare. A count or an age has rare values.
-        numbered = values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values)
-        usual = rows / len(values)
-        return not (numbered and usual >= 2 and min(target.counts.values()) >= usual / 4)
+        if values[0] not in (0, 1) or values[-1] >= 2 * len(values) or rows < 2 * len(values):
+            return True
+        # These may be the numbers of classes. A count is told by its tail of rare values, and by its smooth histogram.
+        counts = np.array([target.counts.get(value, 0) for value in range(int(values[0]), int(values[-1]) + 1)])
+        excess = counts - counts.mean()
+        return np.mean(counts <= counts.mean() / 4) >= 0.15 and excess[1:] @ excess[:-1] > excess @ excess / 2
 
     @classmethod
-    def for_data(cls, dataset: Dataset) -> Self:
-        y = dataset.train.y.astype(float)
+    def for_data(cls, dataset: Dataset, y: np.ndarray) -> Self:
+        y = y.astype(float)
         if y.min() == y.max():
             raise ValueError(f"The target {dataset.target} is always {y[0]:g}, so there is nothing to learn.")
         return cls(target=str(dataset.target), mean=float(y.mean()), std=float(y.std()))
@@ -59,22 +56,26 @@ class Regression(Task):
     @classmethod
     def from_facts(cls, facts: dict[str, Any]) -> Self:
         target = facts["target"]
-        return cls(target=target["name"], mean=target["mean"], std=target["std"], gain=target["gain"])
+        return cls(target=target["name"], mean=target["mean"], std=target["std"])
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {
-            "target": {"name": self.target, "mean": self.mean, "std": self.std, "gain": self.gain}
-        }
+        return super().facts() | {"target": {"name": self.target, "mean": self.mean, "std": self.std}}
 
     def introduction(self) -> str:
         return f"for regression on {self.target}. If its numbers stand for classes, give --task classification."
+
+    def require_classes(self, what: str) -> None:
+        raise ValueError(
+            f"{what} needs a model of classes, and this one's task is regression. If the numbers of {self.target} "
+            "stand for classes, train with --task classification."
+        )
 
     @property
     def outputs(self) -> int:
         return 1
 
     def last_layer(self, outputs: jax.Array) -> jax.Array:
-        return self.mean + self.gain * self.std * outputs.astype(jnp.float32)
+        return self.mean + self.std * outputs.astype(jnp.float32)
 
     def score(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         losses = jnp.square((outputs[:, 0] - y) / self.std)

@@ -35,8 +35,8 @@ class Task(abc.ABC):
         return False
 
     @classmethod
-    def for_data(cls, dataset: Dataset) -> Self:
-        """It may read the training split, which under a privacy budget holds public rows."""
+    def for_data(cls, dataset: Dataset, y: np.ndarray) -> Self:
+        """It may read the targets `y` and no rows of `dataset`. Under a privacy budget they are the public ones."""
         return cls(dataset.classes)
 
     @classmethod

@@ -56,6 +56,11 @@ class EarlierRun:
         named = f"{flag(self.option)} {getattr(config, self.option)!r}"
         for what, was, now in (
             ("examples of shape", tuple(facts["input_shape"]), dataset.input_shape),
+            (
+                "the target",
+                [facts["target"]["name"]] if facts["target"] else [],
+                [dataset.target] if dataset.target else [],
+            ),
             ("the classes", list(facts["classes"]), list(dataset.classes)),
             ("the columns", _columns(facts["preprocessing"]), _columns(dataset.preprocessing)),
         ):

@@ -8,9 +8,9 @@ from PIL import ExifTags, Image
 from robustlr import data
 from robustlr.data import _load
 from robustlr.data._dataset import fingerprint
-from robustlr.data._pictures import for_pixels, read_picture
+from robustlr.data._pictures import for_pixels
 from robustlr.data._source import Reading
-from tests.pictures import CLASSES, drawn, idx, prepare_tfds, write_folder
+from tests.pictures import CLASSES, drawn, idx, prepare_tfds, read_picture, write_folder
 
 PIXELS = drawn(0)
 COLOUR, GREY = Image.fromarray(PIXELS), Image.fromarray(PIXELS[..., 0])

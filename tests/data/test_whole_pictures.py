@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 from robustlr import data
 from robustlr.data import _listing, _load, _picture_files, _pictures, _stream
 from robustlr.data._picture_files import Picture
-from robustlr.data._pictures import Recipe, for_pixels, read_picture
+from robustlr.data._pictures import Recipe, for_pixels
 from robustlr.data._source import Reading
-from tests.pictures import deep_png, deep_tiff, drawn, write_folder, write_tfrecords
+from tests.pictures import deep_png, deep_tiff, drawn, read_picture, write_folder, write_tfrecords
 
 RAMP = np.linspace(0, 1, 12 * 16 * 3).reshape(12, 16, 3)
 GREY = RAMP[..., :1].repeat(3, -1)

@@ -8,9 +8,8 @@ from robustlr.cli._flags import add_flags
 from robustlr.cli._options import parser
 from robustlr.options import LowRankOptions, flag
 from robustlr.options._fields import Options, declarations, option
+from robustlr.store._folder import RunFolder
 from robustlr.training import _defaults
-
-LINEAR = "tests.training.user_models:linear"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +35,7 @@ def test_one_declaration_gives_the_flag_its_help_and_its_checks():
 def test_a_default_gives_way_and_the_same_value_from_the_user_does_not():
     unchosen = pickle.loads(pickle.dumps(dataclasses.replace(Kitchen(), lids=False)))
     assert (unchosen.pots, unchosen.filled({"pots": 5}).pots, Kitchen(pots=2).filled({"pots": 5}).pots) == (2, 5, 2)
+    assert Kitchen(pots=None) == Kitchen()
     assert type(unchosen.settled().pots) is int
 
 
@@ -50,7 +50,7 @@ def test_every_keyword_is_declared_once_and_is_a_flag(command, config, capsys):
 
 
 def test_a_run_keeps_its_defaults_when_they_change(tmp_path, monkeypatch):
-    options = {"model": LINEAR, "method": "dense", "epochs": 1, "attack_examples": 0}
+    options = {"model": "convnet", "method": "dense", "epochs": 1, "attack_examples": 0}
     first = training.train(training.Config(**options), tmp_path, progress=False)
     (tmp_path / "report.json").unlink()
     monkeypatch.setattr(_defaults, "_LARGE_SET", 1)  # So that the batch size would be 64.
@@ -60,3 +60,12 @@ def test_a_run_keeps_its_defaults_when_they_change(tmp_path, monkeypatch):
     for changed, message in (({"clip": 2}, "--clip was 1.0"), ({"epochs": training.Config.epochs}, "another command")):
         with pytest.raises(ValueError, match=message):
             training.train(training.Config(**options | changed), tmp_path)
+
+
+def test_an_option_that_changes_other_defaults_makes_another_run(tmp_path):
+    options = {"model": "tests.training.user_models:stack", "rank": 8}
+    plan = training.make_plan(training.Config(**options))
+    stored = {"command": "train", "config": vars(plan.config), "given": options} | plan.describe()
+    RunFolder(tmp_path).write_json("run.json", stored)
+    with pytest.raises(ValueError, match="--beta was 0.003, and is now 0.075"):
+        training.train(training.Config(**options, start=plan.config.start), tmp_path)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from robustlr import models, training
+from robustlr import data, models, training
 from robustlr.cli import main
 from robustlr.simulation._clients import Clients
 from robustlr.simulation._plan import make_plan
@@ -172,3 +172,13 @@ def test_a_private_run_stored_in_format_1_opens_with_its_ledger_and_its_adapter(
     report = training.federate(config, run, progress=False)
     assert report["privacy"]["epsilon"] == pytest.approx(stored["privacy"]["epsilon"], rel=1e-3)
     assert report["federation"]["bytes_up"] == stored["federation"]["bytes_up"]
+
+
+def test_a_run_on_images_loads_predicts_and_exports(tmp_path):
+    options = {"model": "convnet", "clients": 2, "rounds": 1, "no_privacy": True}
+    report = training.federate(training.FederateConfig(**options), tmp_path, progress=False)
+    test = data.load("digits").test
+    np.savez(tmp_path / "new.npz", x=test.x)
+    for model in (tmp_path, training.export(tmp_path, formats="safetensors")["safetensors"]):
+        answers = training.predict(model, tmp_path / "new.npz")
+        assert np.mean(answers.logits.argmax(-1) == test.y) == pytest.approx(report["clean_accuracy"])

@@ -7,7 +7,7 @@ import pytest
 from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score, root_mean_squared_error
 
-from robustlr import tasks, training
+from robustlr import data, tasks, training
 from robustlr.cli import main
 from tests.helpers import assert_close
 
@@ -34,7 +34,7 @@ def diabetes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("diabetes")
     frame = load_diabetes(as_frame=True, scaled=False).frame
     frame[:350].to_csv(folder / "train.csv", index=False), frame[350:].to_csv(folder / "test.csv", index=False)
-    config = training.Config(data=folder, label="target", epochs=4)
+    config = training.Config(data=folder, label="target", epochs=8)
     return config, (run := tmp_path_factory.mktemp("run")), training.train(config, run, progress=False), frame[350:]
 
 
@@ -50,7 +50,7 @@ def test_the_report_has_scikit_learn_s_figures_for_what_predict_answers(diabetes
 
 def test_the_commands_print_values_resume_and_refuse_attacks(diabetes, capsys):
     config, run, _, _ = diabetes
-    assert main(["train", "--data", config.data, "--label", "target", "--epochs", "4", "--out", str(run)]) == 0
+    assert main(["train", "--data", config.data, "--label", "target", "--epochs", "8", "--out", str(run)]) == 0
     assert "R² 0." in capsys.readouterr().out
     assert main(["predict", str(run), f"{config.data}/test.csv"]) == 0
     header, *lines = capsys.readouterr().out.splitlines()
@@ -74,6 +74,8 @@ def test_a_warm_start_keeps_the_scale_of_its_model(diabetes, tmp_path):
     plan = training.make_plan(training.Config(data=config.data, warm_start=run))
     x = plan.dataset.test.inputs()
     assert_close(plan.network.infer(plan.network.params, plan.network.state, x), training.load(run)(x))
+    with pytest.raises(ValueError, match="trained on the target"):
+        training.make_plan(training.Config(data=config.data, warm_start=run, label="bmi"))
     with pytest.raises(ValueError, match="that of --warm-start"):
         training.make_plan(training.Config(data=config.data, warm_start=run, task="classification"))
 
@@ -88,6 +90,11 @@ def test_a_warm_start_keeps_the_scale_of_its_model(diabetes, tmp_path):
         (np.arange(200) % 20 * 5, "label", "classification"),
         (np.arange(200) % 4 + 0.5, "label", "classification"),
         (np.arange(380) % 38, "label", "classification"),
+        (np.repeat(range(26), [40] * 25 + [8]), "label", "classification"),
+        (np.repeat(np.delete(range(30), 7), 10), "label", "classification"),
+        (np.repeat(range(40), RNG.permutation(np.geomspace(3, 200, 40).astype(int))), "label", "classification"),
+        (RNG.integers(26, size=90), "label", "classification"),
+        (RNG.normal(19, 7, 900).round().clip(0, 37), "label", "regression"),
         (np.arange(380) % 38 * 7, "product_code", "classification"),
         ([f"w{n % 30}" for n in range(300)], "label", "classification"),
     ],
@@ -120,14 +127,14 @@ def test_arrays_of_whole_numbers_stay_classes_for_images(tmp_path):
 def test_a_target_is_read_as_spreadsheets_write_it(tmp_path, cell, options):
     y = np.arange(60) * (40.25 if cell else 0.125) + 1
     path = table(tmp_path / "a.csv", list(map(cell.format, y)) if cell else y, **options)
-    assert targets(load(path)[0]) == list(y)
+    assert targets(load(path)[0]) == targets(data.load(path, regression=True)) == list(y)
 
 
 @pytest.mark.parametrize(
     ("cell", "options", "message"),
     [
         ("", {}, "line 7.*has no value"),
-        ("dear", {}, "line 7.*must be a number"),
+        ("dear", {}, "line 7.*must be a number.*remove the row.$"),
         ("1e60", {}, "line 7.*too large"),
         ("1", {"task": "ranking"}, "--task must be one of classification, regression"),
         ("1", {"adversarial": "fgsm", "eps": 0.1}, "--adversarial needs a model of classes"),
@@ -161,6 +168,6 @@ def test_a_private_regression_learns(tmp_path):
     y = 100 + 20 * x[:, 0]
     np.savez(tmp_path / "a.npz", x_train=x[200:], y_train=y[200:], x_test=x[:200], y_test=y[:200])
     config = training.Config(
-        data=tmp_path / "a.npz", model=LINEAR, method="dense", epsilon=8, epochs=10, learning_rate=0.5
+        data=tmp_path / "a.npz", model=LINEAR, method="dense", epsilon=8, epochs=10, learning_rate=0.05
     )
     assert training.train(config, tmp_path / "run", progress=False, secret="s" * 16)["metrics"][0]["value"] > 0.9
