@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before JAX starts: no search for accelerators or cloud hosts, and four devices for the parallel tests.
@@ -33,7 +34,7 @@ def _compile_each_program_once(request):
     """All workers and subprocesses share one cache, which lasts until `pytest --cache-clear`."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(request.config.cache.mkdir("compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,6 +47,12 @@ def compile_quickly(monkeypatch):
     """Subprocesses compile as this one does."""
     for name, value in ({"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | OLDER_GENERATOR).items():
         monkeypatch.setenv(name, value)
+
+
+def pytest_collection_finish():
+    """Tracing makes many short-lived objects, and each collection of garbage would search all that JAX has cached."""
+    gc.freeze()
+    gc.set_threshold(200_000, 50, 100)
 
 
 def pytest_runtest_setup(item):
