@@ -108,7 +108,7 @@ def test_a_stored_run_s_best_model_meets_apgd_before_it_competes_with_later_epoc
     before = metrics(folder)
     report = train(FREE, folder, penalty_warmup=0)
     rows = metrics(folder)
-    assert rows[0]["checkup"] == before[0]["checkup"]
+    assert rows[0]["checkup"] == before[0]["checkup"] | {"attack": "pgd"}
     strong = {row["epoch"]: row.get("recheck", row["checkup"]) for row in rows if "recheck" in row or row["epoch"] > 2}
     assert 2 in strong and {checkup["attack"] for checkup in strong.values()} == {"apgd"}
     assert report["monitor"]["best_pgd"] == max(checkup["pgd"] for checkup in strong.values())

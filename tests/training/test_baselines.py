@@ -13,7 +13,7 @@ OPTIONS = {"model": "tests.training.user_models:stack", "epochs": 4, "attack_exa
     [
         ({"method": "full-rank", "beta": 0.1}, 1.5),
         ({"method": "cayley", "optimizer": "sgd"}, 1.01),
-        ({"method": "condlr", "optimizer": "sgd", "band": 0.1, "compression": 0.2}, 1.101),
+        ({"method": "condlr", "optimizer": "sgd", "band": 0.1, "compression": 0.2, "start": "scratch"}, 1.101),
         ({"method": "simultaneous", "beta": 0.01, "compression": 0.2}, np.inf),
     ],
     ids=lambda value: value["method"] if isinstance(value, dict) else "",
