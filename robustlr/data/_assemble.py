@@ -24,7 +24,6 @@ def divided(
     validation: float,
     seed: int,
     *,
-    stratified: bool = True,
     private: bool = False,
     stored_classes: Collection[str] = (),
     quantity: Quantity = False,
@@ -38,7 +37,6 @@ def divided(
     inputs, bounds = common_inputs(shards, public)
     target = shards[0].target
     labels, classes = ([shard.y for shard in shards], ()) if target else class_indices(shards, public, stored_classes)
-    stratified = stratified and not target
 
     # Rows' numbers are split in place of the inputs, which are then copied only once.
     sizes, y = [len(x) for x in inputs], np.concatenate(labels)
@@ -49,12 +47,12 @@ def divided(
     del labels, y
     rng = np.random.default_rng(seed)
     if not len(test):
-        train, test = hold_out(train, TEST_SHARE, rng, stratified=stratified)
+        train, test = hold_out(train, TEST_SHARE, rng, stratified=not target)
     if not len(test):
         reason = "it needs 3." if target else "no class has 3. Are the labels classes?"
         raise ValueError(f"{str(source)!r} has too few examples to split: {reason}")
     if not len(held):
-        train, held = hold_out(train, validation, rng, stratified=stratified)
+        train, held = hold_out(train, validation, rng, stratified=not target)
     train, held, test = (Split(_gathered(inputs, split.x), split.y) for split in (train, held, test))
     return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes, target)
 
