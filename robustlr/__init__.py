@@ -5,6 +5,7 @@ bring in Flax, Orbax and file access, and are imported by name.
 """
 
 from robustlr import attacks, federated, linalg, multiindex, objectives, ode, optim, privacy, regularizers
+from robustlr.compression import compress, factorize
 from robustlr.weights import (
     DoRA,
     Layer,
@@ -17,7 +18,6 @@ from robustlr.weights import (
     combine,
     densify,
     factored,
-    factorize,
     freeze_bases,
     initialize,
     layers,
@@ -35,6 +35,7 @@ __all__ = [
     "adapter_dropout",
     "attacks",
     "combine",
+    "compress",
     "densify",
     "factored",
     "factorize",

@@ -10,7 +10,8 @@ from flax import nnx
 
 from robustlr import optim
 from robustlr._tree import PyTree, named_leaves, replace_leaves
-from robustlr.weights import Layer, Rank, Where, densify, factored, factorize, initialize, layers, stands_in
+from robustlr.compression import factorize
+from robustlr.weights import Layer, Rank, Where, densify, factored, initialize, layers, stands_in
 
 
 def split(module: Any) -> tuple[Any, Any, Any]:

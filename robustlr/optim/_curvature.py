@@ -115,7 +115,7 @@ def tapped(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         def handler(site: Site, x: jax.Array, weight: jax.Array) -> jax.Array | None:
             block, site = blocks.get(site.path or ""), site.convolving("auto")
-            if block is None and site.geometry is None:
+            if site.lookup or (block is None and site.geometry is None):
                 return None
             y = site.apply(x, site.layout.to_standard(weight))
             return y if block is None or _side(site, block) is None else _tap(site, block, y, x, sums[block.kernel])

@@ -17,13 +17,13 @@ from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
 from robustlr.optim._preconditions import basis_errors, check_state_fits
 from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
-from robustlr.weights import Factors, Ranks, factors_in, is_structured, with_capacity
+from robustlr.weights import Factors, Ranks, active_ranks, factors_in, is_structured, with_capacity
 
 _truncate = jax.jit(truncate)
 _ROUNDING = 1e-4  # A basis within this error of orthonormal differs from it only by rounding.
 
 
-def compact(params: PyTree, state: optax.OptState) -> PyTree:
+def compact(params: PyTree, state: optax.OptState | None = None) -> PyTree:
     """The parameters for inference: truncated, and stored at exactly their ranks.
 
     It may be called at any step of a cycle, and leaves `params` and `state` fit for more training. It changes
@@ -32,7 +32,8 @@ def compact(params: PyTree, state: optax.OptState) -> PyTree:
     Args:
         params: The parameters that `dlrt` trains, or an average of them over steps. The kernels that they stand for
             are truncated, even if their bases are not orthonormal.
-        state: The state of `dlrt`, or of any transform that wraps it.
+        state: The state of `dlrt`, or of any transform that wraps it. Without one nothing is truncated: only the
+            spare capacity goes, and the model computes the same.
 
     Returns:
         `params` with every capacity equal to its rank.
@@ -44,6 +45,8 @@ def compact(params: PyTree, state: optax.OptState) -> PyTree:
         (4, 2)
     """
     _check_concrete("compact", params, state)
+    if state is None:
+        return _reshape(params, {path: tuple(active_ranks(w).tolist()) for path, w in factors_in(params).items()})
     params, state = end_cycle(params, state)
     return _reshape(params, capacities(state, headroom=1))
 

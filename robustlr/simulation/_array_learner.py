@@ -35,9 +35,8 @@ class ArrayLearner(Learner):
             key, config.model, shape, len(rows.classes), classes=rows.classes, reading=reading, mean=mean, std=std
         )
         self.params, self.targets, self.everything = self._network.params, None, "."
-        last = [layer for layer in layers(self.apply, self.params, as_inputs(public["x"][:1])) if layer.multiply_adds][
-            -1
-        ]
+        listed = layers(self.apply, self.params, as_inputs(public["x"][:1]))
+        last = [layer for layer in listed if layer.multiply_adds and layer.parameters][-1]
         self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
         facts = {"input_shape": shape, "bounds": rows.train.bounds, **self.task.facts()}
         facts["preprocessing"] = rows.train.preprocessing or for_pixels(shape, rows.train.bounds)

@@ -12,6 +12,7 @@ import numpy as np
 
 from robustlr import federated, privacy
 from robustlr._tree import PyTree
+from robustlr.compression import factorize
 from robustlr.data import Dataset, Split
 from robustlr.models import (
     READER_VERSION,
@@ -30,7 +31,7 @@ from robustlr.simulation._learner import Arrays, Learner
 from robustlr.simulation._text_learner import TextLearner
 from robustlr.store import RunPlan, has_stored_defaults, plan_ledger, purpose_key
 from robustlr.tasks import default_model
-from robustlr.weights import Where, adapt, factorize, initialize, layers
+from robustlr.weights import Where, adapt, initialize, layers
 
 _ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
@@ -208,10 +209,11 @@ def _start(config: FederateConfig, learner: Learner, public: Arrays, pretrained:
 
 
 def _targets(pattern: str | None, learner: Learner, model: Any) -> Where:
-    """The kernels whose paths match, but never the head's."""
+    """The kernels whose paths match, but never the head's or an embedding table."""
     if pattern is None:
         return None
-    paths = [layer.path for layer in layers(*model) if not (learner.head and re.search(learner.head, layer.path))]
+    paths = [layer.path for layer in layers(*model) if layer.kind in ("matrix", "convolution")]
+    paths = [path for path in paths if not (learner.head and re.search(learner.head, path))]
     try:
         chosen = set(filter(re.compile(pattern).search, paths))
     except re.error as error:

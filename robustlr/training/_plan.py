@@ -13,6 +13,7 @@ import optax
 
 from robustlr import data, optim, privacy
 from robustlr._tree import PyTree, replace_leaves
+from robustlr.compression import factorize
 from robustlr.data import for_pixels
 from robustlr.models import (
     READER_VERSION,
@@ -39,7 +40,6 @@ from robustlr.weights import (
     Usage,
     describe,
     factored,
-    factorize,
     factors_in,
     initialize,
     kernels,

@@ -12,8 +12,7 @@ from robustlr._checks import check_choice, check_integer, check_number, check_tr
 from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
-from robustlr.weights._calibration import calibration_inputs
-from robustlr.weights._input_moments import row_weights, warn_of_nonfinite, weighted
+from robustlr.weights._calibration import calibration_inputs, row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._layers import Where, plan, reasons_for
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
@@ -57,7 +56,7 @@ def adapt(
         dora: Whether to make `DoRA` weights.
         calibration: Real inputs, as in `factorize`. A then holds the leading directions of each kernel's inputs,
             and so gives them away: under differential privacy, use public data. Where the inputs span fewer than
-            `rank` directions, the rest are random.
+            `rank` directions, the rest are random, as are a table's.
 
     Returns:
         `params` with the chosen kernels replaced.
@@ -95,9 +94,10 @@ def adapt(
     }
     if calibration is not None:
         stacks = {stack for path in chosen if (stack := usages[path].stack) is not None}
-        moments, nonfinite = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), adapters, stacks)
+        fitted = [path for path in chosen if not usages[path].is_table]
+        moments, nonfinite = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), fitted, stacks)
         warn_of_nonfinite(nonfinite)
-        adapters = {path: _along(adapter, moments[path]) for path, adapter in adapters.items()}
+        adapters |= {path: _along(adapters[path], moments[path]) for path in fitted}
     return replace_leaves(params, {path: STARTS[start](adapter) for path, adapter in adapters.items()}, is_structured)
 
 
@@ -132,6 +132,7 @@ def _fresh(key: jax.Array, base: Any, usage: Usage, rank: int, scale: float, dor
     d_in = math.prod(layout.window) * layout.n_in
     rank = min(rank, d_in)
     A, B = kaiming(key, (rank, d_in), dtype), jnp.zeros((layout.n_out, rank), dtype)
+    A = A * math.sqrt(d_in) if usage.is_table else A  # A lookup reads one column of A, where a product sums d_in.
     adapter = LoRA(base, A, B, scale=scale, _layout=layout)
     if not dora:
         return adapter

@@ -70,7 +70,7 @@ class LoRA(Structured):
         tied = site.layout != layout
         x = x * gains if tied and gains is not None else x
         y = base._apply(site, x) if is_structured(base) else site.apply(x, site.layout.to_standard(base))
-        if self._dropout is not None:
+        if self._dropout is not None and not site.lookup:
             key, rate = self._dropout
             x = jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
         down, up = (self.B, self.A) if tied else (self.A.T.reshape(*layout.window, layout.n_in, -1), self.B.T)
@@ -109,7 +109,7 @@ class DoRA(LoRA):
 def adapter_dropout(key: jax.Array, params: PyTree, rate: float) -> PyTree:
     """Turns dropout on in every adapter, for one training call: y = W0 x + scale B A dropout(x).
 
-    A kernel that the model uses twice drops the same positions both times.
+    A kernel that the model uses twice drops the same positions both times. A lookup in a table drops nothing.
 
     Args:
         key: A new random key for each call.

@@ -1,29 +1,19 @@
-"""Data-aware factors: each layer is fitted to the dense model's outputs, given the compressed layers before it.
+"""Checks calibration data, and weighs the rows that they give a layer, which may be huge or not finite."""
 
-This is the library's own derivation, not part of the RobustDLRT paper. Moments are not centred, so layers
-keep their mean output, and biases and BatchNorm statistics stay valid. Where the data say little, the fit falls
-back to the plain SVD.
-"""
-
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from robustlr._checks import is_concrete
-from robustlr._linalg import mode_svd, orthonormalize, precise, svd, widen
-from robustlr._tree import PyTree, is_array, over_arrays, replace_leaves
-from robustlr.weights._input_moments import damped_root, effective_count, row_weights, weighted
-from robustlr.weights._lowrank import Factors, Ranks, assemble
-from robustlr.weights._rewriter import intercept
-from robustlr.weights._site import Site
-from robustlr.weights._structured import is_structured
+from robustlr._linalg import widen
+from robustlr._tree import PyTree, is_array
 
-_CORE_RIDGE = 1e-2  # The smallest ridge in the fit of a core, as a share of the mean eigenvalue.
-_STRAY = 100  # Weighted rows with a larger squared length are dropped. In the dense model none exceeds 1.
+_USUAL_SHARE = 0.9  # The quantile of squared sizes that counts as usual.
+_OUTLIER = 16  # A squared size is capped at this multiple of the usual one.
 
 
 def calibration_inputs(calibration: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -43,111 +33,62 @@ def calibration_inputs(calibration: Any, inputs: Sequence[Any]) -> tuple[Any, ..
         data = tuple(calibration if i == places[0] else x for i, x in enumerate(inputs))
     else:
         raise TypeError(f"calibration must be an array or a tuple of inputs, got {type(calibration).__name__}.")
-    for leaf in filter(is_array, jax.tree.leaves(data)):
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            raise TypeError("calibration needs arrays for all inputs, got a shape. Pass them all as a tuple.")
-        if is_concrete(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
-            raise ValueError("calibration must be finite, got NaN or infinity. Remove those examples.")
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(data)):
+        raise TypeError("calibration needs arrays for all inputs, got a shape. Pass them all as a tuple.")
+    check_finite_inputs("calibration", data)
     return data
 
 
-class _Target(NamedTuple):
-    """What the dense model's pass leaves for the fit of one layer."""
-
-    weights: jax.Array  # One for each row of the input; see `row_weights`.
-    V: jax.Array
-    outputs: jax.Array  # The dense outputs for the weighted rows, as coordinates in V.
-    nonfinite: jax.Array
+def check_finite_inputs(name: str, inputs: PyTree) -> None:
+    for leaf in filter(is_array, jax.tree.leaves(inputs)):
+        if is_concrete(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
+            raise ValueError(f"{name} must be finite, got NaN or infinity. Remove those examples.")
 
 
-def calibrate(
-    apply_fn: Callable[..., Any],
-    params: PyTree,
-    inputs: Sequence[Any],
-    ranks: dict[str, Ranks],
-    settled: dict[str, Factors],
-    stacks: Collection[str],
-) -> tuple[dict[str, Factors], dict[str, jax.Array]]:
-    """Fits the kernels named in `ranks`, in two forward passes.
+@jax.jit
+def row_weights(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A factor `[..., 1]` for each row of `x`, and the number of rows that are not finite.
 
-    `settled` holds those already factorised, and `stacks` names the arrays whose layers are among `ranks`. Beside the
-    factors comes the number of each kernel's rows that were left out as not finite.
+    Usual rows share one factor, and outliers get less, so that no weighted row is longer than 1. The factor is 0 for a
+    row that is zero or not finite.
     """
-
-    def both_passes(params: PyTree, settled: dict[str, Factors], *inputs: Any) -> Any:
-        targets: dict[str, _Target] = {}
-        fitted: dict[str, Factors] = {}
-
-        def record(site: Site, x: jax.Array, weight: Any) -> jax.Array:
-            site = dataclasses.replace(site, convolutions="auto")
-            if site.path is not None and site.path in ranks:
-                targets[site.path] = _target(site, x, weight, ranks[site.path][1])
-            return site.apply(x, site.layout.to_standard(weight))
-
-        def fit(site: Site, x: jax.Array, weight: Any) -> jax.Array:
-            site = dataclasses.replace(site, convolutions="auto")
-            if site.path is not None and site.path in ranks:
-                weight = fitted[site.path] = _fit(site, x, weight, ranks[site.path][0], targets[site.path])
-            return weight._apply(site, x) if is_structured(weight) else site.apply(x, site.layout.to_standard(weight))
-
-        options: dict[str, Any] = {"keep_remat": False, "unroll": {*ranks, *stacks}}
-        intercept(apply_fn, record, **options)(params, *inputs)
-        intercept(apply_fn, fit, **options)(replace_leaves(params, settled), *inputs)
-        return fitted, {path: target.nonfinite for path, target in targets.items()}
-
-    return over_arrays(jax.jit, both_passes, params, settled, *inputs)
+    squares = jnp.sum(jnp.square(widen(x)), -1, keepdims=True)
+    finite = jnp.isfinite(squares)
+    squares = jnp.where(finite, squares, 0)
+    return jnp.where(squares > 0, jax.lax.rsqrt(jnp.maximum(squares, _cap(squares))), 0), jnp.sum(~finite)
 
 
-@precise
-def _target(site: Site, x: jax.Array, parameter: jax.Array, rank: int) -> _Target:
-    """The output basis: the kernel's leading right singular vectors, in the damped metric of its inputs."""
-    weights, nonfinite = row_weights(x)
-    x, kernel = weighted(x, weights), site.layout.to_standard(widen(parameter))
-    root, ridge = damped_root(x)
-    y = dataclasses.replace(site, dtype=x.dtype, precision=None, accumulator=None).apply(x, kernel)
-    y = y.reshape(-1, y.shape[-1])
-    # Both branches decompose a square root of the outputs' second moment. In the moment itself, one channel that is
-    # 1e4 times the usual size would round all the others away.
-    if site.layout.window:
-        positions = len(y) / weights.size
-        missed = jnp.sqrt(positions * ridge) * kernel.reshape(-1, kernel.shape[-1])
-        V = mode_svd(jnp.concatenate([y, missed]), -1)[0][:, :rank]
-    else:
-        V = svd(root.T @ kernel)[2][:rank].T
-    return _Target(weights, V, y @ V, nonfinite)
+def weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
+    """`x` times `weights`, in float32 or wider. A weight of 0 removes even NaN."""
+    return jnp.where(weights > 0, widen(x) * weights, 0)
 
 
-@precise
-def _fit(site: Site, x: jax.Array, parameter: jax.Array, rank: int, target: _Target) -> Factors:
-    x = weighted(x, target.weights)
-    # The compressed layers before may overflow where the dense ones do not, or route an outlier here.
-    sound = jnp.sum(jnp.square(x), -1, keepdims=True) < _STRAY
-    x = jnp.where(sound, x, 0)
-    U, prior = _input_side(x, site.layout.to_standard(widen(parameter)) @ target.V, rank)
-    # Ridge regression towards the prior, which decides the directions that the data leave open.
-    rows = jnp.where(site.patches(~sound).any(-1, keepdims=True), 0, site.patches(x @ U))
-    residuals = target.outputs - rows @ prior.reshape(-1, prior.shape[-1])
-    correction = _ridge_regression(rows, residuals)
-    return assemble(U, prior + correction.reshape(prior.shape), target.V, site.layout, parameter.dtype)
+def effective_count(rows: jax.Array) -> jax.Array:
+    """How many rows of equal length these are worth (Kish's effective sample size)."""
+    squares = jnp.sum(jnp.square(rows), -1)
+    shares = squares / jnp.maximum(squares.sum(), jnp.finfo(rows.dtype).tiny)
+    return jnp.where(shares.any(), 1 / jnp.sum(jnp.square(shares)), 0)
 
 
-def _ridge_regression(rows: jax.Array, targets: jax.Array) -> jax.Array:
-    """Least squares, held back the more the fewer rows there are for each direction that they spread over."""
-    gram = rows.T @ rows
-    total = jnp.trace(gram)
-    directions = 1 / jnp.sum(jnp.square(gram / total))
-    ridge = jnp.where(total > 0, total / len(gram) * (_CORE_RIDGE + directions / effective_count(rows)), 1)
-    return jnp.linalg.solve(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype), rows.T @ targets)
+def warn_of_nonfinite(counts: Mapping[str, jax.Array]) -> None:
+    """Tells how many rows were left out, from their number for each kernel's path."""
+    if is_concrete(counts) and (affected := [path for path, count in counts.items() if count]):
+        worst = max(affected, key=lambda path: int(counts[path]))
+        warnings.warn(
+            f"calibration left out rows whose activations are not finite: {counts[worst]} at {worst!r}, and some at "
+            f"{len(affected) - 1} other kernel(s). Look for an overflow, or for examples that are all padding.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
-def _input_side(x: jax.Array, kernel: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
-    """The input basis and the core that keep most of `kernel`'s output: its SVD in the damped metric of `x`."""
-    if kernel.ndim == 2:  # A matrix already has that rank, so its own column space loses nothing.
-        U = orthonormalize(kernel)
-        return U, U.T @ kernel
-    root, _ = damped_root(x)
-    whitened = root.T @ kernel
-    kept = mode_svd(whitened, -2)[0][:, :rank]
-    directions = jax.scipy.linalg.solve_triangular(root.T, kept)
-    U = orthonormalize(directions)
-    return U, (U.T @ directions) @ kept.T @ whitened
+def capped(squares: jax.Array) -> jax.Array:
+    """These squared sizes, with outliers brought down."""
+    return jnp.minimum(squares, _cap(squares))
+
+
+def _cap(squares: jax.Array) -> jax.Array:
+    """The most that one of these squared sizes may count for. Zeros, as of padding, do not lower it."""
+    ordered = jnp.sort(squares.ravel())
+    above = jnp.ceil((1 - _USUAL_SHARE) * jnp.maximum(jnp.count_nonzero(ordered) - 1, 0)).astype(jnp.int32)
+    return _OUTLIER * ordered[len(ordered) - 1 - above]

@@ -58,7 +58,7 @@ def factored(
             site = dataclasses.replace(site, dtype=compute_dtype, accumulator=None)
         if is_structured(weight):
             return weight._apply(site, x)
-        if compute_dtype is None and (site.geometry is None or convolutions == "native"):
+        if site.lookup or (compute_dtype is None and (site.geometry is None or convolutions == "native")):
             return None
         return site.apply(x, site.layout.to_standard(weight))
 

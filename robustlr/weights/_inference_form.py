@@ -55,7 +55,10 @@ class Folded(Structured):
 
 
 def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
-    """Compact `params` with each core folded into its bases where that saves multiply-adds and adds no parameters."""
+    """Compact `params` with each core folded into its bases where that saves multiply-adds and adds no parameters.
+
+    A matrix becomes two factors, or dense if that is no larger.
+    """
     by_path = kernels(usages)
     return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
 
@@ -74,7 +77,10 @@ def _folded(weight: Factors, usage: Usage) -> Any:
 
     choices = (True, True), (True, False), (False, True), (False, False)
     folds = min((choice for choice in choices if costs(choice)[1] <= costs(choices[-1])[1]), key=costs)
-    folds = folds if usage.stack is None else choices[-1]  # All layers of a stack must have the same form.
+    if not layout.window:
+        folds = True, usage.stack is None and costs((True, True))[1] <= costs((True, False))[1]
+    elif usage.stack is not None:  # All slices of a stack must have the same form.
+        folds = choices[-1]
     if all(folds):
         return weight.dense()
     core = weight.U @ weight.S if folds[0] else weight.S @ weight.V.T if folds[1] else weight.S

@@ -13,6 +13,7 @@ from robustlr._tree import PyTree
 from robustlr.weights._layout import Shape
 from robustlr.weights._lowrank import Ranks, active_ranks, count_parameters, factors_in
 from robustlr.weights._usages import Usage, kernels, survey
+from robustlr.weights._work import other_work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Layer:
         dense_parameters: The size of the dense kernel.
         dense_multiply_adds: The cost of the dense kernel.
         reason: Why it stays dense. None if it is factorised, or could be.
+        kind: `"matrix"`, `"convolution"`, `"table"` for an embedding, or `"other"` for the row of all remaining work.
     """
 
     path: str
@@ -44,6 +46,7 @@ class Layer:
     multiply_adds: int
     dense_multiply_adds: int
     reason: str | None
+    kind: str = "matrix"
 
 
 Rank = int | Callable[[Layer], int | Ranks]
@@ -68,7 +71,8 @@ def layers(
 ) -> list[Layer]:
     """Each kernel in the order of use, with its size, its multiply-adds and why it stays dense.
 
-    Only shapes are traced. The result prints as a table.
+    Only shapes are traced. The result prints as a table. If the model has products that apply no kernel as it is
+    stored, such as attention's scores, a last row of the kind `"other"` counts them. So the rows add up to the whole.
 
     Args:
         apply_fn: The model, `apply_fn(params, *inputs)`, wrapped by `factored` or not.
@@ -94,17 +98,19 @@ def layers(
         path: _pair(np.asarray(active_ranks(w)).tolist() if is_concrete(w) else w.S.shape[-2:])
         for path, w in factors_in(params).items()
     }
-    if not ranks:
-        return _Table(plan(usages, rank, where))
-
-    largest = max(map(max, ranks.values()))
-    by_path = kernels(usages)
-    return _Table(
-        describe(by_path[layer.path], ranks[layer.path])
-        if layer.path in ranks
-        else describe(by_path[layer.path], reason=layer.reason or "it was not selected")
-        for layer in plan(usages, largest if rank is None else rank, where)
-    )
+    if ranks:
+        by_path = kernels(usages)
+        listed = [
+            describe(by_path[layer.path], ranks[layer.path])
+            if layer.path in ranks
+            else describe(by_path[layer.path], reason=layer.reason or "it was not selected")
+            for layer in plan(usages, max(map(max, ranks.values())) if rank is None else rank, where)
+        ]
+    else:
+        listed = plan(usages, rank, where)
+    if work := other_work(apply_fn, params, inputs):
+        listed.append(Layer("(other products)", (), (), 0, 0, None, 0, 0, work, work, "they have no kernel", "other"))
+    return _Table(listed)
 
 
 def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer]:
@@ -113,14 +119,17 @@ def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer
         check_integer("rank", rank)
     selects = _selector(where)
     found = list(kernels(usages).values())
-    used = [usage.path for usage in found if usage.is_used]
+    used = [usage for usage in found if usage.is_used]
+    ends = {max(used, key=lambda usage: usage.last_call).path: "last", used[0].path: "first"} if used else {}
 
     def decide(usage: Usage) -> Layer:
         layer, reason = describe(usage), usage.obstacle
         if reason is None and selects is not None and not selects(layer):
             reason = "`where` leaves it out"
-        if reason is None and selects is None and usage.stack is None and usage.path in (used[0], used[-1]):
-            reason = f"it is the {'first' if usage.path == used[0] else 'last'} layer"
+        if reason is None and selects is None and usage.is_table:
+            reason = "it is an embedding table"
+        if reason is None and selects is None and usage.stack is None and usage.path in ends:
+            reason = f"it is the {ends[usage.path]} layer"
         if reason or rank is None:
             return describe(usage, reason=reason)
         if callable(rank):
@@ -150,14 +159,8 @@ def reasons_for(layers: Sequence[Layer]) -> str:
 
 def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = None) -> Layer:
     layout, size = usage.layout, math.prod(usage.shape)
-    pairs = list(zip(usage.sites, usage.positions, strict=True))
-    dense_cost = sum(after * math.prod(site.layout.shape) for site, (_, after) in pairs)
-    parameters, cost = size, dense_cost
-    if ranks is not None:
-        parameters = count_parameters(layout, *ranks)
-        # Tucker's input basis acts before the stride, so on every input position.
-        early = layout.n_in * ranks[0] if layout.window else 0
-        cost = sum(before * early + after * (parameters - early) for before, after in usage.positions)
+    parameters = size if ranks is None else count_parameters(layout, *ranks)
+    dense_cost = usage.multiply_adds()
     return Layer(
         path=usage.path,
         shape=usage.shape,
@@ -167,9 +170,10 @@ def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = N
         rank=ranks,
         parameters=parameters,
         dense_parameters=size,
-        multiply_adds=cost,
+        multiply_adds=dense_cost if ranks is None else usage.multiply_adds(*ranks),
         dense_multiply_adds=dense_cost,
         reason=reason,
+        kind="table" if usage.is_table else "convolution" if any(site.geometry for site in usage.sites) else "matrix",
     )
 
 

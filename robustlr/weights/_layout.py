@@ -85,6 +85,13 @@ class View:
     def transpose(self, permutation: Sequence[int]) -> Self:
         return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in permutation))
 
+    def slice(self, axis: int) -> "View | None":
+        """One slice along `axis`, as a view of one slice of the parameter. None unless it is the parameter's first."""
+        if self.axes[axis] != (0,) or self.parts[0] != self.source[0]:
+            return None
+        axes = tuple(tuple(part - 1 for part in parts) for index, parts in enumerate(self.axes) if index != axis)
+        return View(self.source[1:], self.parts[1:], axes)
+
     def reshape(self, shape: Shape) -> "View | None":
         """The reshaped view, or None if the new axes do not fall on whole parts, as in [2, 3] to [3, 2]."""
         pending = [(part, self.parts[part]) for axis in self.axes for part in axis]

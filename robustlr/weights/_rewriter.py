@@ -1,7 +1,8 @@
-"""Traces a function of parameters, and replays it with a handler at each matrix product and convolution."""
+"""Traces a function of parameters, and replays it with a handler at each product, convolution and lookup."""
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,12 +16,12 @@ from robustlr.weights._convolution import CHOICE_NAME
 from robustlr.weights._layout import View
 from robustlr.weights._loop_bodies import Driven, driven, read_driven
 from robustlr.weights._scans import scan_counts, written_out
-from robustlr.weights._site import Site, Use, convolution_use, product_use
-from robustlr.weights._structured import Stacked, is_structured, misuse, stands_in
+from robustlr.weights._site import Site, Use, convolution_use, lookup_use, product_use
+from robustlr.weights._structured import Stacked, is_structured, misuse, slice_path, stands_in
 
 Handler = Callable[[Site, jax.Array, Any], jax.Array | None]
 
-SLICED = "a scan's slicing"  # What `on_other_use` is told when a scan slices an array into layers.
+SLICED = "slicing"  # What `on_other_use` is told when a scan or a batched product takes an array's slices.
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _REMAT = {"remat2", "remat", "checkpoint"}
@@ -39,8 +40,8 @@ def intercept(
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
     `fn` sees every structured weight as a dense array. Parameters are followed through casts, transposes,
-    reshapes, `stop_gradient`, `jit`, `remat`, the constants and slices of a `scan` and the field of `ode.solve`. Any
-    other use of a structured weight raises.
+    reshapes, `stop_gradient`, `jit`, `remat`, the constants and slices of a `scan`, the experts of a batched product
+    and the field of `ode.solve`. Any other use of a structured weight raises.
 
     Args:
         fn: A pure function.
@@ -48,8 +49,8 @@ def intercept(
             output as `[..., n_out]`, or None to leave the operation as it was.
         on_other_use: Told the path and the primitive when a plain parameter is used in any other way.
         keep_remat: False dissolves `remat` blocks, so that a handler may keep values from inside them.
-        unroll: Paths of plain parameters. A scan that takes one is unrolled, so that a handler may keep its values.
-            The layers that it slices from such a parameter have the paths `PATH/0`, `PATH/1` and so on.
+        unroll: Paths of plain parameters. A scan or a batched product that takes one is unrolled, so that a handler
+            may keep its values. The slices of such a parameter have the paths `PATH/0`, `PATH/1` and so on.
     """
 
     @functools.wraps(fn, updated=())
@@ -89,7 +90,7 @@ def _stand_in(weight: Any) -> Any:
 
 
 def _follow(path: str, leaf: Any) -> Any:
-    if isinstance(leaf, Stacked) and not any(map(is_structured, leaf.layers)):
+    if isinstance(leaf, Stacked) and not any(map(is_structured, jax.tree.leaves(leaf, is_structured))):
         leaf = leaf.dense()
     if stands_in(leaf):
         return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None)
@@ -161,6 +162,10 @@ class _Replay:
             return self._product(eqn, operands)
         if name == "conv_general_dilated":
             return self._convolution(eqn, operands)
+        if name == "gather" and isinstance(operands[0], _Followed):
+            table, indices = operands[0], jnp.asarray(operands[1])
+            use = lookup_use(eqn, indices, table.view, path=table.path, repeats=self.repeats)
+            return self._handle(eqn, use, table.operand(), operands)
         if name == "jit" and (call := read_driven(eqn.params["jaxpr"], operands)):
             return self._drive(eqn, call)
         if name in _CALLS:
@@ -181,8 +186,41 @@ class _Replay:
         left_is_kernel = isinstance(left, _Followed) and (left.value is None or not isinstance(right, _Followed))
         side = 0 if left_is_kernel else 1
         kernel, x = operands[side], jnp.asarray(self._release(operands[1 - side], eqn))
-        use = product_use(eqn, x, kernel.view, side=side, path=kernel.path, repeats=self.repeats)
+        contracted, batched = eqn.params["dimension_numbers"]
+        if batched[side]:
+            return self._experts(eqn, operands, x, side) if len(batched[side]) == 1 else None
+        use = product_use(eqn, x, kernel.view, contracted, side=side, path=kernel.path, repeats=self.repeats)
         return self._handle(eqn, use, kernel.operand(), operands)
+
+    def _experts(self, eqn: core.JaxprEqn, operands: list[Any], x: jax.Array, side: int) -> list[Any] | None:
+        """A product for each slice of a parameter, each with an input of its own."""
+        stack, (contracted, batched) = operands[side], eqn.params["dimension_numbers"]
+        view = stack.view.slice(batched[side][0])
+        if view is None or not contracted[side] or is_structured(stack.weight):
+            return None
+        contracted = [[a - (a > axis) for a in axes] for axes, (axis,) in zip(contracted, batched, strict=True)]
+        self.on_other_use(stack.path, SLICED)
+
+        def expert(x: jax.Array, weight: Any, path: str, repeats: int) -> jax.Array | None:
+            use = product_use(eqn, x, view, contracted, side=side, path=path, repeats=repeats)
+            if use is None or isinstance(weight, Stacked) or (y := self.handler(use.site, use.x, weight)) is None:
+                return None
+            return use.restore(y)
+
+        x, weights = jnp.moveaxis(x, batched[1 - side][0], 0), stack.operand()
+        weights = weights._scanned() if stack.value is None else weights
+        if self._unrolls(stack.path):
+            pairs = (jax.tree.map(operator.itemgetter(index), (x, weights)) for index in range(len(x)))
+            ys: Any = [expert(*pair, slice_path(stack.path, n), self.repeats) for n, pair in enumerate(pairs)]
+            y = None if any(each is None for each in ys) else jnp.stack(ys)
+        else:
+            y = jax.vmap(functools.partial(expert, path=stack.path, repeats=self.repeats * len(x)))(x, weights)
+        if y is None:
+            return None if stack.value is None else _bind(eqn, [_value(each) for each in operands])
+        return [y.astype(eqn.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
+
+    def _unrolls(self, path: str) -> bool:
+        return any(path == whole or f"{path}/".startswith(f"{whole}/".lstrip("/")) for whole in self.unroll)
 
     def _convolution(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         x, kernel = self._release(operands[0], eqn), operands[1]
@@ -223,14 +261,14 @@ class _Replay:
         p = eqn.params
         n_consts, n_carry = scan_counts(p)
         consts, stacked = operands[:n_consts], operands[n_consts + n_carry :]
-        unrolled = any(isinstance(x, _Followed) and x.path in self.unroll for x in operands)
+        unrolled = any(isinstance(x, _Followed) and self._unrolls(x.path) for x in operands)
         inner = self if unrolled else dataclasses.replace(self, repeats=self.repeats * p["length"])
         returned: dict[int, Any] = {}  # Parameters that are stacked again as they were, as `nnx.scan` does.
 
         def body(carry: list[Any], slices: list[Any], index: int | None = None) -> tuple[list[Any], list[Any]]:
             def name(path: str) -> str:
                 """A slice has the path of its stack. If that path is in `unroll`, its index is appended."""
-                return f"{path}/{index}".lstrip("/") if path in self.unroll else path
+                return slice_path(path, index) if index is not None and self._unrolls(path) else path
 
             slices = [
                 _follow(name(x.path), piece) if isinstance(x, _Followed) else piece

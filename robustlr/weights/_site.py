@@ -1,22 +1,32 @@
-"""A place where a model multiplies by a kernel, put in one standard form whatever its axes were."""
+"""A place where a model applies a kernel, put in one standard form whatever its axes were."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from robustlr.weights._convolution import Geometry, convolve, matmul, patches
 from robustlr.weights._layout import Layout, View
 
 
+class Lookup(NamedTuple):
+    """What a lookup gives for an index that is out of range, as `lax.gather` takes it."""
+
+    mode: Any
+    fill_value: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One matrix product or convolution. Its input is `[..., n_in]` and its output `[..., n_out]`.
+    """One matrix product, convolution or lookup. Its input is `[..., n_in]` and its output `[..., n_out]`.
+
+    A lookup in a table is a product with one-hot rows. Its input is `[..., 1]`, the index of each row's one.
 
     Attributes:
         path: The parameter's name; None for a convolution whose kernel is computed or closed over.
@@ -27,6 +37,7 @@ class Site:
         dtype: What the operands are cast to.
         precision, accumulator: XLA's `precision` and `preferred_element_type`.
         convolutions: How `apply` convolves; see `factored`.
+        lookup: None unless it reads the rows of a table.
     """
 
     path: str | None
@@ -38,13 +49,21 @@ class Site:
     precision: Any
     accumulator: Any
     convolutions: str = "native"
+    lookup: Lookup | None = None
 
     def convolving(self, choice: str) -> "Site":
         """The site with this choice of convolution. In a loop "auto" takes patches, which are faster there on a CPU."""
         return dataclasses.replace(self, convolutions="patches" if choice == "auto" and self.repeats > 1 else choice)
 
+    def exact(self, dtype: Any) -> "Site":
+        """The site in this type, whatever the model computes in."""
+        return dataclasses.replace(self, dtype=dtype, precision=None, accumulator=None)
+
     def apply(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """The site's own operation, with a `[*window, n_in, n_out]` kernel of any channel counts."""
+        if self.lookup is not None:
+            axes = lax.GatherDimensionNumbers((x.ndim - 1,), collapsed_slice_dims=(0,), start_index_map=(0,))
+            return lax.gather(kernel, x, axes, (1, kernel.shape[1]), **self.lookup._asdict()).astype(self.dtype)
         if self.geometry is None:
             return self.mix(x, kernel)
         kernel = kernel.astype(self.dtype).reshape(*self.geometry.window, *kernel.shape[-2:])
@@ -79,10 +98,14 @@ class Use(NamedTuple):
     restore: Callable[[jax.Array], jax.Array]
 
 
-def product_use(eqn: JaxprEqn, x: jax.Array, view: View, *, side: int, path: str, repeats: int) -> Use | None:
-    """Reads a `dot_general` whose operand number `side` is the kernel; None if it is no plain product."""
-    contracted, (batched, _) = eqn.params["dimension_numbers"]
-    if batched or not contracted[side]:
+def product_use(
+    eqn: JaxprEqn, x: jax.Array, view: View, contracted: Sequence[Sequence[int]], *, side: int, path: str, repeats: int
+) -> Use | None:
+    """Reads a `dot_general` whose operand number `side` is the kernel; None if it contracts nothing.
+
+    `x`, `view` and the `contracted` axes are those of one product, without the equation's batch axis.
+    """
+    if not contracted[side]:
         return None
     inputs, x_axes = zip(*sorted(zip(contracted[side], contracted[1 - side], strict=True)), strict=True)
     outputs = [axis for axis in range(len(view.axes)) if axis not in inputs]
@@ -123,6 +146,26 @@ def convolution_use(eqn: JaxprEqn, x: jax.Array, view: View, *, path: str | None
 
     site = Site(path, layout, None, geometry, repeats, *_numerics(eqn))
     return Use(site, jnp.transpose(x, channels_last(x_spec)), restore)
+
+
+def lookup_use(eqn: JaxprEqn, indices: jax.Array, view: View, *, path: str, repeats: int) -> Use | None:
+    """Reads a `gather`; None unless it takes whole rows of a table along one axis."""
+    p = eqn.params
+    axes = p["dimension_numbers"]
+    if len(axes.start_index_map) != 1 or axes.collapsed_slice_dims != axes.start_index_map or len(view.shape) < 2:
+        return None
+    inputs = list(axes.start_index_map)
+    outputs = [axis for axis in range(len(view.shape)) if axis not in inputs]
+    if axes.operand_batching_dims or any(p["slice_sizes"][axis] != view.shape[axis] for axis in outputs):
+        return None
+
+    def restore(y: jax.Array) -> jax.Array:
+        y = y.reshape(*y.shape[:-1], *(view.shape[axis] for axis in outputs))
+        return jnp.moveaxis(y, range(indices.ndim - 1, y.ndim), axes.offset_dims)
+
+    layout, table = Layout.of(view, window=(), inputs=inputs, outputs=outputs), eqn.invars[0].aval
+    lookup = Lookup(p["mode"], p["fill_value"])
+    return Use(Site(path, layout, None, None, repeats, table.dtype, None, None, lookup=lookup), indices, restore)  # type: ignore[attr-defined]
 
 
 def _numerics(eqn: JaxprEqn) -> tuple[Any, Any, Any]:

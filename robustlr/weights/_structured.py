@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._linalg import fit_to
-from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._site import Site
 
 
@@ -35,13 +35,13 @@ class Structured(abc.ABC):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Stacked:
-    """The kernels that a `scan` over layers takes from one array, each as a weight of its own.
+    """The layers that a `scan` takes from one array, or the experts of a batched product, each as a weight of its own.
 
     Only `factored` and `densify` see the stack. Everything else treats the layers as separate weights, with the paths
     `PATH/0`, `PATH/1` and so on, and each has its own rank.
 
     Attributes:
-        layers: A tuple of weights of one kind.
+        layers: A tuple of weights of one kind. For the experts of scanned layers, each is a `Stacked` itself.
 
     Examples:
         >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
@@ -85,17 +85,22 @@ def stands_in(node: Any) -> bool:
     return isinstance(node, Structured | Stacked)
 
 
+def slice_path(path: str, index: int) -> str:
+    return f"{path}/{index}".lstrip("/")
+
+
 def unstack(params: PyTree, paths: Iterable[str]) -> PyTree:
-    """`params`, or their shapes, with every array made a `Stacked` if `paths` names a layer of it."""
+    """`params`, or their shapes, with every array made a `Stacked` if `paths` names a slice of it."""
+    wholes = {"/".join(parts[:n]) for parts in (path.split("/") for path in paths if path) for n in range(len(parts))}
 
-    def layer(leaf: Any, index: int) -> Any:
+    def sliced(path: str, leaf: Any) -> Any:
+        if path not in wholes or not is_array(leaf):
+            return leaf
         shaped = isinstance(leaf, jax.ShapeDtypeStruct)
-        return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if shaped else leaf[index]
+        slices = (jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if shaped else leaf[n] for n in range(leaf.shape[0]))
+        return Stacked(sliced(slice_path(path, index), each) for index, each in enumerate(slices))
 
-    leaves = named_leaves(params, is_structured)
-    parents = {path.rpartition("/")[0] for path in paths if path not in leaves} & leaves.keys()
-    stacks = {p: Stacked(layer(leaves[p], index) for index in range(leaves[p].shape[0])) for p in parents}
-    return replace_leaves(params, stacks, is_structured)
+    return jax.tree.map_with_path(lambda path, leaf: sliced(path_name(path), leaf), params, is_leaf=is_structured)
 
 
 def densify(params: PyTree) -> PyTree:

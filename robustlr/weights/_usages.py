@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from robustlr._checks import check_not_a_module
 from robustlr._tree import PyTree, is_array, named_leaves, over_arrays
 from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._rewriter import SLICED, intercept
 from robustlr.weights._site import Site
-from robustlr.weights._structured import densify
+from robustlr.weights._structured import densify, slice_path
 
 _OBSTACLES = {
     "scan": "a scan carries it, or slices it along another axis than the first",
-    "gather": "it is an embedding table",
-    "dot_general": "it is a factor of a batched product, or the input of another kernel",
+    "gather": "it is indexed in another way than by whole rows",
+    "dot_general": "it is the input of another kernel, or a product is batched along another axis than its first",
     "while": "it is used inside a while loop",
     "cond": "it is used inside a conditional",
 }
@@ -34,6 +37,16 @@ class Usage:
     positions: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # `Site.positions`, for each site.
     other_uses: list[str] = dataclasses.field(default_factory=list)  # Names of primitives.
     stack: str | None = None  # The path of the array, if this is one layer of it.
+    last_call: int = 0  # It orders the parameters by their last use.
+
+    @property
+    def is_table(self) -> bool:
+        return any(site.lookup for site in self.sites)
+
+    @property
+    def calls(self) -> int:
+        """How often one call of the model applies it."""
+        return sum(site.repeats for site in self.sites)
 
     @property
     def is_used(self) -> bool:
@@ -50,7 +63,24 @@ class Usage:
 
     @property
     def layout(self) -> Layout:
-        return self.sites[0].layout if self.sites else Layout.standard(self.shape)
+        """That of its first use. A table's rows are its inputs, however else it is used."""
+        return min(self.sites, key=lambda site: not site.lookup).layout if self.sites else Layout.standard(self.shape)
+
+    def multiply_adds(self, rank_in: Any = None, rank_out: Any = None, *, folded: bool = False) -> Any:
+        """The cost of all uses, dense or at these ranks. Looking a row up is free.
+
+        With `folded`, a matrix's core has been multiplied into a basis.
+        """
+        layout, total = self.layout, 0
+        for site, (before, after) in zip(self.sites, self.positions, strict=True):
+            if rank_in is None:
+                total += 0 if site.lookup else after * math.prod(site.layout.shape)
+                continue
+            core = 0 if folded and not layout.window else math.prod(layout.window) * rank_in * rank_out
+            # Tucker's input basis acts before the stride, so on every input position.
+            inputs = 0 if site.lookup else before if layout.window else after
+            total += inputs * layout.n_in * rank_in + after * (core + rank_out * layout.n_out)
+        return total
 
     @property
     def obstacle(self) -> str | None:
@@ -63,22 +93,25 @@ class Usage:
             return "it is a grouped convolution"
         if any(self.layout not in (site.layout, site.transposed) for site in self.sites):
             return "it is multiplied along different axes in different places"
-        if self.other_uses and (self.layout.shape != self.shape[1:] or len(self.shape) < 3):
-            return "a scan slices it into something other than single kernels"
+        if self.other_uses and not 2 <= len(self.layout.shape) < len(self.shape):
+            return "it is sliced into something other than kernels"
         return None
 
 
 def kernels(usages: Sequence[Usage]) -> dict[str, Usage]:
-    """The kernels by path. A stack that could be factorised gives one for each of its layers."""
+    """The kernels by path. A stack that could be factorised gives one for each of its slices."""
     found = []
     for usage in (usage for usage in usages if usage.is_kernel):
         if usage.obstacle or SLICED not in usage.other_uses:
             found.append(usage)
             continue
-        depth, shape = usage.shape[0], usage.shape[1:]
-        positions = [(before // depth, after // depth) for before, after in usage.positions]
-        paths = (f"{usage.path}/{index}".lstrip("/") for index in range(depth))
-        found += [Usage(path, shape, usage.dtype, usage.sites, positions, stack=usage.path) for path in paths]
+        shape = usage.layout.shape
+        leading = usage.shape[: -len(shape)]
+        count = math.prod(leading)
+        sites = [dataclasses.replace(site, repeats=site.repeats // count) for site in usage.sites]
+        positions = [(before // count, after // count) for before, after in usage.positions]
+        paths = (functools.reduce(slice_path, index, usage.path) for index in np.ndindex(leading))
+        found += [Usage(path, shape, usage.dtype, sites, positions, [], usage.path, usage.last_call) for path in paths]
     return {usage.path: usage for usage in found}
 
 
@@ -88,14 +121,18 @@ def survey(apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any]) 
     shapes = over_arrays(lambda fn: functools.partial(jax.eval_shape, fn), _dense_arrays, params)
     unseen = {path: Usage(path, leaf.shape, leaf.dtype) for path, leaf in shapes.items()}
     seen: dict[str, Usage] = {}
+    calls = itertools.count()
 
     def usage(path: str) -> Usage:
-        return seen[path] if path in seen else seen.setdefault(path, unseen.pop(path))
+        if path not in seen:
+            seen[path] = dataclasses.replace(unseen.pop(path), last_call=next(calls))
+        return seen[path]
 
     def on_site(site: Site, x: jax.Array, weight: Any) -> None:
         if site.path is not None:
             usage(site.path).sites.append(site)
             usage(site.path).positions.append(site.positions(x))
+            usage(site.path).last_call = next(calls)
 
     def trace(params: PyTree, *inputs: Any) -> None:
         watched = intercept(

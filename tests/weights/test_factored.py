@@ -184,7 +184,7 @@ def test_other_arguments_and_results_pass_through():
     ("fn", "cause"),
     [
         (lambda w, x: x @ (2 * w), "`mul`"),
-        (lambda w, x: w[jnp.array([1, 2])], "`gather`"),
+        (lambda w, x: w[jnp.array([1, 2]), jnp.array([0, 3])], "`gather`"),
         (lambda w, x: x[:, :7] @ w.reshape(7, 9), "`reshape`"),
         (lambda w, x: x[:, :3] @ w.reshape(3, 21), "other axes"),
         (lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w), "`cond`"),

@@ -82,8 +82,7 @@ def test_calibration_survives_zero_data_and_shared_kernels():
         return jnp.tanh(jnp.tanh(x @ p["once"]) @ p["twice"]) @ p["twice"]
 
     dense, options = {"once": normal(6, 12), "twice": normal(12, 12)}, {"rank": 2, "where": everything}
-    with pytest.warns(UserWarning, match="1 of 2, such as 'twice', take the plain SVD"):
-        fitted = robustlr.factorize(model, dense, X, calibration=jnp.zeros((1, 6)), **options)
+    fitted = robustlr.factorize(model, dense, X, calibration=jnp.zeros((1, 6)), **options)
     assert_orthonormal(fitted["once"])
     assert np.isfinite(fitted["once"].S).all()
     assert_close(fitted["twice"].dense(), robustlr.factorize(model, dense, X, **options)["twice"].dense())

@@ -51,7 +51,8 @@ def test_every_kernel_that_stays_dense_is_listed_with_its_reason():
     dense = model.init(KEY, tokens)
     params = robustlr.factorize(model.apply, dense, tokens, rank=4)
     listed = robustlr.layers(model.apply, params, tokens)
-    assert {layer.path.split("/")[1]: layer.reason for layer in listed} == {
+    assert (listed[-1].kind, listed[-1].multiply_adds) == ("other", 5 * 32 * 32)  # That of `squashed`.
+    assert {layer.path.split("/")[1]: layer.reason for layer in listed[:-1]} == {
         "embed": "it is an embedding table",
         "grouped": "it is a grouped convolution",
         "squashed": "`tanh` needs it as a dense array",

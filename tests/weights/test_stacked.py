@@ -113,8 +113,10 @@ def test_a_stack_is_taken_whole_or_not_at_all():
     def nested(w, x):
         return jax.lax.scan(lambda x, pair: (jax.lax.scan(lambda x, w: (x @ w, None), x, pair)[0], None), x, w)[0]
 
-    (layer,) = robustlr.layers(nested, normal(2, 2, 20, 20), X, rank=2)
-    assert "other than single kernels" in layer.reason and layer.multiply_adds == 4 * 5 * 400
+    params = robustlr.factorize(nested, normal(2, 2, 20, 20), X, rank=2)
+    listed = robustlr.layers(nested, params, X)
+    assert [(layer.path, layer.dense_multiply_adds) for layer in listed[1:3]] == [("0/1", 2000), ("1/0", 2000)]
+    assert_close(robustlr.factored(nested)(params, X), nested(robustlr.densify(params), X))
     with pytest.raises(ValueError, match="'w' is used by `dot_general`"):
         robustlr.factored(lambda p: X @ p["w"])(robustlr.factorize(scanned, DENSE, X, rank=2))
 

@@ -1,0 +1,160 @@
+"""The second moments of each kernel's inputs, and of the gradients at its outputs, from one backward pass.
+
+Each kernel is replaced by a weight that carries zero `Moments`. The backward rule of its product returns the batch's
+moments as their cotangent, so autodiff adds them up over every use, and scans slice them along with the layers.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._linalg import precise, widen
+from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.compression._batches import Batch
+from robustlr.compression._signals import Signal
+from robustlr.weights import Layout, Site, Structured, Usage, capped, effective_count
+
+_WIDEST = 2**14  # A wider side keeps only the diagonal of its moment, as do the rows of a table.
+_ENTRIES_AT_ONCE = 2**28  # Moments that take more than this are collected in several passes.
+_UNREACHED = 1e-12  # Stands in for the size of a gradient that is zero, so that the inputs still count.
+
+
+class Moments(NamedTuple):
+    """One kernel's share of the Fisher matrix, as `total` times a Kronecker product of unit trace.
+
+    Each use adds a product of its own. Their sum is fitted by one that has the same partial traces.
+
+    Attributes:
+        inputs, outputs: A and G over channels, up to their scale. Either may be a diagonal.
+        taps: The moment over a window's positions. With one, its trace takes the place of `total`.
+        counts: How many rows each side is worth.
+        nonfinite: The input rows that were left out as not finite.
+    """
+
+    inputs: jax.Array
+    outputs: jax.Array
+    taps: jax.Array
+    total: jax.Array
+    counts: jax.Array
+    nonfinite: jax.Array
+
+
+def in_groups(usages: Mapping[str, Usage]) -> Iterator[dict[str, Usage]]:
+    """The kernels whose moments are collected together. A stack is never divided."""
+    group: dict[str, Usage] = {}
+    entries, stack = 0, None
+    for path, usage in usages.items():
+        size = sum(map(math.prod, _shapes(usage)))
+        if group and entries + size > _ENTRIES_AT_ONCE and (usage.stack is None or usage.stack != stack):
+            yield group
+            group, entries = {}, 0
+        group[path], entries, stack = usage, entries + size, usage.stack
+    yield group
+
+
+def collect(
+    key: jax.Array, signal: Signal, params: PyTree, batches: Sequence[Batch], usages: Mapping[str, Usage]
+) -> dict[str, Moments]:
+    """The moments of these kernels, summed over the batches. `params` has their stacks sliced."""
+
+    def zeros() -> dict[str, Moments]:
+        dtypes = {path: jnp.promote_types(usage.dtype, jnp.float32) for path, usage in usages.items()}
+        return {path: Moments(*(jnp.zeros(s, dtypes[path]) for s in _shapes(u))) for path, u in usages.items()}
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add(sums: dict[str, Moments], key: jax.Array, model: Batch, batch: Batch) -> dict[str, Moments]:
+        leaves = named_leaves(model.inputs)
+
+        def loss(moments: dict[str, Moments]) -> jax.Array:
+            tapped = {path: _Tapped(leaves[path], moments[path], usages[path].layout) for path in usages}
+            return signal.loss(key, replace_leaves(model.inputs, tapped), batch.inputs, _apply)
+
+        return jax.tree.map(jnp.add, sums, jax.grad(loss)(zeros()))
+
+    sums = jax.jit(zeros)()
+    for index, batch in enumerate(batches):
+        sums = add(sums, jax.random.fold_in(key, index), Batch.of(params), batch)
+    return sums
+
+
+def reached(site: Site, x: jax.Array, g: jax.Array) -> jax.Array:
+    """A mask `[..., 1]` of the rows of `x` that the loss depends on, or of them all if it depends on none.
+
+    That leaves out padding, and the rows that a router sent elsewhere. A convolution's go by whole examples.
+    """
+    matters = jnp.any(g != 0, -1 if site.geometry is None else range(1, g.ndim), keepdims=True)
+    return jnp.broadcast_to(matters | ~matters.any(), (*x.shape[:-1], 1))
+
+
+def _shapes(usage: Usage) -> list[tuple[int, ...]]:
+    n_in, n_out, taps = usage.layout.n_in, usage.layout.n_out, math.prod(usage.layout.window)
+    inputs = (n_in,) if usage.is_table or n_in > _WIDEST else (n_in, n_in)
+    return [inputs, (n_out,) if n_out > _WIDEST else (n_out, n_out), (taps, taps), (), (2,), ()]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Tapped(Structured):
+    parameter: jax.Array
+    moments: Moments
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    def dense(self) -> jax.Array:
+        return self.parameter
+
+    def _apply(self, site: Site, x: jax.Array) -> jax.Array:
+        y = site.apply(x, site.layout.to_standard(self.parameter))
+        return _tap(site, site.layout != self.layout, y, x, self.moments)
+
+
+def _apply(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
+    return weight._apply(site, x) if isinstance(weight, _Tapped) else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _tap(site: Site, transposed: bool, y: jax.Array, x: jax.Array, zeros: Moments) -> jax.Array:
+    return y
+
+
+@precise
+def _backward(site: Site, transposed: bool, saved: tuple[jax.Array, Moments], g: jax.Array) -> tuple[Any, ...]:
+    x, zeros = saved
+    like_x, like_g = (zeros.outputs, zeros.inputs) if transposed else (zeros.inputs, zeros.outputs)
+    mask, taps, nonfinite = reached(site, x, g), zeros.taps, zeros.nonfinite
+    if site.lookup:
+        of_x, count = like_x.at[x.ravel()].add(mask.ravel() / mask.sum(), mode="drop"), mask.sum()
+    else:
+        nonfinite += jnp.sum(mask & ~jnp.isfinite(x).all(-1, keepdims=True))
+        rows = _tamed(jnp.where(mask, x, 0))
+        rows /= jnp.sqrt(jnp.maximum(rows.any(-1).sum(), 1)).astype(rows.dtype)
+        of_x, count = _moment(rows, like_x), effective_count(rows)
+    of_g = _moment(gradients := _tamed(g), like_g)
+    size_x, size_g = (moment.sum() if moment.ndim == 1 else jnp.trace(moment) for moment in (of_x, of_g))
+    size_g = jnp.where(size_g > 0, size_g, _UNREACHED)
+    if site.layout.window:
+        patches = site.patches(rows).reshape(-1, len(taps), x.shape[-1])
+        taps = jnp.einsum("rsc,rtc->st", patches, patches) * (size_g * mask.size / len(patches))
+    sides = [(of_x * size_g, count), (of_g * size_x, effective_count(gradients))]
+    (inputs, outputs), counts = zip(*(sides[::-1] if transposed else sides), strict=True)
+    found = Moments(inputs, outputs, taps, size_x * size_g, jnp.stack(counts), nonfinite)
+    return g, None, jax.tree.map(lambda new, zero: new.astype(zero.dtype), found, zeros)
+
+
+_tap.defvjp(lambda site, transposed, y, x, zeros: (y, (x, zeros)), _backward)
+
+
+def _tamed(x: jax.Array) -> jax.Array:
+    """`x` in float32 or wider, with outlying rows shortened and those that are not finite set to zero."""
+    squares = jnp.sum(jnp.square(widen(x)), -1, keepdims=True)
+    squares = jnp.where(jnp.isfinite(squares), squares, 0)
+    return jnp.where(squares > 0, widen(x) * jnp.sqrt(capped(squares) / jnp.where(squares > 0, squares, 1)), 0)
+
+
+def _moment(x: jax.Array, like: jax.Array) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])
+    return jnp.sum(jnp.square(rows), 0) if like.ndim == 1 else rows.T @ rows

@@ -1,0 +1,113 @@
+"""Chooses all ranks by one price: a direction is kept if it saves more loss than its cost is worth at that price."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from robustlr.weights import Ranks, Usage
+
+MEASURES = "parameters", "multiply_adds"
+_BISECTIONS = 60
+_PRICE_RANGE = 120.0  # Prices are sought between e to the minus this and e to this.
+
+
+class _Menu(NamedTuple):
+    """The ranks `[choices, 2]` at which a kernel is cheaper than dense, and the cost of each."""
+
+    ranks: np.ndarray
+    costs: np.ndarray
+    dense_cost: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The sizes that a model can have. A matrix counts as it ships, with its core folded into a basis.
+
+    Attributes:
+        usages: The kernels that may be factorised.
+        dense: The whole model's size.
+        measure: One of `MEASURES`.
+        multiple: A convolution's ranks above this are its multiples, which vector units run faster.
+    """
+
+    usages: Mapping[str, Usage]
+    dense: int
+    measure: str = "parameters"
+    multiple: int = 1
+
+    @property
+    def least(self) -> int:
+        return self.dense - sum(menu.dense_cost - int(menu.costs.min()) for menu in self._menus().values())
+
+    def size(self, ranks: Mapping[str, Ranks]) -> int:
+        """The whole model's, with these kernels at these ranks."""
+        usages = self.usages
+        return self.dense - sum(self._dense_cost(usages[p]) - int(self._cost(usages[p], *r)) for p, r in ranks.items())
+
+    def ranks(self, worths: Mapping[str, np.ndarray], size: float) -> dict[str, Ranks]:
+        """Those that lose least at `size`, which must be `least` or more. Kernels that stay dense are left out."""
+        menus = self._menus()
+        losses = {path: _losses(worths[path], menu.ranks) for path, menu in menus.items()}
+
+        def at(price: float, paths: Sequence[str] | None = None) -> dict[str, Ranks]:
+            totals = {path: losses[path] + price * menus[path].costs for path in paths or menus}
+            gains: dict[str, float] = {}  # A stack is factorised whole or not at all.
+            for path, total in totals.items():
+                gains[self._whole(path)] = (
+                    gains.get(self._whole(path), 0) + price * menus[path].dense_cost - total.min()
+                )
+            return {
+                path: tuple(menus[path].ranks[total.argmin()].tolist())
+                for path, total in totals.items()
+                if paths or gains[self._whole(path)] > 0
+            }
+
+        def fitting(choose: Callable[[float], dict[str, Ranks]]) -> dict[str, Ranks]:
+            low, high = -_PRICE_RANGE, _PRICE_RANGE
+            for _ in range(_BISECTIONS):
+                middle = (low + high) / 2
+                low, high = (low, middle) if self.size(choose(math.exp(middle))) <= size else (middle, high)
+            return choose(math.exp(high))
+
+        # Factorising one more kernel may free much at once. So the price is sought again with that choice settled.
+        paths = list(fitting(at))
+        return fitting(lambda price: at(price, paths)) if paths else {}
+
+    def _whole(self, path: str) -> str:
+        return path if (stack := self.usages[path].stack) is None else stack
+
+    def _menus(self) -> dict[str, _Menu]:
+        menus = {path: self._menu(usage) for path, usage in self.usages.items()}
+        return {path: menu for path, menu in menus.items() if len(menu.costs)}
+
+    def _menu(self, usage: Usage) -> _Menu:
+        layout = usage.layout
+        step = self.multiple if usage.sites[0].geometry else 1
+        sides = [np.arange(1, n + 1) for n in (layout.n_in, layout.n_out)]
+        sides = [side[(side < step) | (side % step == 0) | (side == len(side))] for side in sides]
+        ranks = np.stack(np.meshgrid(*sides) if layout.window else [min(sides, key=max)] * 2, -1).reshape(-1, 2)
+        costs, dense_cost = self._cost(usage, *ranks.T), self._dense_cost(usage)
+        cheaper = (costs < dense_cost) & (_parameters(usage, *ranks.T) < math.prod(usage.shape))
+        return _Menu(ranks[cheaper], costs[cheaper], dense_cost)
+
+    def _cost(self, usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> np.ndarray:
+        if self.measure == "parameters":
+            return _parameters(usage, rank_in, rank_out)
+        return np.asarray(usage.multiply_adds(rank_in, rank_out, folded=True))
+
+    def _dense_cost(self, usage: Usage) -> int:
+        return math.prod(usage.shape) if self.measure == "parameters" else usage.multiply_adds()
+
+
+def _parameters(usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> np.ndarray:
+    layout = usage.layout
+    core = math.prod(layout.window) * rank_in * rank_out if layout.window else 0
+    return np.asarray(layout.n_in * rank_in + core + layout.n_out * rank_out)
+
+
+def _losses(worth: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    kept = worth.cumsum(0).cumsum(1) if worth.ndim == 2 else worth.cumsum()
+    return kept.flat[-1] - kept[tuple(ranks.T[: worth.ndim] - 1)]

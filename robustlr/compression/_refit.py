@@ -1,0 +1,108 @@
+"""Fits each core again, to the dense model's outputs there, given the compressed layers before it.
+
+So later layers make up for the errors of earlier ones. Moments are not centred: a layer keeps its mean output, and
+biases and BatchNorm statistics stay valid.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from robustlr._linalg import precise, widen
+from robustlr._tree import PyTree, replace_leaves
+from robustlr.compression._batches import Batch
+from robustlr.compression._directions import Cut
+from robustlr.compression._moments import reached
+from robustlr.compression._signals import Signal
+from robustlr.weights import Site, Usage, effective_count, intercept, is_structured, row_weights, weighted
+
+_CORE_RIDGE = 1e-2  # The smallest ridge, as a share of the mean eigenvalue.
+_STRAY = 100  # Weighted rows with a larger squared length are dropped. In the dense model none exceeds 1.
+_AXIS = "robustlr_batches"
+
+# A weight for each input row, and the dense outputs for the weighted rows, in the kept directions.
+Target = tuple[jax.Array, jax.Array]
+
+
+def refit(
+    key: jax.Array,
+    signal: Signal,
+    params: PyTree,
+    batches: Sequence[Batch],
+    cuts: Mapping[str, Cut],
+    usages: Mapping[str, Usage],
+) -> dict[str, Cut]:
+    """`batches` are alike. A table, and a kernel that is used more than once in a call, stay as they are."""
+    fitted = {path: cut for path, cut in cuts.items() if usages[path].calls == 1 and not usages[path].is_table}
+    settled = {
+        path: cut.factors(usages[path].layout, usages[path].dtype) for path, cut in cuts.items() if path not in fitted
+    }
+    unroll = {usages[path].stack if usages[path].stack is not None else path for path in fitted}
+
+    def of_dense(batch: Batch) -> dict[str, Target]:
+        def run(offsets: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
+            seen: dict[str, Any] = {}
+
+            def record(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
+                if site.path is None or site.path not in fitted:
+                    return None
+                y = site.apply(x, kernel := site.layout.to_standard(weight))
+                seen[site.path], sites[site.path] = (x, y, kernel), site
+                return y + offsets.get(site.path, 0)
+
+            return signal.loss(key, params, batch.inputs, record, unroll), seen
+
+        sites: dict[str, Site] = {}
+        offsets = {path: jnp.zeros_like(y) for path, (_, y, _) in jax.eval_shape(run, {})[1].items()}
+        gradients, seen = jax.grad(run, has_aux=True)(offsets)
+        return {
+            path: _target(sites[path], x, kernel, gradients[path], fitted[path])
+            for path, (x, _, kernel) in seen.items()
+        }
+
+    def of_compressed(batch: Batch, targets: dict[str, Target]) -> dict[str, Cut]:
+        results: dict[str, Cut] = {}
+
+        def fit(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
+            site = site.convolving("auto")
+            if site.path is not None and site.path in fitted:
+                cut = results[site.path] = _fit(site, x, fitted[site.path], targets[site.path])
+                return site.mix(site.apply(site.mix(x, cut.U), cut.core), cut.outputs.write.T)
+            return weight._apply(site, x) if is_structured(weight) else None
+
+        intercept(signal.apply_fn, fit, keep_remat=False, unroll=unroll)(replace_leaves(params, settled), *batch.inputs)
+        return results
+
+    if not fitted:
+        return dict(cuts)
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batches)
+    return {**cuts, **jax.vmap(of_compressed, out_axes=None, axis_name=_AXIS)(stacked, jax.lax.map(of_dense, stacked))}
+
+
+@precise
+def _target(site: Site, x: jax.Array, kernel: jax.Array, g: jax.Array, cut: Cut) -> Target:
+    weights, _ = row_weights(jnp.where(reached(site, x, g), x, 0))
+    x = weighted(x, weights)
+    y = site.exact(x.dtype).apply(x, widen(kernel) @ cut.outputs.read)
+    return weights, y.reshape(-1, y.shape[-1])
+
+
+@precise
+def _fit(site: Site, x: jax.Array, cut: Cut, target: Target) -> Cut:
+    """Ridge regression towards the present core, which decides the directions that the data leave open.
+
+    It is held back the more, the fewer rows there are for each direction that they spread over.
+    """
+    x = weighted(x, target[0])
+    # The compressed layers before may overflow where the dense ones do not, or route an outlier here.
+    sound = jnp.sum(jnp.square(x), -1, keepdims=True) < _STRAY
+    rows = jnp.where(site.patches(~sound).any(-1, keepdims=True), 0, site.patches(jnp.where(sound, x, 0) @ cut.U))
+    residuals = target[1] - rows @ cut.core.reshape(-1, cut.core.shape[-1])
+    gram, cross, count = jax.lax.psum((rows.T @ rows, rows.T @ residuals, effective_count(rows)), _AXIS)
+    total = jnp.trace(gram)
+    directions = 1 / jnp.sum(jnp.square(gram / total))
+    ridge = jnp.where(total > 0, total / len(gram) * (_CORE_RIDGE + directions / count), 1)
+    correction = jnp.linalg.solve(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype), cross)
+    return cut._replace(core=cut.core + correction.reshape(cut.core.shape))
