@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 Tokens = dict[str, jax.Array]
 
@@ -23,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """A checkpoint's sizes and settings. `family` is `"bert"`, `"roberta"` or `"llama"`."""
+    """A checkpoint's sizes and settings. `family` is `"bert"`, `"roberta"`, `"distilbert"`, `"llama"` or `"gpt2"`."""
 
     family: str
     vocabulary: int
@@ -46,6 +47,11 @@ class Architecture:
     mlp_bias: bool
     tied: bool
     skips_padding_id: bool = False  # Whether a decoder's stock head passes over that id at the end of a text too.
+    embedding_dropout: float = 0.0  # GPT-2 alone has a rate of its own for this.
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.family in ("llama", "gpt2")
 
     @property
     def most_tokens(self) -> int:
@@ -63,6 +69,10 @@ class Dropout:
             return x
         kept = jax.random.bernoulli(jax.random.fold_in(self._key, next(self._count)), 1 - rate, x.shape)
         return jnp.where(kept, x / (1 - rate), 0)
+
+
+def layer_norm(a: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(a.width, epsilon=a.norm_epsilon, use_fast_variance=False, rngs=rngs)
 
 
 def attend(

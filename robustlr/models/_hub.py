@@ -56,7 +56,10 @@ def read_text(source: str, filename: str, megabytes: int) -> str:
 
 
 def read_json(source: str, filename: str, kind: type = dict) -> Any:
-    text, where = read_text(source, filename, MOST_JSON_MEGABYTES), file_of(source, filename)
+    return parse_json(file_of(source, filename), read_text(source, filename, MOST_JSON_MEGABYTES), kind)
+
+
+def parse_json(where: str, text: str | bytes, kind: type = dict) -> Any:
     too_deep = ValueError(f"{where} is nested more than {MOST_NESTING} levels deep. Check the file.")
     try:
         content = json.loads(text)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens, attend
+from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens
+from robustlr.models._causal import Past
 
 # From our names of modules to those of transformers. {} is a layer's number.
 NAMES = {
@@ -36,11 +37,11 @@ class DecoderLayer(nnx.Module):
         self.gate, self.up, self.down = mlp(a.width, a.hidden), mlp(a.width, a.hidden), mlp(a.hidden, a.width)
         self.attention_norm, self.mlp_norm = (nnx.RMSNorm(a.width, epsilon=a.norm_epsilon, rngs=rngs) for _ in range(2))
 
-    def __call__(self, x: jax.Array, allowed: jax.Array, drop: Dropout) -> jax.Array:
+    def __call__(self, x: jax.Array, past: Past, drop: Dropout) -> jax.Array:
         a, h = self.architecture, self.attention_norm(x)
         q, k, v = (project(h).reshape(*x.shape[:2], -1, a.head_width) for project in (self.query, self.key, self.value))
-        q, k = _rotated(q, a.rope_base), _rotated(k, a.rope_base)
-        x += self.output(attend(q, k, v, allowed, functools.partial(drop, rate=a.attention_dropout)))
+        q, k = _rotated(q, past.places, a.rope_base), _rotated(k, past.places, a.rope_base)
+        x += self.output(past.attend(q, k, v, functools.partial(drop, rate=a.attention_dropout)))
         h = self.mlp_norm(x)
         return x + self.down(ACTIVATIONS[a.activation](self.gate(h)) * self.up(h))
 
@@ -51,18 +52,17 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([DecoderLayer(a, rngs=rngs) for _ in range(a.depth)])
         self.norm = nnx.RMSNorm(a.width, epsilon=a.norm_epsilon, rngs=rngs)
 
-    def __call__(self, tokens: Tokens, drop: Dropout) -> jax.Array:
-        x, mask = self.words(tokens["ids"]), tokens["mask"] > 0
-        allowed = mask[:, None] & jnp.tri(mask.shape[1], dtype=bool)
+    def __call__(self, tokens: Tokens, drop: Dropout, past: Past | None = None) -> jax.Array:
+        x, past = self.words(tokens["ids"]), past or Past.within(tokens["mask"])
         for layer in self.layers:
-            x = layer(x, allowed, drop)
+            x = layer(x, past, drop)
         return self.norm(x)
 
 
-def _rotated(x: jax.Array, base: float) -> jax.Array:
+def _rotated(x: jax.Array, places: jax.Array, base: float) -> jax.Array:
     """Rotary positions: entries i and i + width / 2 turn together."""
     first, second = jnp.split(x, 2, axis=-1)
     half = first.shape[-1]
-    angles = np.arange(x.shape[1])[:, None, None] * base ** (-np.arange(half) / half)
-    cos, sin = (jnp.asarray(f(angles), x.dtype) for f in (np.cos, np.sin))
+    angles = places[..., None, None] * base ** (-np.arange(half) / half)
+    cos, sin = (f(angles).astype(x.dtype) for f in (jnp.cos, jnp.sin))
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

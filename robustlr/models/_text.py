@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from robustlr._checks import check_choice, check_integer
+from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
 from robustlr.models._architectures import checked_architecture
 from robustlr.models._attention import Architecture, Dropout, Tokens
+from robustlr.models._generation import continuations
+from robustlr.models._gpt2 import as_linear_layers
 from robustlr.models._heads import Names, Rows, fits, kept_rows, numbered, warn
 from robustlr.models._hub import has_file, read_json, read_shapes, read_weights, weight_files
 from robustlr.models._sentence import Embedding, read_embedding
-from robustlr.models._settings import READER_VERSION
+from robustlr.models._settings import READER_VERSION, file_of, well_formed
 from robustlr.models._size import check_parameters
+from robustlr.models._text_files import TextFiles
 from robustlr.models._text_weights import (
     Tensors,
     check_last_layer,
@@ -29,6 +32,7 @@ from robustlr.models._text_weights import (
     trained_classes,
 )
 from robustlr.models._tokenizer import Tokenizer
+from robustlr.models._tokenizer_files import DEFINITION, SETTINGS, read_definition, read_settings
 from robustlr.models._transformer import HEADS, Transformer
 from robustlr.weights import factored
 
@@ -37,7 +41,7 @@ _USUAL_MOST_TOKENS = 2048  # Attention's memory grows with the square.
 
 @dataclasses.dataclass(frozen=True)
 class TextModel:
-    """A BERT, RoBERTa or Llama-style model. Calling it on a list of texts, and perhaps their pairs, gives its outputs.
+    """A pretrained encoder or decoder. Calling it on a list of texts, and perhaps their pairs, gives its outputs.
 
     Attributes:
         params: An NNX state, with paths such as `backbone/layers/0/query/kernel` and `head/output/bias`.
@@ -56,6 +60,7 @@ class TextModel:
     max_tokens: int
     parse_architecture: Architecture = dataclasses.field(repr=False)
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
+    _files: TextFiles = dataclasses.field(repr=False)
     _reading: int = dataclasses.field(repr=False)
 
     def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> jax.Array:
@@ -84,6 +89,41 @@ class TextModel:
         backbone = factored(lambda params: nnx.merge(self.graphdef, params, copy=True).backbone(tokens, Dropout(None)))
         return backbone(params)
 
+    def generate(
+        self, prompts: Sequence[str], *, tokens: int = 32, key: jax.Array | None = None, temperature: float = 1.0
+    ) -> list[str]:
+        """The text that follows each prompt, for the head `"language-model"`. `params` may be structured.
+
+        Args:
+            prompts: One that is past `max_tokens`, or leaves the model too few positions, loses its start.
+            tokens: The most tokens to write. A text stops earlier at the checkpoint's end token.
+            key: With a random key each token is drawn. Without one it is the likeliest.
+            temperature: Divides the logits before a draw.
+        """
+        a = self.parse_architecture
+        if self.head != "language-model":
+            raise ValueError(f"generate needs a decoder with the head 'language-model'; this model has {self.head!r}.")
+        check_integer("tokens", tokens)
+        check_number("temperature", temperature, positive=True)
+        if tokens >= a.most_tokens:
+            raise ValueError(f"tokens must be below the model's {a.most_tokens:,} positions, got {tokens:,}.")
+        rows = self._tokenizer.prompts(prompts, min(self.max_tokens, a.most_tokens - tokens))
+        written = continuations(
+            key,
+            self.graphdef,
+            self.params,
+            a,
+            rows,
+            tokens=int(tokens),
+            temperature=temperature,
+            ends=self._tokenizer.ends,
+        )
+        return [self._tokenizer.continuation(row, ids) for row, ids in zip(rows, written, strict=True)]
+
+    def files(self) -> dict[str, bytes]:
+        """The configuration and the tokenizer by their files' names: with `params`, all that the model needs."""
+        return self._files.encode(self.parse_architecture)
+
     @functools.cached_property
     def _compiled(self) -> Any:
         return jax.jit(self.apply)
@@ -97,7 +137,7 @@ def load_text_model(
     classes: int | Sequence[str] | None = None,
     max_tokens: int | None = None,
 ) -> TextModel:
-    """Reads a checkpoint of transformers, in float32, from config.json, tokenizer.json and safetensors files.
+    """Reads a checkpoint of transformers, in float32, from config.json, its tokenizer and safetensors files.
 
     Args:
         key: A random key, for a new head.
@@ -155,13 +195,11 @@ def read_text_model(
 
     Under an `adapter`, that folder's tokenizer and pooling come first. It brings its own head unless `classes` is None.
     """
-    check_choice("head", head, HEADS)
     if reading > 1 and adapter is None:
         _check_not_an_adapter(source)
     config = read_json(source, "config.json")
     a = checked_architecture(source, config, reading)
-    if head == "language-model" and a.family != "llama":
-        raise ValueError(f"model {source!r} is an encoder, and cannot predict the next token. Use a Llama-style one.")
+    _check_head(source, a, head)
     if isinstance(classes, int):
         check_parameters(source, classes * a.width)
 
@@ -169,8 +207,12 @@ def read_text_model(
         return adapter if adapter and reading > 1 and has_file(adapter, filename) else source
 
     embedding = read_embedding(holder("modules.json")) if head == "none" and reading > 1 else Embedding()
-    tokenizer = Tokenizer(holder("tokenizer.json"), a, config, embedding, reading)
-    tensors = read_weights(source)
+    owner = holder(DEFINITION)
+    with well_formed(file_of(owner, SETTINGS)):
+        settings = read_settings(owner) if reading > 1 else {}
+        files = TextFiles(config, read_definition(owner, settings, a.family), settings, embedding)
+    tokenizer = files.tokenizer(owner, a, reading)
+    tensors = as_linear_layers(read_weights(source)) if a.family == "gpt2" else read_weights(source)
     check_last_layer(source, a, tensors)
     if reading > 1:
         a = settle_tying(a, tensors)
@@ -181,13 +223,53 @@ def read_text_model(
         names, rows = _named(classes), None
     else:
         names, rows = _classifier(source, config, a.family, tensors, head, classes, reading)
-    module = nnx.eval_shape(lambda: Transformer(a, head, len(names), embedding=embedding, rngs=nnx.Rngs(0)))
-    graphdef, shapes = nnx.split(module)
-    params = fill(key, source, a.family, shapes, tensors, head, rows)
+    model = _unfilled(source, a, files, tokenizer, head, names, max_tokens, reading)
+    params = fill(key, source, a.family, model.params, tensors, head, rows)
     if reading > 1:
         check_nothing_left(source, tensors, head, a.tied)
+    return dataclasses.replace(model, params=params)
+
+
+def text_model_from_files(
+    files: Mapping[str, bytes],
+    *,
+    head: str,
+    classes: int | Sequence[str],
+    max_tokens: int | None,
+    reading: int,
+    source: str = "stored",
+) -> TextModel:
+    """The model that gave these `TextModel.files`, with only the shapes of its `params`. Nothing else is read.
+
+    `head`, `classes`, `max_tokens` and `reading` are as it had them. `source` only names it.
+    """
+    contents = TextFiles.decode(source, files)
+    a = checked_architecture(source, contents.config, reading)
+    _check_head(source, a, head)
+    names = _named(classes) if head in ("mean", "stock") else ()
+    return _unfilled(source, a, contents, contents.tokenizer(source, a, reading), head, names, max_tokens, reading)
+
+
+def _unfilled(
+    source: str,
+    a: Architecture,
+    files: TextFiles,
+    tokenizer: Tokenizer,
+    head: str,
+    classes: Names,
+    max_tokens: int | None,
+    reading: int,
+) -> TextModel:
+    module = nnx.eval_shape(lambda: Transformer(a, head, len(classes), embedding=files.embedding, rngs=nnx.Rngs(0)))
+    graphdef, shapes = nnx.split(module)
     max_tokens = min(tokenizer.most_tokens, _USUAL_MOST_TOKENS) if max_tokens is None else max_tokens
-    return TextModel(params, graphdef, source, head, names, max_tokens, a, tokenizer, reading)
+    return TextModel(shapes, graphdef, source, head, classes, max_tokens, a, tokenizer, files, reading)
+
+
+def _check_head(source: str, a: Architecture, head: str) -> None:
+    check_choice("head", head, HEADS)
+    if head == "language-model" and not a.is_decoder:
+        raise ValueError(f"model {source!r} is an encoder, and cannot predict the next token. Use GPT-2 or a Llama.")
 
 
 def _classifier(

@@ -21,8 +21,9 @@ _HEAD_DEVIATION = 0.02
 _UNEMBEDDING = "lm_head.weight"
 # Buffers that follow from the sizes, and the heads other than the one that was asked for.
 _SPARE = words("""
-    *embeddings.position_ids *embeddings.token_type_ids *rotary_emb.inv_freq
-    *pooler.dense.* cls.* lm_head.* classifier.* score.* qa_outputs.*
+    *embeddings.position_ids *embeddings.token_type_ids *rotary_emb.inv_freq *.attn.bias *.attn.masked_bias
+    *pooler.dense.* cls.* lm_head.* classifier.* score.* qa_outputs.* pre_classifier.* multiple_choice_head.*
+    vocab_transform.* vocab_layer_norm.* vocab_projector.*
 """)
 
 
@@ -45,7 +46,7 @@ def backbone_prefix(family: str, names: Collection[str]) -> str:
 
 def settle_tying(a: Architecture, tensors: Tensors) -> Architecture:
     """As in transformers, tied embeddings may be stored under either name, and two that differ are not tied."""
-    if not (a.tied and a.family == "llama" and _UNEMBEDDING in tensors):
+    if not (a.tied and a.is_decoder and _UNEMBEDDING in tensors):
         return a
     words = tensor_name(a.family, "backbone/words/embedding", backbone_prefix(a.family, tensors))
     tensors.setdefault(words, tensors[_UNEMBEDDING])

@@ -11,7 +11,7 @@ from robustlr._checks import check_integer
 from robustlr.models._attention import Architecture
 from robustlr.models._sentence import Embedding
 from robustlr.models._settings import file_of, well_formed
-from robustlr.models._tokenizer_files import SETTINGS, apply_settings, read_settings, read_tokenizer, token_text
+from robustlr.models._tokenizer_files import SETTINGS, apply_settings, parse_tokenizer, token_text
 
 Row = tuple[list[int], list[int]]  # Ids and types.
 
@@ -21,24 +21,36 @@ _UNSPACED = "CJK", "IDEOGRAPHIC", "FULLWIDTH", "HIRAGANA", "KATAKANA", "THAI", "
 
 
 class Tokenizer:
-    """That of `source`, for a model with this architecture and config.json. `most_tokens` is the model's own limit."""
+    """That of `source`, for a model with this architecture and config.json. `most_tokens` is the model's own limit.
+
+    `definition` is the text of its tokenizer.json, and `settings` are those of the files beside that.
+    """
 
     def __init__(
-        self, source: str, architecture: Architecture, config: dict[str, Any], embedding: Embedding, reading: int
+        self,
+        source: str,
+        definition: str,
+        settings: dict[str, Any],
+        architecture: Architecture,
+        config: dict[str, Any],
+        embedding: Embedding,
+        reading: int,
     ) -> None:
-        self._source, self.parse_architecture, self._reading = source, architecture, reading
-        self._tokenizer, self._prompt = read_tokenizer(source), embedding.prompt
+        self._source, self._architecture, self._reading = source, architecture, reading
+        self._tokenizer, self._prompt = parse_tokenizer(source, definition), embedding.prompt
         self._tokenizer.no_padding()
         self._side, self._typed = "right", True
         self._end: int | None = None
         self.most_tokens = architecture.most_tokens
         if reading > 1:
             with well_formed(file_of(source, SETTINGS)):
-                self._configure(read_settings(source), config, embedding)
+                self._configure(settings, config, embedding)
         self._markers = tuple(t.content for t in self._tokenizer.get_added_tokens_decoder().values() if t.special)
+        listed = config.get("eos_token_id")
+        self.ends = {n for n in (self._end, *(listed if isinstance(listed, list) else [listed])) if isinstance(n, int)}
 
     def _configure(self, settings: dict[str, Any], config: dict[str, Any], embedding: Embedding) -> None:
-        tokenizer, family = self._tokenizer, self.parse_architecture.family
+        tokenizer, family = self._tokenizer, self._architecture.family
         apply_settings(self._source, tokenizer, settings, family)
         if embedding.lowercase:
             steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
@@ -55,14 +67,12 @@ class Tokenizer:
     def __call__(
         self, texts: Sequence[str], pairs: Sequence[str] | None, max_tokens: int, end: bool = False
     ) -> dict[str, np.ndarray]:
-        a = self.parse_architecture
+        a = self._architecture
         check_integer("max_tokens", max_tokens, low=self._tokenizer.num_special_tokens_to_add(pairs is not None) + 2)
-        for name, column in (("texts", texts), ("pairs", texts if pairs is None else pairs)):
-            if isinstance(column, str) or len(column) != len(texts) or not all(isinstance(t, str) for t in column):
-                raise TypeError(f"{name} must be a list of strings, one for each example; got {column!r:.60}.")
-        if not len(texts):
-            raise ValueError("texts must hold at least one text.")
-        if end and a.family != "llama":
+        _check_texts("texts", texts, len(texts))
+        if pairs is not None:
+            _check_texts("pairs", pairs, len(texts))
+        if end and not a.is_decoder:
             raise ValueError(f"end is for decoders, and model {self._source!r} is an encoder. Leave it out.")
         limit, parts = min(max_tokens, a.most_tokens), []
         for start in range(0, len(texts), _AT_ONCE):
@@ -74,15 +84,38 @@ class Tokenizer:
         mask, types = np.zeros_like(ids, np.int8), np.zeros_like(ids, np.int8)
         for index, (numbers, kinds) in enumerate(parts):
             ids[index, : len(numbers)], types[index, : len(kinds)], mask[index, : len(kinds)] = numbers, kinds, 1
-        if ids.max() >= a.vocabulary:
-            raise ValueError(
-                f"The tokenizer of model {self._source!r} gives ids past the model's {a.vocabulary:,} embeddings. "
-                "Use the tokenizer that the model was trained with."
-            )
+        self._check_known(ids.max())
         return {"ids": ids, "mask": mask, "types": types}
 
+    def prompts(self, texts: Sequence[str], limit: int) -> list[list[int]]:
+        """Ids to be continued, so without a closing token. A long text loses its start, but not its opening token."""
+        _check_texts("prompts", texts, len(texts))
+        self._tokenizer.no_truncation()
+        rows = []
+        for encoding in self._tokenizer.encode_batch(list(texts)):
+            ids, written = encoding.ids, [n for n, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+            opening, context = (ids[: written[0]], ids[written[0] : written[-1] + 1]) if written else (ids[:1], [])
+            row = (opening + _cut(context, [], max(limit - len(opening), 1))[0])[-limit:]
+            if not (row := row or self._ended([])):  # What follows the end of a text is the start of another.
+                raise ValueError(f"prompts must not be empty, as model {self._source!r} has no token to start from.")
+            self._check_known(max(row))
+            rows.append(row)
+        return rows
+
+    def continuation(self, prompt: list[int], ids: list[int]) -> str:
+        """The text that `ids` add. Decoded alone, they could lose the space before their first word."""
+        before, whole = self._tokenizer.decode_batch([prompt, prompt + ids])
+        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(ids)
+
+    def _check_known(self, largest: int) -> None:
+        if largest >= (count := self._architecture.vocabulary):
+            raise ValueError(
+                f"The tokenizer of model {self._source!r} gives ids past the model's {count:,} embeddings. "
+                "Use the tokenizer that the model was trained with."
+            )
+
     def _encode(self, texts: list[str], pairs: list[str] | None, limit: int, end: bool) -> list[Row]:
-        if pairs is not None and self.parse_architecture.family == "llama":
+        if pairs is not None and self._architecture.is_decoder:
             self._tokenizer.no_truncation()
             return self._apart(texts, pairs, limit) if self._reading == 1 else self._together(texts, pairs, limit, end)
         self._tokenizer.enable_truncation(limit, direction=self._side)
@@ -126,6 +159,13 @@ class Tokenizer:
             return False
         unspaced = any(unicodedata.name(letter, "").startswith(_UNSPACED) for letter in (prompt[-1], completion[0]))
         return not (unspaced or prompt.endswith(self._markers) or completion.startswith(self._markers))
+
+
+def _check_texts(name: str, texts: Sequence[str], count: int) -> None:
+    if isinstance(texts, str) or len(texts) != count or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{name} must be a list of strings, one for each example; got {texts!r:.60}.")
+    if not count:
+        raise ValueError(f"{name} must hold at least one text.")
 
 
 def _cut(context: list[int], completion: list[int], room: int) -> tuple[list[int], list[int]]:

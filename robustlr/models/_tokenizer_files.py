@@ -1,15 +1,15 @@
-"""Builds a tokenizer from tokenizer.json, with the settings that transformers lays over it from the files beside it."""
+"""Builds a tokenizer from tokenizer.json or vocab.txt, with the settings that transformers lays over it."""
 
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from robustlr.models._hub import optional_json, read_text
+from robustlr.models._hub import has_file, optional_json, read_text
 from robustlr.models._settings import check_settings, file_of, refuse, words
 
 MOST_TOKENIZER_MEGABYTES = 64
-SETTINGS = "tokenizer_config.json"
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
 _COMPUTED = words("""
     do_lower_case strip_accents tokenize_chinese_chars add_prefix_space legacy split_special_tokens model_max_length
@@ -31,14 +31,34 @@ _BERT_NAMES = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+_WORD_PIECES = "Bert", "DistilBert", "Electra", "bert", "distilbert"  # Kinds of tokenizer, and families.
 
 
-def read_tokenizer(source: str) -> tokenizers.Tokenizer:
-    text = read_text(source, "tokenizer.json", MOST_TOKENIZER_MEGABYTES)
+def read_definition(source: str, settings: dict[str, Any], family: str) -> str:
+    """The text of tokenizer.json. Older checkpoints of BERT's kind have only the vocabulary, from which it follows."""
+    kind = settings.get("tokenizer_class") or family
+    if has_file(source, DEFINITION) or not (kind.startswith(_WORD_PIECES) and has_file(source, "vocab.txt")):
+        return read_text(source, DEFINITION, MOST_TOKENIZER_MEGABYTES)
+    lines = read_text(source, "vocab.txt", MOST_TOKENIZER_MEGABYTES).removesuffix("\n").split("\n")
+    numbers = {piece: number for number, piece in enumerate(lines)}
+    roles = "unk", "sep", "cls", "pad", "mask"
+    special = [token_text(settings.get(f"{role}_token") or f"[{role.upper()}]") for role in roles]
+    if missing := [token for token in special[:3] if token not in numbers]:
+        raise ValueError(f"{file_of(source, 'vocab.txt')} is damaged: it lacks the token {missing[0]!r:.40}.")
+    unknown, closing, opening = special[:3]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token=unknown))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing((closing, numbers[closing]), (opening, numbers[opening]))
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens([token for token in special if token in numbers])
+    return tokenizer.to_str()
+
+
+def parse_tokenizer(source: str, definition: str) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_str(text)
+        return tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # The library raises plain Exception.
-        raise ValueError(f"{file_of(source, 'tokenizer.json')} is damaged: {error!s:.200}.") from None
+        raise ValueError(f"{file_of(source, DEFINITION)} is damaged: {error!s:.200}.") from None
 
 
 def read_settings(source: str) -> dict[str, Any]:

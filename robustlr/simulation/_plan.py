@@ -98,7 +98,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
         raise ValueError(
             f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {_ENCODER}; got {name!r}."
         )
-    decoder = rows.is_text and read_architecture(name).family == "llama"
+    decoder = rows.is_text and read_architecture(name).is_decoder
     generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
     if rows.is_text and rows.classes and not (stored or given.preset):
         given = given.filled({"head": default_head(name, rows.classes)})

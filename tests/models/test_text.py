@@ -57,7 +57,7 @@ def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("bert", {"model_type": "gpt2"}, "architecture 'gpt2'"),
+        ("bert", {"model_type": "t5"}, "architecture 't5'"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"num_hidden_layers": 2}, "encoder.layer.1.*missing"),
         ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling"),
