@@ -1,6 +1,7 @@
 """Tiny checkpoints in the format of transformers, and text that they can learn."""
 
 import json
+import re
 
 import numpy as np
 import safetensors.numpy
@@ -8,9 +9,36 @@ import tokenizers
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "a", "film", "plot", "very", "the", "is"]
 WIDTH, HIDDEN, POSITIONS = 16, 24, 20
+_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
+_OWN_SIZES = {
+    "distilbert": ("dim", "hidden_dim", "n_layers", "n_heads"),
+    "gpt2": ("n_embd", "n_inner", "n_layer", "n_head", "n_positions"),
+}
+
+
+def _with_biases(modules, outputs=0):
+    weights = {f"{name}.weight": shape for name, shape in modules.items()}
+    return weights | {f"{name}.bias": (shape[outputs],) for name, shape in modules.items()}
 
 
 def _shapes(family):
+    if family == "gpt2":
+        layer = {"attn.c_attn": (16, 48), "attn.c_proj": (16, 16), "mlp.c_fc": (16, HIDDEN), "mlp.c_proj": (HIDDEN, 16)}
+        modules = {f"h.0.{name}": shape for name, shape in (layer | {"ln_1": (16,), "ln_2": (16,)}).items()}
+        tables = {"wte.weight": (len(WORDS), 16), "wpe.weight": (POSITIONS, 16)}
+        return _with_biases(modules | {"ln_f": (16,)}, outputs=-1) | tables
+    if family == "distilbert":
+        layer = {f"attention.{name}_lin": (16, 16) for name in ("q", "k", "v", "out")}
+        layer |= {
+            "ffn.lin1": (HIDDEN, 16),
+            "ffn.lin2": (16, HIDDEN),
+            "sa_layer_norm": (16,),
+            "output_layer_norm": (16,),
+        }
+        modules = {f"transformer.layer.0.{name}": shape for name, shape in layer.items()}
+        tables = {"word": len(WORDS), "position": POSITIONS}
+        shapes = {f"embeddings.{name}_embeddings.weight": (rows, 16) for name, rows in tables.items()}
+        return _with_biases(modules | {"embeddings.LayerNorm": (16,)}) | shapes
     if family == "llama":
         sizes = {"self_attn.q": (16, 16), "self_attn.k": (8, 16), "self_attn.v": (8, 16), "self_attn.o": (16, 16)}
         sizes |= {"mlp.gate": (HIDDEN, 16), "mlp.up": (HIDDEN, 16), "mlp.down": (16, HIDDEN)}
@@ -36,16 +64,19 @@ def checkpoint(folder, family="bert", **changes):
     config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": POSITIONS}
     config |= {"pad_token_id": 0, "type_vocab_size": 2 if family == "bert" else 1}
     config |= {"num_key_value_heads": 2, "tie_word_embeddings": True} if family == "llama" else {}
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    config |= changes
+    for usual, own in zip(_SIZES, _OWN_SIZES.get(family, ()), strict=False):
+        config.setdefault(own, config.pop(usual))
+    (folder / "config.json").write_text(json.dumps(config))
     rng = np.random.default_rng(0)
     tensors = {
-        name: np.float32(rng.normal(size=shape) / 4 + ("norm.weight" in name.lower()))
+        name: np.float32(rng.normal(size=shape) / 4 + bool(re.search(r"(norm|ln_.)\.weight", name.lower())))
         for name, shape in _shapes(family).items()
     }
     (folder / "model.safetensors").write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    if family != "llama":
+    if family not in ("llama", "gpt2"):
         tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

@@ -9,12 +9,20 @@ from robustlr.models._peft_export import CONFIG
 from robustlr.models._settings import check_settings, number_in, refuse, size_in, words
 
 _HEADS = {"SEQ_CLS": "stock", "CAUSAL_LM": "language-model", "FEATURE_EXTRACTION": "none"}
-_CLASSES = {"ForSequenceClassification": "stock", "ForCausalLM": "language-model", "Model": "none"}
+_CLASSES = {
+    "ForSequenceClassification": "stock",
+    "ForCausalLM": "language-model",
+    "LMHeadModel": "language-model",
+    "Model": "none",
+}
 _COMPUTED = words("""
     r lora_alpha use_rslora rank_pattern alpha_pattern use_dora target_modules exclude_modules layers_to_transform
     layers_pattern modules_to_save auto_mapping base_model_name_or_path
 """)
-_HARMLESS = words("lora_dropout inference_mode peft_version megatron_core qalora_group_size eva_config runtime_config")
+# PEFT corrects fan_in_fan_out to suit each layer.
+_HARMLESS = words("""
+    lora_dropout inference_mode peft_version megatron_core qalora_group_size eva_config runtime_config fan_in_fan_out
+""")
 _ONLY: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": tuple(_HEADS),
@@ -41,7 +49,7 @@ class AdapterConfig:
             return _HEADS[task]
         if mapping := self.settings.get("auto_mapping"):
             kind = re.fullmatch(
-                rf"(?:Bert|Roberta|XLMRoberta|Llama)({'|'.join(_CLASSES)})", mapping["base_model_class"]
+                rf"(?:Bert|Roberta|XLMRoberta|DistilBert|Llama|GPT2)({'|'.join(_CLASSES)})", mapping["base_model_class"]
             )
             if not kind or not mapping.get("parent_library", "transformers.").startswith("transformers."):
                 refuse(self.where, "auto_mapping", mapping)

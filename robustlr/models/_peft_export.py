@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from robustlr._tree import PyTree, named_leaves
+from robustlr.models._gpt2 import whole_module
 from robustlr.models._text import TextModel
 from robustlr.models._transformer import PREFIXES, module_name, tensor_name
 from robustlr.runtime import as_path, in_bucket, is_taken, upload
@@ -41,6 +42,11 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         params: Its parameters, after `robustlr.adapt` and any training.
         dropout: Recorded for further training in PEFT.
     """
+    save_difference(folder, model, params, dropout=dropout)
+
+
+def save_difference(folder: str | os.PathLike[str], model: TextModel, params: PyTree, *, dropout: float = 0.0) -> None:
+    """`save_adapter` for any change to the kernels. One of full rank takes more room than the kernel itself."""
     folder, family = as_path(folder), model.parse_architecture.family
     if is_taken(folder):
         raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
@@ -50,13 +56,18 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
     head = {path: densify(leaves.pop(path)) for path in originals if path.startswith("head/")}
     head = {path: np.asarray(leaf).T for path, leaf in head.items()}
     prefix = "" if TASKS[model.head] == "FEATURE_EXTRACTION" else PREFIXES[family]
-    changes = {
-        module_name(family, path, prefix): change
-        for path, leaf in leaves.items()
-        if (change := _change(path, leaf, originals[path]))
-    }
-    if not changes or len({change.magnitude is None for change in changes.values()}) > 1:
+    changed = {path: change for path, leaf in leaves.items() if (change := _change(path, leaf, originals[path]))}
+    if not changed or len({change.magnitude is None for change in changed.values()}) > 1:
         raise ValueError("params must have adapters, all LoRA or all DoRA. Add them with robustlr.adapt.")
+    modules: dict[str, dict[int, str]] = {}
+    for path in filter(lambda path: path.endswith("/kernel"), leaves):
+        name, part, _ = whole_module(module_name(family, path, prefix))
+        modules.setdefault(name, {})[part] = path
+    changes = {
+        name: _side_by_side([(changed.get(paths[part]), originals[paths[part]]) for part in sorted(paths)])
+        for name, paths in modules.items()
+        if changed.keys() & paths.values()
+    }
 
     rank, first = max(len(change.A) for change in changes.values()), next(iter(changes.values()))
     tensors = {}
@@ -77,7 +88,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         "target_modules": sorted(changes),
         "modules_to_save": sorted({name.split(".")[0] for name in stock}) or None,
         "bias": "none",
-        "fan_in_fan_out": False,
+        "fan_in_fan_out": family == "gpt2",
     }
     files: dict[str, dict[str, Any]] = {
         CONFIG: config,
@@ -107,6 +118,30 @@ def _change(path: str, leaf: Any, original: Any) -> _Change | None:
     if not is_structured(leaf.base) and np.array_equal(leaf.base, original):
         return _Change(B, A, float(leaf.scale), magnitude)
     return _difference(np.asarray(base_matrix(leaf), float) + leaf.scale * B.astype(float) @ A, original, magnitude)
+
+
+def _side_by_side(parts: list[tuple[_Change | None, Any]]) -> _Change:
+    """One change for kernels that PEFT sees as one, from each one's change, if any, and its pretrained value.
+
+    The As are stacked, equal ones only once, and each B reads its own.
+    """
+    changes = [change for change, _ in parts if change]
+    if len(parts) == 1:
+        return changes[0]
+    stack, scale = {change.A.tobytes(): change.A for change in changes}, changes[0].scale
+    rows, magnitudes = [], []
+    for change, original in parts:
+        kernel = np.asarray(original.base if isinstance(original, LoRA) else original)
+        blocks = {name: np.zeros((kernel.shape[1], len(A))) for name, A in stack.items()}
+        if change:
+            blocks[change.A.tobytes()] = change.B * (change.scale / scale)
+        rows.append(np.hstack(list(blocks.values())))
+        # Under DoRA, a kernel stays as it is if its magnitudes are its own norms.
+        magnitudes.append(
+            np.linalg.norm(kernel, axis=0) if not change or change.magnitude is None else change.magnitude
+        )
+    magnitude = None if changes[0].magnitude is None else np.concatenate(magnitudes)
+    return _Change(np.vstack(rows), np.vstack(list(stack.values())), scale, magnitude)
 
 
 def _difference(matrix: np.ndarray, original: Any, magnitude: np.ndarray | None) -> _Change:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.models._gpt2 import whole_module
 from robustlr.models._heads import names_in, numbered, own_classes
 from robustlr.models._hub import has_file, optional_json, read_json, read_tensors
 from robustlr.models._peft_config import AdapterConfig
@@ -106,23 +107,26 @@ def _adapted(adapter: str, model: TextModel, config: AdapterConfig, tensors: Ten
         if name not in tensors or tensors[name].shape != shape:
             found = f"got {tensors[name].shape}" if name in tensors else "it is missing"
             raise ValueError(f"The adapter {adapter!r} needs the tensor {name} with {shape}; {found}.")
-        return jnp.asarray(np.asarray(tensors.pop(name), np.float32))
+        taken.add(name)
+        return jnp.asarray(np.asarray(tensors[name], np.float32))
 
     family = model.parse_architecture.family
     prefix = backbone_prefix(family, tensors)
     values: dict[str, Any] = {}
+    taken: set[str] = set()
     for path, leaf in named_leaves(model.params).items():
-        name = module_name(family, path, prefix)
+        name, part, parts = whole_module(module_name(family, path, prefix))
         if path.startswith("head/") and own_head:
             values[path] = take(tensor_name(family, path, prefix), leaf.shape[::-1]).T
         elif path.endswith("/kernel") and config.targets(name):
             rank, scale = config.rank(name), config.scale(name)
             A = take(f"{name}.lora_A.weight", (rank, len(leaf)))
-            B = take(f"{name}.lora_B.weight", (leaf.shape[1], rank))
+            B = jnp.split(take(f"{name}.lora_B.weight", (parts * leaf.shape[1], rank)), parts)[part]
             values[path] = LoRA(leaf, A, B, scale=scale)
             if config.settings.get("use_dora"):
-                values[path] = DoRA(leaf, A, B, take(f"{name}.lora_magnitude_vector", leaf.shape[1:]), scale=scale)
+                magnitudes = take(f"{name}.lora_magnitude_vector", (parts * leaf.shape[1],))
+                values[path] = DoRA(leaf, A, B, jnp.split(magnitudes, parts)[part], scale=scale)
     # A model without a head has a pooler in transformers, which its states do not pass through.
-    if left := [name for name in tensors if not (model.head == "none" and name.startswith("pooler."))]:
+    if left := [name for name in tensors.keys() - taken if not (model.head == "none" and name.startswith("pooler."))]:
         raise ValueError(f"The adapter {adapter!r} has the tensor {min(left)}, which has no place in {model.source!r}.")
     return replace_leaves(model.params, values)

@@ -71,12 +71,33 @@ def test_pretrained_outputs_match_transformers(source):
     assert_relative(np.asarray(actual)[real], expected[real])
 
 
+def test_distilbert_classifies_as_in_transformers():
+    source, texts = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", ["So Charming — naïve? 好", "Bleak."]
+    ours, tokenizer = models.load_text_model(KEY, source), transformers.AutoTokenizer.from_pretrained(source)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+    assert_relative(np.asarray(ours(texts)), theirs(**tokenizer(texts, padding=True, return_tensors="pt")).logits)
+    assert ours.classes == ("NEGATIVE", "POSITIVE")
+
+
+def test_gpt2_predicts_and_writes_as_in_transformers():
+    source, prompts = "distilbert/distilgpt2", ["The meaning of life is", "Once upon a time, in a café by the sea,"]
+    ours = models.load_text_model(KEY, source, head="language-model")
+    theirs, tokenizer = their_model(source, ours.head), transformers.AutoTokenizer.from_pretrained(source)
+    for prompt, logits, text in zip(prompts, np.asarray(ours(prompts)), ours.generate(prompts, tokens=20), strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        assert_relative(logits[: inputs["input_ids"].shape[1]], theirs(**inputs).logits[0])
+        assert prompt + text == tokenizer.decode(theirs.generate(**inputs, max_new_tokens=20, do_sample=False)[0])
+
+
 @pytest.mark.parametrize(
     ("family", "head", "options"),
     [
         ("bert", "stock", {}),
         ("bert", "mean", {"start": "pissa"}),
         ("roberta", "stock", {"dora": True}),
+        ("distilbert", "stock", {}),
+        ("gpt2", "stock", {}),
+        ("gpt2", "language-model", {"dora": True, "start": "pissa"}),
         ("llama", "stock", {}),
         ("llama", "mean", {}),
         ("llama", "language-model", {"dora": True, "start": "pissa"}),
@@ -103,6 +124,8 @@ def test_peft_computes_the_same_with_our_adapter(tmp_path, family, head, options
     [
         ("roberta", {"target_modules": ["query", "value"], "use_rslora": True, "rank_pattern": {"value": 3}}),
         ("llama", {"target_modules": "all-linear", "use_dora": True, "alpha_pattern": {"up_proj": 2}}),
+        ("distilbert", {"target_modules": ["q_lin", "lin2"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True, "fan_in_fan_out": True}),
     ],
 )
 def test_we_compute_the_same_with_pefts_adapter(tmp_path, family, options):
