@@ -7,9 +7,10 @@ from robustlr.models._image_config import Checkpoint, find_checkpoint
 from robustlr.models._network import Network, build, from_nnx, is_import_path, model_key
 from robustlr.models._noise import drawn_logits
 from robustlr.models._ode import ODEBlock
-from robustlr.models._peft_export import save_adapter
+from robustlr.models._peft_export import save_adapter, save_difference
 from robustlr.models._peft_import import load_adapter
 from robustlr.models._pooling import native_pooling
+from robustlr.models._pretrained import image_classes
 from robustlr.models._settings import READER_VERSION
 from robustlr.models._text import (
     TextModel,

@@ -7,6 +7,7 @@ from robustlr.models._attention import ACTIVATIONS, Architecture
 from robustlr.models._hub import has_file, read_json
 from robustlr.models._settings import HARMLESS, check_settings, file_of, number_in, refuse, size_in, well_formed, words
 from robustlr.models._size import MOST_TEXT_PARAMETERS, check_depth, check_parameters
+from robustlr.models._zoo import is_zoo_name
 
 FAMILIES = {kind: kind.removeprefix("xlm-") for kind in words("bert roberta xlm-roberta distilbert llama gpt2")}
 
@@ -57,7 +58,9 @@ _PLAIN_ROTATION = {"rope_type": ("default",), "type": ("default",), "partial_rot
 
 def is_text_model(name: str) -> bool:
     """Whether `name` is the folder or Hugging Face id of a text model that we read. Only config.json is fetched."""
-    return has_file(name, "config.json") and _family(read_json(name, "config.json")) is not None
+    if is_zoo_name(name) or not has_file(name, "config.json"):
+        return False
+    return _family(read_json(name, "config.json")) is not None
 
 
 def read_architecture(source: str) -> Architecture:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 HE = nnx.initializers.he_normal()
+_LECUN = nnx.initializers.lecun_normal()
 
 
 class Constant(nnx.Variable):
@@ -31,6 +32,16 @@ def conv(n_in: int, n_out: int, size: int, *, stride: int = 1, init: Any = HE, r
 
 def batch_norm(channels: int, *, rngs: nnx.Rngs) -> nnx.BatchNorm:
     return nnx.BatchNorm(channels, momentum=0.9, rngs=rngs)
+
+
+class NoClassifier(nnx.Module):
+    def __call__(self, features: jax.Array) -> jax.Array:
+        return features
+
+
+def classifier(n_in: int, num_classes: int, *, init: Any = _LECUN, rngs: nnx.Rngs) -> nnx.Linear | NoClassifier:
+    """A model of no classes gives its features."""
+    return nnx.Linear(n_in, num_classes, kernel_init=init, rngs=rngs) if num_classes else NoClassifier()
 
 
 def scaled(widths: tuple[int, ...], multiplier: float) -> tuple[int, ...]:

@@ -57,7 +57,7 @@ class Decoder(nnx.Module):
 
 def as_linear_layers(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A checkpoint's tensors with every kernel as `[outputs, inputs]`, and with each c_attn in its three parts."""
-    named = {}
+    named: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")
         tensor = tensor.T if module.endswith((".c_attn", ".c_proj", ".c_fc")) else tensor

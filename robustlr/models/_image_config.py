@@ -6,6 +6,7 @@ from typing import Any
 
 from robustlr.models._heads import Names, names_in
 from robustlr.models._hub import has_file, optional_json, read_json
+from robustlr.models._resnet import Stages
 from robustlr.models._settings import (
     HARMLESS,
     READER_VERSION,
@@ -42,10 +43,19 @@ _VIT_KNOWN = words("""
 _VIT_ONLY = {"hidden_act": ("gelu",), "num_channels": (3,), "qkv_bias": (True,), "is_causal": (False,)} | dict.fromkeys(
     ("is_decoder", "is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), (False,)
 )
+# These choose what transformers' backbones give, and not what its classifiers see.
+_BACKBONE = words("out_features out_indices stage_names apply_layernorm reshape_hidden_states")
+_DINO_KNOWN = words("mlp_ratio layerscale_value drop_path_rate use_mask_token")
+_RESNET_KNOWN = words("model_type architectures id2label embedding_size hidden_sizes depths")
+_RESNET_ONLY = {"layer_type": ("basic", "bottleneck"), "hidden_act": ("relu",), "num_channels": (3,)} | dict.fromkeys(
+    ("downsample_in_first_stage", "downsample_in_bottleneck"), (False,)
+)
+_HALVES, _IMAGENET = (0.5, 0.5), ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # Means and deviations.
+_USUAL_SIZE = 224, 224
 _PROCESSOR_KNOWN = words("""
     _* do_normalize image_mean image_std do_rescale rescale_factor do_resize size resample do_center_crop crop_size
     default_to_square do_convert_rgb data_format input_data_format return_tensors device disable_grouping
-    image_processor_type feature_extractor_type processor_class
+    image_processor_type feature_extractor_type processor_class crop_pct use_square_size
 """)
 
 
@@ -56,9 +66,10 @@ class Checkpoint:
     Attributes:
         architecture: A zoo name.
         mean, std: Of each channel, for pixels in [0, 1].
-        classes: The names of its classifier's logits, if it has any.
+        classes: The names of its classifier's logits, if it has any. `image_classes` also counts unnamed ones.
         epsilon, grid: A ViT's constant of normalisation, and the rows and columns of patches that it was trained on.
         sharp: Whether its positions are resized as in transformers, and not as in timm.
+        size: The height and width of the pictures that its own preprocessing gives it.
     """
 
     source: str
@@ -70,6 +81,7 @@ class Checkpoint:
     grid: tuple[int, int] | None = None
     sharp: bool = False
     reading: int = READER_VERSION
+    size: tuple[int, int] = _USUAL_SIZE
 
 
 def find_checkpoint(source: str, reading: int = READER_VERSION) -> Checkpoint:
@@ -80,13 +92,18 @@ def find_checkpoint(source: str, reading: int = READER_VERSION) -> Checkpoint:
     with well_formed(file_of(source, "config.json")):
         if architecture == "vit":
             return _transformers_vit(source, config, reading)
+        if architecture == "dinov2":
+            return _dinov2(source, config, reading)
+        if architecture == "resnet":
+            return _transformers_resnet(source, config, reading)
         if vit:
             return _timm(source, f"vit-{vit[1][0]}{vit[2]}", config, reading, patch=int(vit[2]))
         if architecture in _TIMM:
             return _timm(source, _TIMM[architecture], config, reading)
     raise ValueError(
         f"model {source!r} has the architecture {architecture!r:.80}; pretrained weights load for timm's "
-        f"{', '.join(_TIMM)}, and for plain ViTs of timm or transformers. Try timm/resnet18.a1_in1k."
+        f"{', '.join(_TIMM)}, for plain ViTs of timm or transformers, and for transformers' ResNet and DINOv2. Try "
+        "timm/resnet18.a1_in1k."
     )
 
 
@@ -100,39 +117,66 @@ def _timm(source: str, architecture: str, config: dict[str, Any], reading: int, 
     check_settings(f"{where}, in model_args,", arguments, _TIMM_ARGUMENTS, pooling | {"in_chans": (3,)})
     check_settings(f"{where}, in pretrained_cfg,", pretrained, _TIMM_PRETRAINED, {"label_offset": (0,)})
     size = arguments.get("img_size") or pretrained.get("input_size")
-    return Checkpoint(source, architecture, mean, std, names_in(config), grid=_grid(size, patch))
+    return Checkpoint(source, architecture, mean, std, names_in(config), grid=_grid(size, patch), size=_sides(size))
 
 
 def _transformers_vit(source: str, config: dict[str, Any], reading: int) -> Checkpoint:
-    where, sizes = file_of(source, "config.json"), Sizes(*(size_in(config, name) for name in VIT_SIZES))
-    epsilon, (mean, std) = number_in(config, "layer_norm_eps", 1e-12), _processor_statistics(source, reading)
+    width, depth, heads, hidden, patch = (size_in(config, name) for name in VIT_SIZES)
+    where, sizes = file_of(source, "config.json"), Sizes(width, depth, heads, hidden, patch)
+    epsilon = number_in(config, "layer_norm_eps", 1e-12)
+    mean, std, size = _read_processor(source, reading, _HALVES, config.get("image_size"))
     if reading == 1:
         return Checkpoint(source, sizes.name, mean, std, epsilon=epsilon, reading=1)
     only = _VIT_ONLY | {"head_dim": (sizes.width // sizes.heads,)}
     check_settings(where, config, [*HARMLESS, *_VIT_KNOWN, *VIT_SIZES], only)
     grid = _grid(config.get("image_size"), sizes.patch)
-    return Checkpoint(source, sizes.name, mean, std, names_in(config), epsilon, grid, sharp=True)
+    return Checkpoint(source, sizes.name, mean, std, names_in(config), epsilon, grid, sharp=True, size=size)
 
 
-def _processor_statistics(source: str, reading: int) -> tuple[Statistics, Statistics]:
+def _dinov2(source: str, config: dict[str, Any], reading: int) -> Checkpoint:
+    width, depth, heads = (size_in(config, name) for name in VIT_SIZES[:3])
+    hidden = size_in({"mlp_ratio": int(width * number_in(config, "mlp_ratio", 4))}, "mlp_ratio")
+    sizes = Sizes(width, depth, heads, hidden, size_in(config, "patch_size", 14), "dinov2")
+    known = *HARMLESS, *_VIT_KNOWN, *VIT_SIZES, *_DINO_KNOWN, *_BACKBONE
+    check_settings(file_of(source, "config.json"), config, known, _VIT_ONLY | {"use_swiglu_ffn": (False,)})
+    mean, std, size = _read_processor(source, reading, _IMAGENET, config.get("image_size"))
+    epsilon, grid = number_in(config, "layer_norm_eps", 1e-6), _grid(config.get("image_size"), sizes.patch)
+    return Checkpoint(source, sizes.name, mean, std, names_in(config), epsilon, grid, sharp=True, size=size)
+
+
+def _transformers_resnet(source: str, config: dict[str, Any], reading: int) -> Checkpoint:
+    check_settings(file_of(source, "config.json"), config, [*HARMLESS, *_RESNET_KNOWN, *_BACKBONE], _RESNET_ONLY)
+    widths, depths = (tuple(size_in({name: n}, name) for n in config[name]) for name in ("hidden_sizes", "depths"))
+    if not widths or len(widths) != len(depths):
+        raise TypeError("hidden_sizes and depths must each have one entry for every stage")
+    stages = Stages(config.get("layer_type") or "bottleneck", size_in(config, "embedding_size", 64), widths, depths)
+    mean, std, size = _read_processor(source, reading, _IMAGENET)
+    return Checkpoint(source, stages.name, mean, std, names_in(config), size=size)
+
+
+def _read_processor(
+    source: str, reading: int, usual: tuple[Any, Any], size: Any = None
+) -> tuple[Statistics, Statistics, tuple[int, int]]:
+    """The mean, deviation and size of pictures. The `usual` statistics and `size` stand in for any that it lacks."""
     file = "preprocessor_config.json"
     if reading > 1 and not has_file(source, file):
         file = "processor_config.json"
     where, processor = file_of(source, file), optional_json(source, file)
     with well_formed(where):
         processor = processor.get("image_processor", processor)
-        mean, std = _statistics(where, processor.get("image_mean") or 0.5, processor.get("image_std") or 0.5)
+        mean, std = _statistics(where, processor.get("image_mean") or usual[0], processor.get("image_std") or usual[1])
         if not processor.get("do_normalize", True):
             mean, std = (0.0,) * 3, (1.0,) * 3
         if reading == 1:
-            return mean, std
+            return mean, std, _USUAL_SIZE
         check_settings(where, processor, _PROCESSOR_KNOWN, {"do_pad": (False,)})
         kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ViT"
         if not kind.startswith("ViT") and not {"image_mean", "image_std"} <= processor.keys():
             refuse(where, "image_processor_type", kind)  # Its defaults are others.
         # The processor takes pixels up to 255, and normalises them after this factor.
         white = 255 * (number_in(processor, "rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-        return tuple(value / white for value in mean), tuple(value / white for value in std)
+        size = (processor.get("do_center_crop", True) and processor.get("crop_size")) or processor.get("size") or size
+        return tuple(value / white for value in mean), tuple(value / white for value in std), _sides(size)
 
 
 def _statistics(where: str, mean: Any, std: Any) -> tuple[Statistics, Statistics]:
@@ -146,5 +190,15 @@ def _statistics(where: str, mean: Any, std: Any) -> tuple[Statistics, Statistics
 def _grid(size: Any, patch: int | None) -> tuple[int, int] | None:
     if not (size and patch):
         return None
-    height, width = size[-2:] if isinstance(size, list) and len(size) > 1 else (size, size)
+    height, width = _sides(size)
     return height // patch, width // patch
+
+
+def _sides(size: Any) -> tuple[int, int]:
+    """A size is written as one side, as a shape, or as a dictionary of sides."""
+    if isinstance(size, dict):
+        size = [size["height"], size["width"]] if size.get("height") else size.get("shortest_edge")
+    if not size:
+        return _USUAL_SIZE
+    height, width = size[-2:] if isinstance(size, list) and len(size) > 1 else (size, size)
+    return size_in({"height": height}, "height"), size_in({"width": width}, "width")

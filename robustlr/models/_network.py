@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import errors, linen, nnx
 
-from robustlr._checks import draws_noise
+from robustlr._checks import check_integer, draws_noise
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
 from robustlr.models._image_config import find_checkpoint
@@ -22,7 +22,7 @@ from robustlr.models._noise import advancing, reseeded
 from robustlr.models._ode import set_solver
 from robustlr.models._settings import READER_VERSION
 from robustlr.models._size import check_input
-from robustlr.models._zoo import check_size, check_width, create, from_checkpoint, is_pretrained
+from robustlr.models._zoo import check_size, check_width, from_checkpoint, is_pretrained, untrained
 
 # Names that a module's call may have for its mode, and their values in training.
 _MODE_FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | dict.fromkeys(
@@ -91,8 +91,10 @@ def build(
     """The network that `--model name` stands for. `options` are a zoo model's `mean`, `std` and `width`.
 
     A pretrained model is read at `reading`, and keeps its classifier for the `classes` that it knows by name. A zoo
-    model is refused unless the memory can hold that many `copies` of its weights.
+    model is refused unless the memory can hold that many `copies` of its weights. With `num_classes` 0, a ResNet, VGG,
+    ViT or DINOv2 has no classifier, and gives the features that one would see.
     """
+    check_integer("num_classes", num_classes, low=0)
     check_input(input_shape)
     check_width(name, options.get("width"))
     if is_import_path(name):
@@ -101,7 +103,7 @@ def build(
         module = from_checkpoint(key, find_checkpoint(name, reading), input_shape, classes or num_classes)
     else:
         check_size(name, input_shape, num_classes, options.get("width"), copies)
-        module = create(key, name, input_shape, num_classes, **options)
+        module = untrained(key, name, input_shape, num_classes, **options)
     if solver:
         set_solver(module, **solver)
     return from_module(key, module, input_shape, num_classes)
@@ -116,7 +118,8 @@ def from_module(key: jax.Array, module: Any, input_shape: tuple[int, ...], num_c
     else:
         raise TypeError(f"The model's function must return an NNX or Linen module, got {type(module).__name__}.")
     logits = jax.eval_shape(network.infer, network.params, network.state, x)
-    if getattr(logits, "shape", None) != (2, num_classes):
+    shape: tuple[int, ...] = getattr(logits, "shape", ())
+    if len(shape) != 2 or shape[0] != 2 or num_classes not in (0, shape[1]):
         raise ValueError(f"The model must map inputs {x.shape} to logits {(2, num_classes)}, got {logits}.")
     _check_training_mode(network, module, key, x)
     return dataclasses.replace(network, infer=_batched(network.infer), draw=network.draw and _batched(network.draw))

@@ -9,16 +9,24 @@ import numpy as np
 from flax import nnx
 
 from robustlr._tree import named_leaves, replace_leaves
-from robustlr.models._heads import Rows, kept_rows, own_classes, with_rows
-from robustlr.models._hub import read_weights
+from robustlr.models._heads import Names, Rows, kept_rows, own_classes, with_rows
+from robustlr.models._hub import read_shapes, read_weights, weight_files
 from robustlr.models._image_config import Checkpoint, find_checkpoint
-from robustlr.models._renaming import Tensors, vgg_tensors, vit_tensors
+from robustlr.models._renaming import Tensors, resnet_tensors, vgg_tensors, vit_tensors
 from robustlr.models._vgg import VGG
 from robustlr.models._vit import ViT
 
-__all__ = ["Checkpoint", "find_checkpoint", "load_weights"]
+__all__ = ["Checkpoint", "find_checkpoint", "image_classes", "load_weights"]
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_CLASSIFIERS = "fc", "head", "head.fc", "classifier", "classifier.1"  # As timm and transformers name them.
+
+
+def image_classes(checkpoint: Checkpoint) -> Names:
+    """Those of its trained classifier, numbered if it names none; none if it has no classifier."""
+    shapes = read_shapes(checkpoint.source, *weight_files(checkpoint.source))
+    shape = next((shapes[f"{name}.weight"] for name in _CLASSIFIERS if f"{name}.weight" in shapes), ())
+    return own_classes(checkpoint.source, checkpoint.classes, shape[0]) if shape else ()
 
 
 def load_weights(
@@ -30,6 +38,8 @@ def load_weights(
         tensors = vit_tensors(tensors, skeleton.grid, checkpoint.grid, sharp=checkpoint.sharp)
     elif isinstance(skeleton, VGG):
         tensors = vgg_tensors(tensors)
+    else:
+        tensors = resnet_tensors(tensors)
     graphdef, state = nnx.split(skeleton)
     given = {"normalize/mean": checkpoint.mean, "normalize/std": checkpoint.std, "epsilon": checkpoint.epsilon}
     trained, rows = _classifier(checkpoint, tensors, classes)
@@ -54,7 +64,8 @@ def load_weights(
         return jnp.asarray(with_rows(new, tensor, rows) if classifies else tensor, jnp.float32)
 
     values = {path: value(index, path, leaf) for index, (path, leaf) in enumerate(named_leaves(state).items())}
-    left = [name for name in tensors if not name.endswith("num_batches_tracked")]
+    spare = () if classes else ("fc.", "head.")
+    left = [name for name in tensors if not (name.endswith("num_batches_tracked") or name.startswith(spare))]
     if left and checkpoint.reading > 1:
         raise ValueError(f"model {checkpoint.source!r} is no plain {type(skeleton).__name__}: it also has {min(left)}.")
     return nnx.merge(graphdef, replace_leaves(state, values))

@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 
 Tensors = dict[str, np.ndarray]
 Grid = tuple[int, int]
+Rules = Mapping[str, str | Callable[[re.Match[str]], str]]
 
 _VIT = {
     # transformers
-    r"^vit\.": "",
+    r"^(vit|dinov2)\.": "",
     r"^embeddings\.patch_embeddings\.projection": "patches",
     r"^embeddings\.cls_token": "token",
     r"^embeddings\.position_embeddings": "positions",
@@ -25,6 +26,7 @@ _VIT = {
     r"intermediate\.dense": "up",
     r"output\.dense": "down",
     r"^classifier": "head",
+    r"layer_scale(\d)\.lambda1": r"scale\1",
     # timm
     r"^patch_embed\.proj": "patches",
     r"^cls_token": "token",
@@ -33,12 +35,23 @@ _VIT = {
     r"mlp\.fc1": "up",
     r"mlp\.fc2": "down",
 }
+_RESNET: Rules = {
+    r"^resnet\.": "",
+    r"^embedder\.embedder\.": "layer.0.",
+    r"\blayer\.(\d)\.convolution": lambda found: f"conv{int(found[1]) + 1}",
+    r"\blayer\.(\d)\.normalization": lambda found: f"bn{int(found[1]) + 1}",
+    r"^encoder\.stages\.(\d+)\.layers": lambda found: f"layer{int(found[1]) + 1}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+    r"^classifier\.1": "fc",
+}
 _VGG = {r"^pre_logits\.fc1": "hidden.0", r"^pre_logits\.fc2": "hidden.1", r"^head\.fc": "head"}
 
 
 def vit_tensors(tensors: Tensors, grid: Grid, trained: Grid | None, *, sharp: bool) -> Tensors:
     """`grid` is the rows and columns of patches, to which the positions are resized from the `trained` ones."""
-    named = {name: tensor for name, tensor in _renamed(tensors, _VIT).items() if not name.startswith("pooler.")}
+    spare = "pooler.", "embeddings.mask_token"
+    named = {name: tensor for name, tensor in _renamed(tensors, _VIT).items() if not name.startswith(spare)}
     for name in [name for name in named if "attn.qkv" in name]:
         parts = zip(("query", "key", "value"), np.array_split(named.pop(name), 3), strict=True)
         named |= {name.replace("attn.qkv", role): part for role, part in parts}
@@ -48,6 +61,11 @@ def vit_tensors(tensors: Tensors, grid: Grid, trained: Grid | None, *, sharp: bo
             _resized(named["positions"][0], grid, trained, sharp).T,
         )
     return named
+
+
+def resnet_tensors(tensors: Tensors) -> Tensors:
+    """Those of timm have our names already."""
+    return _renamed(tensors, _RESNET)
 
 
 def vgg_tensors(tensors: Tensors) -> Tensors:
@@ -61,7 +79,7 @@ def vgg_tensors(tensors: Tensors) -> Tensors:
     }
 
 
-def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:
+def _renamed(tensors: Tensors, rules: Rules) -> Tensors:
     named = {}
     for name, tensor in tensors.items():
         for pattern, replacement in rules.items():

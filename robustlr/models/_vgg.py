@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from robustlr.models._blocks import HE, Normalize, conv
+from robustlr.models._blocks import HE, Normalize, classifier, conv
 from robustlr.models._pooling import adaptive_average_pool, max_pool
 
 STAGES = {11: (1, 1, 2, 2, 2), 16: (2, 2, 3, 3, 3)}
@@ -28,7 +28,7 @@ class VGG(nnx.Module):
         hidden = (512 * 7 * 7, 4096, 4096) if large_head else (512,)
         self.hidden = nnx.List([nnx.Linear(a, b, kernel_init=HE, rngs=rngs) for a, b in itertools.pairwise(hidden)])
         self.dropouts = nnx.List([nnx.Dropout(0.5, rngs=rngs) for _ in self.hidden])
-        self.head = nnx.Linear(hidden[-1], num_classes, rngs=rngs)
+        self.head = classifier(hidden[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.normalize(x)

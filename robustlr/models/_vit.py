@@ -1,4 +1,7 @@
-"""The vision transformer (Dosovitskiy et al., 2021), which classifies by its class token."""
+"""The vision transformer (Dosovitskiy et al., 2021), which classifies by its class token.
+
+DINOv2 (Oquab et al., 2023) also scales each residual branch by channel, and joins the patches' mean to that token.
+"""
 
 import re
 from typing import NamedTuple
@@ -8,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from robustlr.models._attention import ACTIVATIONS, attend
-from robustlr.models._blocks import Constant, Normalize
+from robustlr.models._blocks import Constant, Normalize, classifier
 
 _START = nnx.initializers.truncated_normal(0.02)
 _LETTERS = {"t": (192, 12, 3, 768), "s": (384, 12, 6, 1536), "b": (768, 12, 12, 3072), "l": (1024, 24, 16, 4096)}
@@ -20,18 +23,23 @@ class Sizes(NamedTuple):
     heads: int
     hidden: int
     patch: int
+    family: str = "vit"  # Or "dinov2".
 
     @property
     def name(self) -> str:
         letter = next((letter for letter, sizes in _LETTERS.items() if sizes == self[:4]), None)
-        return f"vit-{letter}{self.patch}" if letter else "-".join(map(str, ("vit", *self)))
+        return f"{self.family}-{letter}{self.patch}" if letter else "-".join(map(str, (self.family, *self[:5])))
 
 
 def sizes_of(name: str) -> Sizes | None:
-    """Those of `vit-b16` and the like, or of `vit-WIDTH-DEPTH-HEADS-HIDDEN-PATCH`."""
-    if short := re.fullmatch(r"vit-([tsbl])([1-9]\d*)", name):
-        return Sizes(*_LETTERS[short[1]], int(short[2]))
-    return Sizes(*map(int, name.split("-")[1:])) if re.fullmatch(r"vit(-[1-9]\d*){5}", name) else None
+    """Those of `vit-b16` and the like, or of `vit-WIDTH-DEPTH-HEADS-HIDDEN-PATCH`; or the same with `dinov2`."""
+    if short := re.fullmatch(r"(vit|dinov2)-([tsbl])([1-9]\d*)", name):
+        return Sizes(*_LETTERS[short[2]], int(short[3]), short[1])
+    if not re.fullmatch(r"(vit|dinov2)(-[1-9]\d*){5}", name):
+        return None
+    family, *numbers = name.split("-")
+    width, depth, heads, hidden, patch = map(int, numbers)
+    return Sizes(width, depth, heads, hidden, patch, family)
 
 
 class Norm(nnx.Module):
@@ -53,12 +61,17 @@ class Block(nnx.Module):
         self.heads, self.norm1, self.norm2 = sizes.heads, Norm(sizes.width), Norm(sizes.width)
         self.query, self.key, self.value, self.out = linear(), linear(), linear(), linear()
         self.up, self.down = linear(n_out=sizes.hidden), linear(n_in=sizes.hidden)
+        self.scaled = sizes.family == "dinov2"
+        if self.scaled:
+            self.scale1, self.scale2 = (nnx.Param(jnp.ones(sizes.width)) for _ in range(2))
 
     def __call__(self, x: jax.Array, epsilon: jax.Array) -> jax.Array:
         y, split = self.norm1(x, epsilon), (*x.shape[:2], self.heads, x.shape[2] // self.heads)
         q, k, v = (layer(y).reshape(split) for layer in (self.query, self.key, self.value))
-        x = x + self.out(attend(q, k, v, None, lambda weights: weights))
-        return x + self.down(ACTIVATIONS["gelu"](self.up(self.norm2(x, epsilon))))
+        y = self.out(attend(q, k, v, None, lambda weights: weights))
+        x = x + (y * self.scale1[...] if self.scaled else y)
+        y = self.down(ACTIVATIONS["gelu"](self.up(self.norm2(x, epsilon))))
+        return x + (y * self.scale2[...] if self.scaled else y)
 
 
 class ViT(nnx.Module):
@@ -77,7 +90,8 @@ class ViT(nnx.Module):
         self.token = nnx.Param(jnp.zeros(sizes.width))
         self.positions = nnx.Param(_START(rngs.params(), (1 + self.grid[0] * self.grid[1], sizes.width)))
         self.blocks = nnx.List([Block(sizes, rngs=rngs) for _ in range(sizes.depth)])
-        self.norm, self.head = Norm(sizes.width), nnx.Linear(sizes.width, num_classes, kernel_init=_START, rngs=rngs)
+        self.norm, self.joins_mean = Norm(sizes.width), sizes.family == "dinov2"
+        self.head = classifier(sizes.width * (2 if self.joins_mean else 1), num_classes, init=_START, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x, epsilon = self.patches(self.normalize(x)), self.epsilon[...]
@@ -86,4 +100,7 @@ class ViT(nnx.Module):
         x = jnp.concatenate(tokens, 1) + self.positions[...]
         for block in self.blocks:
             x = block(x, epsilon)
-        return self.head(self.norm(x[:, 0], epsilon))
+        if not self.joins_mean:
+            return self.head(self.norm(x[:, 0], epsilon))
+        x = self.norm(x, epsilon)
+        return self.head(jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], -1))

@@ -17,7 +17,7 @@ from robustlr.models._image_config import Checkpoint, find_checkpoint
 from robustlr.models._ode import ODECNN, ODEMLP
 from robustlr.models._preactivation import preact_resnet18, wide_resnet
 from robustlr.models._pretrained import load_weights
-from robustlr.models._resnet import ResNet
+from robustlr.models._resnet import USUAL_STAGES, ResNet, stages_of
 from robustlr.models._size import check_depth, check_input, check_parameters
 from robustlr.models._small import CNN, MLP, ConvNet, SmoothCNN
 from robustlr.models._vgg import VGG
@@ -40,8 +40,8 @@ ZOO = {
     "vgg16": _Entry(functools.partial(VGG, depth=16, large_head=False), 32),
     "vgg11-large": _Entry(functools.partial(VGG, depth=11, large_head=True), 32),
     "vgg16-large": _Entry(functools.partial(VGG, depth=16, large_head=True), 32),
-    "resnet18": _Entry(functools.partial(ResNet, depth=18), 1),
-    "resnet50": _Entry(functools.partial(ResNet, depth=50), 1),
+    "resnet18": _Entry(functools.partial(ResNet, stages=USUAL_STAGES["resnet18"]), 1),
+    "resnet50": _Entry(functools.partial(ResNet, stages=USUAL_STAGES["resnet50"]), 1),
     "convnet": _Entry(ConvNet, 4, takes_width=True),
     "preact-resnet18": _Entry(preact_resnet18, 1, takes_width=True),
     "ode-mlp": _Entry(ODEMLP, None, takes_width=True),
@@ -66,8 +66,9 @@ def create(
         key: A random key.
         name: `mlp`, `cnn`, `smooth-cnn`, `convnet`, `vgg11`, `vgg16`, `vgg11-large`, `vgg16-large`, `resnet18`,
             `resnet50`, `preact-resnet18`, `ode-mlp`, `ode-cnn`, a WideResNet by its depth and widening factor, such as
-            `wrn-28-10`, or a ViT by its size and patch, such as `vit-b16`. For pretrained weights, the Hugging Face id
-            or the folder of a ResNet-18, ResNet-50, VGG11 or VGG16 of timm, or of a ViT of timm or transformers.
+            `wrn-28-10`, or a ViT by its size and patch, such as `vit-b16` or `dinov2-s14`. For pretrained weights, the
+            Hugging Face id or the folder of a ResNet-18, ResNet-50, VGG11, VGG16 or ViT of timm, or of a ResNet, ViT or
+            DINOv2 of transformers.
         input_shape: The shape of one example, channels last.
         num_classes: The number of logits.
         mean: Each channel's mean, which the model subtracts. A pretrained model keeps its own, for pixels in [0, 1].
@@ -96,6 +97,20 @@ def create(
         wanted = int(num_classes) if classes is None else tuple(map(str, classes))
         return from_checkpoint(key, find_checkpoint(name), input_shape, wanted)
     check_size(name, input_shape, num_classes, width)
+    return untrained(key, name, input_shape, num_classes, mean=mean, std=std, width=width)
+
+
+def untrained(
+    key: jax.Array,
+    name: str,
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    mean: jax.typing.ArrayLike = 0.0,
+    std: jax.typing.ArrayLike = 1.0,
+    width: float | None = None,
+) -> nnx.Module:
+    """A zoo model, once `check_size` has passed it."""
     model = _build(key, name, tuple(input_shape), num_classes, width)
     model.normalize.mean[...] = jnp.full(input_shape[-1], mean, jnp.float32)
     model.normalize.std[...] = jnp.full(input_shape[-1], std, jnp.float32)
@@ -148,9 +163,13 @@ def check_width(name: str, width: float | None) -> None:
             raise ValueError(f"Only {takers} and wrn-DEPTH-FACTOR take a width; got the model {name!r}.")
 
 
+def is_zoo_name(name: str) -> bool:
+    return _entry(name) is not None
+
+
 def is_pretrained(name: str) -> bool:
     """Whether `name` is a checkpoint and not a zoo name; it raises if it is neither."""
-    if _entry(name):
+    if is_zoo_name(name):
         return False
     if (name and Path(name).is_dir()) or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return True
@@ -178,6 +197,9 @@ def _family_member(name: str) -> _Entry | None:
     if vit := sizes_of(name):
         least = vit.width * (vit.depth * (4 * vit.width + 2 * vit.hidden) + vit.patch**2)
         return _Entry(functools.partial(ViT, sizes=vit), vit.patch, depth=vit.depth, least_parameters=least)
+    if stages := stages_of(name):
+        least = sum(depth * (width // 4) ** 2 for width, depth in zip(stages.widths, stages.depths, strict=True))
+        return _Entry(functools.partial(ResNet, stages=stages), 1, depth=sum(stages.depths), least_parameters=least)
     if not (sizes := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name)):
         return None
     depth, factor = map(int, sizes.groups())
@@ -192,6 +214,8 @@ def _build(
     key: jax.Array, name: str, input_shape: tuple[int, ...], num_classes: int, width: float | None = None
 ) -> Any:
     build, side, takes_width, *_ = _family_member(name) or ZOO[name]
+    if not num_classes and getattr(build, "func", None) not in (ResNet, VGG, ViT):
+        raise ValueError(f"model {name} needs at least one class. ResNets, VGGs and ViTs can give their features.")
     if takes_width:
         build = functools.partial(build, width=width or 1.0)
     if side is not None and (len(input_shape) != 3 or min(input_shape[:2]) < side):

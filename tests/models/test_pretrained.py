@@ -10,7 +10,7 @@ from flax import nnx
 from scipy.special import erf, softmax
 
 import robustlr
-from robustlr.models import _image_config, _pretrained, _vit, create
+from robustlr.models import _image_config, _pretrained, _vit, create, find_checkpoint, image_classes
 from robustlr.models._network import build
 from tests.helpers import KEY, assert_close, normal
 
@@ -122,6 +122,37 @@ def test_a_fine_tuned_classifier_follows_its_names(tmp_path, monkeypatch):
         ]
         assert np.array_equal(head["kernel"][...].T, tensors["head.weight"][rows])
         assert np.array_equal(head["bias"][...], tensors["head.bias"][rows])
+
+
+def test_a_network_of_no_classes_gives_what_its_classifier_would_see(tmp_path, monkeypatch):
+    monkeypatch.setitem(_vit._LETTERS, "l", (8, 1, 2, 12))
+    tensors, x = checkpoint(tmp_path, "vit_large_patch32_224", vit_shapes(8, 1, 12)), normal(2, 64, 64, 3)
+    assert image_classes(find_checkpoint(str(tmp_path))) == tuple("0123456")
+    bare, rebuilt = (build(KEY, name, x.shape[1:], 0) for name in (str(tmp_path), "vit-l32"))
+    features = np.asarray(jax.jit(rebuilt.infer)(bare.params, bare.state, x))
+    assert_close(linear(tensors, "head", features), logits(create(KEY, str(tmp_path), x.shape[1:], 7), x))
+    with pytest.raises(ValueError, match="mlp needs at least one class"):
+        build(KEY, "mlp", (3,), 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "unsupported"),
+    [
+        ({"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3]}, "resnet50", "downsample_in_bottleneck"),
+        ({"hidden_sizes": [8, 4], "depths": [1, 2], "layer_type": "basic"}, "resnet-basic-64-8x1-4x2", "new"),
+        ({"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6}, "dinov2-s14", "use_swiglu_ffn"),
+    ],
+)
+def test_a_model_of_transformers_has_a_name_and_a_size(tmp_path, config, name, unsupported):
+    config = config | {"model_type": name[:6]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    processor = {"size": {"shortest_edge": 64}, "crop_size": {"height": 56, "width": 28}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    found = find_checkpoint(str(tmp_path))
+    assert (found.architecture, found.size) == (name, (56, 28))
+    (tmp_path / "config.json").write_text(json.dumps(config | {unsupported: True}))
+    with pytest.raises(ValueError, match=f"{unsupported} = True"):
+        find_checkpoint(str(tmp_path))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import safetensors.numpy
 import robustlr
 from robustlr import models
 from tests.helpers import KEY, assert_close, normal
-from tests.text import POSITIONS, checkpoint
+from tests.text import POSITIONS, WORDS, add_tensors, checkpoint, write_json
 
 TEXTS = ["a very good film", "", "bad " * 500]
 
@@ -18,7 +19,7 @@ TEXTS = ["a very good film", "", "bad " * 500]
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
-    return {family: checkpoint(root / family, family) for family in ("bert", "roberta", "llama")}
+    return {family: checkpoint(root / family, family) for family in ("bert", "roberta", "llama", "distilbert", "gpt2")}
 
 
 def trained(model, **options):
@@ -32,7 +33,12 @@ def trained(model, **options):
 
 @pytest.mark.parametrize(
     ("family", "head", "options"),
-    [("bert", "mean", {"start": "pissa"}), ("roberta", "stock", {"dora": True}), ("llama", "stock", {})],
+    [
+        ("bert", "mean", {"start": "pissa"}),
+        ("roberta", "stock", {"dora": True}),
+        ("llama", "stock", {}),
+        ("gpt2", "stock", {"dora": True}),
+    ],
 )
 def test_an_adapter_comes_back_whole_and_padding_changes_nothing(folders, tmp_path, family, head, options):
     model = models.load_text_model(KEY, folders[family], head=head, classes=["x", "y", "z"], max_tokens=9)
@@ -41,11 +47,13 @@ def test_an_adapter_comes_back_whole_and_padding_changes_nothing(folders, tmp_pa
     loaded, expected = models.load_adapter(tmp_path / "adapter"), dataclasses.replace(model, params=params)(TEXTS)
     assert_close(loaded(TEXTS[:1]), expected[:1])
     assert np.isfinite(expected).all() and (loaded.classes, loaded.max_tokens) == (("x", "y", "z"), 9)
-    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == (4 if family == "bert" else 2)
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == (
+        4 if family in ("bert", "gpt2") else 2
+    )
 
 
 def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
-    bert, roberta, llama = (models.load_text_model(KEY, folder) for folder in folders.values())
+    bert, roberta, llama = (models.load_text_model(KEY, folders[family]) for family in ("bert", "roberta", "llama"))
     assert bert.tokenize(TEXTS)["mask"].sum(1).tolist() == [6, 2, POSITIONS]
     assert roberta.tokenize(TEXTS)["ids"].shape[1] == POSITIONS - 1
     tokens = dataclasses.replace(llama, max_tokens=4).tokenize(["the the the a film", ""], ["is good", "bad"])
@@ -61,6 +69,9 @@ def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"num_hidden_layers": 2}, "encoder.layer.1.*missing"),
         ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"n_head": 3}, "n_head = 3"),
+        ("distilbert", {"activation": "mish"}, "activation = 'mish'"),
     ],
 )
 def test_an_unsupported_checkpoint_is_refused(tmp_path, family, changes, message):
@@ -91,3 +102,47 @@ def test_an_adapters_settings_are_honoured_or_refused(folders, tmp_path):
             load(**changes)
     shapes = {name: t.shape for name, t in safetensors.numpy.load_file(folder / "adapter_model.safetensors").items()}
     assert shapes["base_model.model.model.layers.0.self_attn.v_proj.lora_B.weight"] == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "head"), [("roberta", "stock"), ("distilbert", "stock"), ("llama", "stock"), ("gpt2", "language-model")]
+)
+def test_a_model_is_traced_for_any_batch_and_length(folders, family, head):
+    model, shape = models.load_text_model(KEY, folders[family], head=head), jax.export.symbolic_shape("batch, length")
+    tokens = dict.fromkeys(("ids", "mask", "types"), jax.ShapeDtypeStruct(shape, np.int32))
+    expected = (*shape, len(WORDS)) if head == "language-model" else (shape[0], 2)
+    assert jax.eval_shape(model.apply, model.params, tokens).shape == expected
+
+
+def test_a_vocabulary_alone_makes_a_tokenizer(tmp_path):
+    folder = checkpoint(tmp_path / "model", "distilbert")
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("\n".join([*WORDS[:-1], "##s"]) + "\n")
+    assert models.load_text_model(KEY, folder).tokenize(["GOOD fílms!"])["ids"].tolist() == [[2, 4, 7, 11, 1, 3]]
+    (folder / "vocab.txt").write_text("good\n")
+    with pytest.raises(ValueError, match=r"vocab.txt .* lacks the token '\[UNK\]'"):
+        models.load_text_model(KEY, folder)
+
+
+@pytest.mark.parametrize(("family", "head"), [("distilbert", "none"), ("gpt2", "language-model")])
+def test_its_files_and_params_are_all_that_a_model_needs(tmp_path, family, head):
+    folder = checkpoint(tmp_path / "model", family)
+    add_tensors(folder, {"lm_head.weight": (len(WORDS), 16)})  # Not tied, whatever the configuration says.
+    steps = [
+        {"type": f"sentence_transformers.{kind}", "path": path}
+        for kind, path in [("Transformer", ""), ("Pooling", "1")]
+    ]
+    settings = {"model_max_length": 5, "truncation_side": "left"}
+    write_json(
+        folder, {"modules.json": steps, "1/config.json": {"pooling_mode": "max"}, "tokenizer_config.json": settings}
+    )
+    model = models.load_text_model(KEY, folder, head=head)
+    assert models.is_text_model(str(folder)) and not models.is_text_model(str(tmp_path))
+    shutil.rmtree(folder)
+    options = {"head": head, "classes": (), "max_tokens": None, "reading": models.READER_VERSION}
+    stored = models.text_model_from_files(model.files(), **options)
+    assert stored.graphdef == model.graphdef and stored.files() == model.files()
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(stored.params))
+    assert jax.tree.all(jax.tree.map(np.array_equal, stored.tokenize(TEXTS), model.tokenize(TEXTS)))
+    with pytest.raises(ValueError, match="config.json .* is missing"):
+        models.text_model_from_files({}, **options)

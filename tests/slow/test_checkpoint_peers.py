@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -40,7 +41,7 @@ def outputs(model, tokenizer):
     return model(**inputs)[0].numpy(), inputs["attention_mask"].numpy() > 0
 
 
-@pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "Llama"])
+@pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "DistilBert", "Llama", "GPT2"])
 def test_a_fine_tuned_classifier_gives_each_name_its_logit(tmp_path, family):
     expected, _ = outputs(*saved(tmp_path, f"{family}ForSequenceClassification", id2label=MOODS))
     ours = models.load_text_model(KEY, tmp_path, classes=sorted(MOODS.values()))
@@ -51,6 +52,7 @@ def test_a_fine_tuned_classifier_gives_each_name_its_logit(tmp_path, family):
     ("kind", "options"),
     [
         ("LlamaForCausalLM", {"layers_to_transform": 0}),
+        ("GPT2LMHeadModel", {"fan_in_fan_out": True}),
         ("RobertaForSequenceClassification", {"target_modules": ["dense"], "exclude_modules": ["intermediate.dense"]}),
         ("BertForSequenceClassification", {"modules_to_save": ["classifier"], "layers_to_transform": [1]}),
     ],
@@ -119,3 +121,39 @@ def test_a_fine_tuned_vit_matches_with_its_processor_at_any_size(tmp_path, train
     expected = theirs(**processor(picture, return_tensors="pt"), interpolate_pos_encoding=trained == 16).logits
     ours = models.create(KEY, str(tmp_path), picture.shape, 3, classes=sorted(MOODS.values()))
     assert_close(logits(ours, picture[None] / np.float32(255)), expected.numpy()[:, [1, 2, 0]])
+
+
+def assert_same_on_a_picture(source, theirs, shape, classes):
+    """The network is rebuilt from the name of its architecture, as a stored run's is."""
+    found, x = models.find_checkpoint(source), np.random.default_rng(0).random((1, *shape, 3), np.float32)
+    expected = theirs(torch.from_numpy(np.float32((x - found.mean) / found.std)).permute(0, 3, 1, 2))[0].numpy()
+    expected = expected if classes else np.hstack([expected[:, 0], expected[:, 1:].mean(1)])
+    assert len(models.image_classes(found)) == classes
+    ours, rebuilt = (models.build(KEY, name, x.shape[1:], classes) for name in (source, found.architecture))
+    error = np.abs(jax.jit(rebuilt.infer)(ours.params, ours.state, x) - expected).max()
+    assert error <= 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ResNet", {"layer_type": "basic", "embedding_size": 8, "hidden_sizes": [8, 12], "depths": [1, 2]}),
+        ("ResNet", {"embedding_size": 6, "hidden_sizes": [8, 18], "depths": [2, 1]}),
+        ("Dinov2", {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 42}),
+    ],
+)
+def test_a_fine_tuned_image_classifier_matches(tmp_path, family, settings):
+    kind = getattr(transformers, f"{family}ForImageClassification")
+    theirs = kind(kind.config_class(**settings, id2label=MOODS)).eval()
+    for tensor in filter(torch.is_floating_point, theirs.state_dict().values()):
+        tensor += torch.rand_like(tensor) / 5 - 0.1
+    theirs.save_pretrained(tmp_path)
+    assert_same_on_a_picture(str(tmp_path), theirs, (28, 70), 3)
+
+
+@pytest.mark.parametrize(("source", "classes"), [("microsoft/resnet-50", 1000), ("facebook/dinov2-small", 0)])
+def test_a_real_image_model_matches(source, classes):
+    kind = transformers.AutoModelForImageClassification if classes else transformers.AutoModel
+    found = models.find_checkpoint(source)
+    assert found.size == (224, 224) and found.mean == pytest.approx((0.485, 0.456, 0.406))
+    assert_same_on_a_picture(source, kind.from_pretrained(source), found.size, classes)
