@@ -41,7 +41,14 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
         model: As `load_text_model` or `load_adapter` gave it.
         params: Its parameters, after `robustlr.adapt` and any training.
         dropout: Recorded for further training in PEFT.
+
+    Raises:
+        ValueError: If a kernel is factorised, or has changed without an adapter.
     """
+    originals = named_leaves(model.params, is_structured)
+    for path, leaf in named_leaves(params, is_structured).items():
+        if path in originals and not path.startswith("head/"):
+            _check_is_adapted_or_unchanged(path, leaf, originals[path])
     save_difference(folder, model, params, dropout=dropout)
 
 
@@ -105,9 +112,24 @@ def save_difference(folder: str | os.PathLike[str], model: TextModel, params: Py
     _write(folder, files)
 
 
+def _check_is_adapted_or_unchanged(path: str, leaf: Any, original: Any) -> None:
+    factorised = is_structured(leaf.base if isinstance(leaf, LoRA) else leaf)
+    if factorised or not (isinstance(leaf, LoRA) or _is_unchanged(leaf, original)):
+        raise ValueError(
+            f"params are no adapter: {path!r} {'is factorised' if factorised else 'has changed without one'}. Add LoRA "
+            "or DoRA weights to the pretrained model with robustlr.adapt and train only those, or store the whole "
+            "params with Orbax or flax.serialization."
+        )
+
+
+def _is_unchanged(leaf: Any, original: Any) -> bool:
+    original = original.base if isinstance(original, LoRA) else original
+    return not is_structured(leaf) and (leaf is original or np.array_equal(leaf, original))
+
+
 def _change(path: str, leaf: Any, original: Any) -> _Change | None:
     original = original.base if isinstance(original, LoRA) else original
-    if not is_structured(leaf) and (leaf is original or np.array_equal(leaf, original)):
+    if _is_unchanged(leaf, original):
         return None
     if not path.endswith("/kernel"):
         raise ValueError(f"{path!r} has changed, but an adapter holds only changes to kernels, and the head.")
@@ -115,7 +137,7 @@ def _change(path: str, leaf: Any, original: Any) -> _Change | None:
     if not isinstance(leaf, LoRA):
         return _difference(np.asarray(densify(leaf), float).T, original, magnitude)
     B, A = np.asarray(leaf.B), np.asarray(leaf.A)
-    if not is_structured(leaf.base) and np.array_equal(leaf.base, original):
+    if _is_unchanged(leaf.base, original):
         return _Change(B, A, float(leaf.scale), magnitude)
     return _difference(np.asarray(base_matrix(leaf), float) + leaf.scale * B.astype(float) @ A, original, magnitude)
 

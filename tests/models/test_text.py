@@ -146,3 +146,19 @@ def test_its_files_and_params_are_all_that_a_model_needs(tmp_path, family, head)
     assert jax.tree.all(jax.tree.map(np.array_equal, stored.tokenize(TEXTS), model.tokenize(TEXTS)))
     with pytest.raises(ValueError, match="config.json .* is missing"):
         models.text_model_from_files({}, **options)
+
+
+def test_what_is_no_adapter_is_not_saved_as_one(folders, tmp_path):
+    model = models.load_text_model(KEY, folders["distilbert"])
+    factorize = jax.jit(lambda p: robustlr.factorize(model.apply, p, model.tokenize(TEXTS), rank=2, where="up"))
+    for params, message in [
+        (
+            jax.tree.map(lambda leaf: np.asarray(leaf) + (leaf.shape == (16, 24)), model.params),
+            "up/kernel' has changed",
+        ),
+        (factorize(model.params), "up/kernel' is factorised"),
+        (model.params, "must have adapters"),
+    ]:
+        with pytest.raises(ValueError, match=f"{message}.*robustlr.adapt"):
+            models.save_adapter(tmp_path / "adapter", model, params)
+    assert not list(tmp_path.iterdir())
