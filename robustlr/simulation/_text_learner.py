@@ -110,7 +110,7 @@ class TextLearner(Learner):
 
     def export(self, path: Path, params: PyTree) -> None:
         dropout = self._config.adapter_dropout or 0.0
-        hosts.on_first(lambda: models.save_adapter(path, self._model, params, dropout=dropout))
+        hosts.on_first(lambda: models.save_difference(path, self._model, params, dropout=dropout))
 
     def read_product(self, path: Path) -> object:
         return models.load_adapter(path)
