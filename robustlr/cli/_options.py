@@ -66,12 +66,15 @@ def parser() -> argparse.ArgumentParser:
     predict = command(
         "predict",
         "RUN FILE [FILE ...] [options]",
-        "answer for pictures or rows",
+        "answer for pictures, rows or texts",
         "Run a finished model on files, and print a CSV table.",
     )
     predict.add_argument("run", metavar="RUN", help="a run folder, or its export")
     predict.add_argument(
-        "files", nargs="+", metavar="FILE", help="a picture or a folder of them, a table, or an .npz file with x"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a picture or a folder of them, a table, a .txt file of one text a line, or an .npz file with x",
     )
     add_flags(predict, PredictOptions)
 

@@ -1,8 +1,10 @@
 """Labelled data, read and checked."""
 
 from robustlr.data._assemble import check_train_is_named, divided, lists_classes
+from robustlr.data._batching import Batch, batches_by_length, in_order, scoring_batches, training_batches, width_ladder
 from robustlr.data._dataset import (
     TEST_SHARE,
+    UNLABELLED,
     Dataset,
     Split,
     as_inputs,
@@ -19,8 +21,18 @@ from robustlr.data._pool import Pool, array_pool, table_files
 from robustlr.data._public_rows import PublicSplit, check_classes_are_public, check_declared
 from robustlr.data._source import READING, Quantity, Reading, Shard, Target, discreetly, parts_named, some
 from robustlr.data._stream import select
-from robustlr.data._text import Columns, text_pool
+from robustlr.data._text import Columns, holds_only_text, text_pool
+from robustlr.data._text_splits import (
+    check_learnable,
+    divided_rows,
+    divided_windows,
+    has_label_column,
+    label_numbers,
+    read_running_text,
+    read_texts,
+)
+from robustlr.data._tokens import PADDING, is_text, pack, text_lengths, unpack
 from robustlr.data._traits import default_radii, image_side, is_colour
-from robustlr.data._unlabelled import read_inputs
+from robustlr.data._unlabelled import read_inputs, read_new_texts
 
 __all__ = ["Dataset", "Split", "load"]

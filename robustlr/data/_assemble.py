@@ -43,7 +43,7 @@ def divided(
     masks = (np.repeat([part == name for part in parts], sizes) for name in ("train", "validation", "test"))
     train, held, test = (Split(np.arange(len(y), dtype=np.int32)[mask], y[mask]) for mask in masks)
     if not target:
-        _check_classes(source, train, y, classes)
+        check_classes(source, train, y, classes)
     del labels, y
     rng = np.random.default_rng(seed)
     if not len(test):
@@ -242,7 +242,7 @@ def _class_names(shards: list[Shard], public: Masks | None) -> dict[str, str]:
     return class_names(counts, lambda label: next(s.origin for s in shards if label in s.y), shown)
 
 
-def _check_classes(source: object, train: Split, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+def check_classes(source: object, train: Split, labels: np.ndarray, classes: tuple[str, ...]) -> None:
     learnt = np.unique(train.y)
     if len(learnt) < 2:
         raise ValueError(f"{str(source)!r} must have at least 2 classes to train on, got only {classes[learnt[0]]!r}.")

@@ -73,8 +73,8 @@ def _categories(tables: list[Table], names: list[str], masks: list[np.ndarray]) 
                     problem = f"over {most} different texts" if len(word) <= LONGEST_LABEL else "very long texts"
                     raise ValueError(
                         f"{str(table.path)!r}: the column {names[column]:.60} has {problem}, such as {text!r:.40}, so "
-                        "they are no categories. Leave it out with --ignore, or turn it into numbers; `robustlr "
-                        "federate` learns from text."
+                        "they are no categories. Leave it out with --ignore, or turn it into numbers. To learn "
+                        "from that text alone, name it with --text."
                     )
     return dict(zip(names, found, strict=True))
 

@@ -9,6 +9,7 @@ import numpy as np
 from robustlr.data._stream import Stream, select
 
 TEST_SHARE = 0.2
+UNLABELLED = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +18,10 @@ class Split:
 
     Attributes:
         x: `[examples, ...]`, channels last: uint8 pixels, or float32. `inputs` gives what a model takes. For
-            data that streams, it only stands in for the array: indexing it, or `take`, reads the examples.
-        y: `[examples]`: int32 class indices, or float32 quantities.
+            data that streams, it only stands in for the array: indexing it, or `take`, reads the examples. Text is
+            `[examples, length]` of int32, as `pack` makes it.
+        y: `[examples]`: int32 class indices, which are `UNLABELLED` in data without labels, or float32 quantities.
+            For a language model it is `[examples, length]`.
     """
 
     x: Any
@@ -31,7 +34,7 @@ class Split:
         return Split(self.x[index], self.y[index])
 
     def inputs(self) -> np.ndarray:
-        """`x` as float32, with pixels in [0, 1]."""
+        """`x` as float32, with pixels in [0, 1]. Text stays as it is."""
         return as_inputs(np.asarray(self.x))
 
 
@@ -62,6 +65,11 @@ class Dataset:
     @property
     def streams(self) -> bool:
         return isinstance(self.train.x, Stream)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether a model can be scored on it. A language model's text is its own label."""
+        return self.target is not None or bool((self.test.y != UNLABELLED).any())
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -53,6 +53,17 @@ def _stem(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).stem
 
 
+def check_parts_are_told(files: Files) -> None:
+    """Refuses a file whose name tells several splits, or none beside others whose names do."""
+    for file, named in files:
+        if len(named) > 1 or (not named and any(others for _, others in files)):
+            raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
+
+
+def training_table(files: Files) -> Path:
+    return next((file for file, named in files if named <= {"train"}), files[0][0])
+
+
 def relative_name(file: Path, files: Files) -> str:
     """Its name within the folder of `files`, which lie in it or in its subfolders for parts."""
     depth = min(len(other.parts) for other, _ in files)

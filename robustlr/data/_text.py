@@ -1,6 +1,8 @@
 """Finds the texts, labels and choices in tables."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,8 @@ from robustlr.data._cells import column_name
 from robustlr.data._identifiers import is_named_like_id
 from robustlr.data._pool import Pool, table_files
 from robustlr.data._source import PublicRows
-from robustlr.data._table_files import columns_of, lacks_labels, read_tables
-from robustlr.data._tables import Table, cell_text, cells, check_has, label_name, table_kind
+from robustlr.data._table_files import check_parts_are_told, columns_of, lacks_labels, read_tables, training_table
+from robustlr.data._tables import Table, cell_text, cells, check_has, first_columns, label_name, read_table, table_kind
 from robustlr.data._targets import read_labels
 from robustlr.runtime import as_path
 
@@ -30,6 +32,8 @@ _USUAL_TEXTS = (
 _USUAL_CHOICES = "endings", "choices"
 _LABEL_REMEDY = " Name the labels' with --label, or use --task language-model."
 _USUAL_NUMBERS = {"id", "idx", "index", "row"}
+_SAMPLED_TEXTS = 200
+_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u0dff]{4}")  # Two, or a run in a script that has no spaces.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,15 +75,37 @@ def text_pool(
     return Pool(task, columns, names=roles, held_files=held)
 
 
+def holds_only_text(source: str, wanted: Columns) -> bool:
+    """Whether a source's tables have labels, texts of several words, and nothing else but the rows' numbers."""
+    label = column_name(wanted.label or "label")
+    if not (files := table_files(source)):
+        return False
+    columns = first_columns(path := training_table(files), {label}, wanted.encoding)
+    others = {name for name in columns - {label, *_USUAL_NUMBERS} if not is_named_like_id(name)}
+    if label not in columns or not (len(others) == 1 or others in map(set, _USUAL_TEXTS)):
+        return False
+    table = read_table(path, {label}, encoding=wanted.encoding)
+    texts = [text for name in others for text in itertools.islice(cells(table, name, str), _SAMPLED_TEXTS)]
+    return 2 * sum(bool(_WORDS.search(text)) for text in texts) > len(texts)
+
+
+def texts_in(path: Path, names: Sequence[str], encoding: str | None) -> tuple[list[int], list[list[str]]]:
+    """Each row's line, and the texts of each column. With no `names`, they are chosen as for a language model."""
+    wanted = Columns("language-model", tuple(names) or None, encoding=encoding)
+    table = read_table(path, _header_words([path], wanted, False), encoding=encoding)
+    _, roles = _roles(table, table.columns, wanted)
+    for name in roles.values():
+        check_has(table, name, " Name the text's column with --text.")
+    return table.lines.tolist(), [list(cells(table, name, cell_text)) for name in roles.values()]
+
+
 def _tables(source: str, wanted: Columns, private: bool) -> list[tuple[Table, str | None, str]]:
     """Each table of a source, with the part that its name tells, and that name."""
     if not (files := table_files(source)):
         raise ValueError(
             f"--data {source!r} is not a table, such as a .csv, .xlsx or .jsonl file, or a folder of them."
         )
-    for file, named in files:
-        if len(named) > 1 or (not named and any(others for _, others in files)):
-            raise ValueError(f"Cannot tell which split {str(file)!r} is. Put train, dev or test in its name.")
+    check_parts_are_told(files)
     label, has_labels = column_name(wanted.label or "label"), wanted.task != "language-model"
     paths = [file for file, _ in files]
     tables = read_tables(

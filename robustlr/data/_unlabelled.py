@@ -8,14 +8,17 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from robustlr.data._assemble import channels_last
+from robustlr.data._cells import column_name
 from robustlr.data._features import read_unlabelled
 from robustlr.data._listing import list_pictures, printable
 from robustlr.data._npz import is_npz, read_arrays
 from robustlr.data._picture_files import Picture
 from robustlr.data._pictures import Recipe
+from robustlr.data._plain_text import is_plain, text_lines
 from robustlr.data._source import Reading, some
 from robustlr.data._stream import Stream
 from robustlr.data._tables import table_kind
+from robustlr.data._text import texts_in
 from robustlr.runtime import as_path
 
 
@@ -64,6 +67,24 @@ def read_inputs(
     if unused:
         inputs[-1] = inputs[-1]._replace(notes=(*inputs[-1].notes, f"Left out, as no pictures: {some(unused)}."))
     return inputs
+
+
+def read_new_texts(file: str | os.PathLike[str], columns: Sequence[str], encoding: str | None) -> Inputs:
+    """The texts of a table's `columns`, or the lines of a .txt file. `x` has a list of texts for each column."""
+    if not (path := as_path(file)).exists():
+        raise ValueError(f"{str(path)!r} does not exist.")
+    if not (path.is_file() and table_kind(path)):
+        raise ValueError(f"This model takes a table of texts, or a .txt file with one a line; got {str(path)!r}.")
+    if not is_plain(path, set(map(column_name, columns)), encoding):
+        lines, texts = texts_in(path, columns, encoding)
+    elif len(columns) > 1:
+        raise ValueError(
+            f"This model takes pairs, and {str(path)!r} is plain text. Give a table with {' and '.join(columns)}."
+        )
+    else:
+        found = text_lines(path, encoding)
+        lines, texts = list(found), [list(found.values())]
+    return Inputs([f"{path}:{line}" for line in lines], texts)
 
 
 def _pictures_in(path: Path, recipe: Recipe) -> tuple[list[Path], list[str]]:

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from robustlr.deploy._finished_run import open_run
 from robustlr.deploy._onnx import to_onnx
-from robustlr.deploy._trained import fixed_grid, open_run
+from robustlr.deploy._trained import fixed_grid
 from robustlr.models import Network, native_pooling
 from robustlr.ode import is_fixed
 from robustlr.options import FORMATS, MODEL_OPTIONS, ExportOptions, SolverOptions
@@ -56,7 +57,7 @@ def export(
         'model.safetensors'
     """
     formats = _chosen(ExportOptions(format=formats, rk4_steps=rk4_steps).format)  # type: ignore[arg-type]
-    description, network, params, state = open_run(run, fixed_grid(rk4_steps))
+    description, network, params, state, _ = open_run(run, fixed_grid(rk4_steps))
     if rk4_steps is not None:
         description["config"] |= dict.fromkeys(SolverOptions.names()) | {"solver": "rk4", "solver_steps": rk4_steps}
     if not is_fixed(solver := description["config"]["solver"] or "rk4") and formats != ["safetensors"]:

@@ -103,7 +103,7 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
         raise ValueError(f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate.")
     if folder.read_json("report.json") is None:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
-    task_of(description["data"]).require_classes(f"Attacking {str(path)!r}")
+    task_of(description["data"]).require_attackable(f"Attacking {str(path)!r}")
     config = description["config"]
     options = DataOptions.among(config if source is None else config | {"data": source})
     if not exists(options.data):

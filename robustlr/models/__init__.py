@@ -3,6 +3,7 @@
 from robustlr.models import _serialization  # Registers the weights with Flax.
 from robustlr.models._architectures import is_text_model, parse_architecture, read_architecture
 from robustlr.models._bridge import Factored, split
+from robustlr.models._heads import matching_rows
 from robustlr.models._image_config import Checkpoint, find_checkpoint
 from robustlr.models._network import Network, build, from_nnx, is_import_path, model_key
 from robustlr.models._noise import drawn_logits
@@ -19,6 +20,7 @@ from robustlr.models._text import (
     read_text_model,
     text_model_from_files,
 )
+from robustlr.models._text_network import packed_texts, share_tokens, text_network, token_windows
 from robustlr.models._transformer import Transformer
 from robustlr.models._zoo import ZOO, create, is_pretrained, pretrained_input_shape
 

@@ -6,6 +6,8 @@ from robustlr.options._fields import Options, option
 from robustlr.options._run import RunOptions
 
 MARKS = {"point": ".", "comma": ","}
+USUAL_TOKENS = 256
+TEXT_READING = "text", "max_tokens"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,15 +32,25 @@ class LabelOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataOptions(LabelOptions, TableOptions, RunOptions):
+class TextColumnOptions(Options):
+    """Data."""
+
+    text: tuple[str, ...] | None = option("a table's column of text, or the two of a pair")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataOptions(LabelOptions, TextColumnOptions, TableOptions, RunOptions):
     """Data."""
 
     data: str = option(
-        "digits, tfds:NAME, a folder of pictures by class or of IDX files, or tables or .npz files",
+        "digits, tfds:NAME, a folder of pictures by class or of IDX files, or tables, .txt or .npz files",
         "digits",
         common=True,
     )
-    task: str = option("classification or regression (default: what the target suggests)")
+    task: str = option("classification, regression or language-model (default: what the data and the model suggest)")
+    max_tokens: int | None = option(
+        f"longer texts are cut, and running text goes in windows of this length (default: {USUAL_TOKENS})", low=8
+    )
     ignore: tuple[str, ...] | None = option("columns that are no features")
     include: tuple[str, ...] | None = option("columns that are features, though they look like ids")
     image_size: int | None = option("the side that pictures are brought to (default: their own, up to 128)")

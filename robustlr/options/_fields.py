@@ -103,8 +103,8 @@ class Options:
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> Self:
-        """This group, from the options of a whole command."""
-        return cls(**{name: values[name] for name in cls.names()})
+        """This group, from the options of a whole command. Those that it lacks have their defaults."""
+        return cls(**{name: values[name] for name in cls.names() if name in values})
 
     @classmethod
     def usual_values(cls) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from robustlr.attacks import NORMS
-from robustlr.options._data import TableOptions
+from robustlr.options._data import TableOptions, TextColumnOptions
 from robustlr.options._fields import MOST_INNER_STEPS, Options, option
 from robustlr.options._run import LARGEST_SEED
 
@@ -29,11 +29,12 @@ class EvaluateOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PredictOptions(TableOptions):
+class PredictOptions(TextColumnOptions, TableOptions):
     """Answers."""
 
     top: int = option("how many classes to list for each example", 1, most=math.inf)
     batch_size: int = option("examples per step", 64, most=math.inf)
+    tokens: int = option("the most tokens that a language model adds to each prompt", 32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -33,10 +33,14 @@ class LowRankOptions(Options):
         "the share of all parameters to remove, in place of a tolerance", below=1, common=True
     )
     rank: int | None = option(
-        "the starting rank and the largest kept (default: 32, or to suit --compression)", usual=32
+        "the starting rank and the largest kept (default: 32, a quarter of a text model's width, or to suit "
+        "--compression)",
+        usual=32,
     )
-    tolerance: float | None = option("the share of a core's norm that truncation may drop", usual=0.1, below=1)
-    beta: float = option("the spectral regulariser's weight (default: 0.075; from scratch: 0.003)")
+    tolerance: float | None = option(
+        "the share of a core's norm that truncation may drop (default: 0.1; for text 0.02)", usual=0.1, below=1
+    )
+    beta: float = option("the spectral regulariser's weight (default: 0.075; from scratch and for text: 0.003)")
     start: str = option(
         "the first factors (default: scratch for the zoo; else calibration, which keeps the model's weights)",
         usual="calibration",

@@ -33,7 +33,7 @@ class ModelOptions(Options):
         "mlp, cnn, smooth-cnn, convnet, vgg11, vgg16, vgg11-large, vgg16-large, resnet18, resnet50, preact-resnet18, "
         "ode-mlp, ode-cnn, a WideResNet such as wrn-28-10, vit-b16, a Hugging Face id, a folder, or "
         "package.module:function (default: a pretrained ResNet-18 for a folder of photos of 64 pixels and up; for "
-        "other images of 16 and up cnn, or smooth-cnn under --preset robust; else mlp)",
+        "other images of 16 and up cnn, or smooth-cnn under --preset robust; for text as in federate; else mlp)",
         common=True,
     )
     width: float | None = option(

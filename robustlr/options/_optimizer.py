@@ -41,9 +41,10 @@ class SecondOrderOptions(Options):
 class OptimizerOptions(SecondOrderOptions):
     """Optimizer."""
 
-    epochs: int = option("passes over the training data", 20, common=True)
+    epochs: int = option("passes over the training data (default: 20; for text 3)", 20, common=True)
     batch_size: int = option(
-        "examples per step, over all devices (default: 32; 64 from 10,000 examples; more with --epsilon)"
+        "examples per step, over all devices (default: 32; 64 from 10,000 examples that are no text; 8 for a language "
+        "model; more with --epsilon)"
     )
     optimizer: str = option(
         "muon and sgd have momentum 0.9; the rest are second-order or min-max; --preset robust may choose muon",
@@ -52,7 +53,7 @@ class OptimizerOptions(SecondOrderOptions):
     )
     learning_rate: float = option(
         "the peak rate (default: 0.003, or 0.001 for long fine-tuning; muon: ten times that; sgd: 0.05; gda: 0.1; "
-        "the others: 0.03)",
+        "the others: 0.03; for text, 0.0001 if dense and else 0.0003)",
         positive=True,
     )
     schedule: str = option("the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps"))

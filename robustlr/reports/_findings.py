@@ -15,6 +15,11 @@ def metrics(report: dict[str, Any]) -> Sequence[dict[str, Any]]:
     return report["metrics"]
 
 
+def per_text(report: dict[str, Any]) -> str:
+    """Says for which length a text model's multiply-adds are counted. Other models need no such words."""
+    return f" at {report['tokens']:,} tokens" if report.get("tokens") else ""
+
+
 def weakest_first(report: dict[str, Any]) -> list[dict[str, Any]]:
     """Sorts the classes by their accuracy. Those without test examples come last."""
     return sorted(report["class_accuracy"], key=lambda row: row["accuracy"] if row["examples"] else 2)

@@ -16,7 +16,9 @@ def step_status(loss: float | None, ranks: dict[str, list[int]]) -> str:
 
 def epoch_summary(row: dict[str, Any], epochs: int) -> str:
     facts = [step_status(row["loss"], row["ranks"]), f"{row['parameters']:,} parameters"]
-    if row["validation_accuracy"] is not None:
+    if row.get("validation_perplexity"):
+        facts.append(f"validation perplexity {metric_value(row['validation_perplexity'])}")
+    elif row["validation_accuracy"] is not None:
         facts.append(f"validation {row['validation_accuracy']:.1%}")
     elif row["validation_loss"] is not None:
         facts.append(f"validation loss {row['validation_loss']:.4f}")
@@ -41,7 +43,7 @@ def summary(report: dict[str, Any]) -> str:
     lines = [
         _test_summary(report),
         f"Parameters     {size['parameters']:,} of {size['dense_parameters']:,} ({size['rate']:.1%} removed)",
-        f"Multiply-adds  {size['multiply_adds']:,} of {size['dense_multiply_adds']:,}",
+        f"Multiply-adds  {size['multiply_adds']:,} of {size['dense_multiply_adds']:,}{_findings.per_text(report)}",
     ]
     if classes := _findings.weakest_first(report):
         figures = ", ".join(f"{row['class']} {row['accuracy']:.0%}" for row in classes[:5] if row["examples"])

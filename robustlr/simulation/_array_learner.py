@@ -1,7 +1,6 @@
 """Federated classification of images or features."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.data import Pool, Split, as_inputs, channel_statistics, for_pixels
+from robustlr.data import Batch, Pool, Split, as_inputs, channel_statistics, for_pixels, scoring_batches
 from robustlr.models import build, find_checkpoint
 from robustlr.options import FederateConfig
 from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
@@ -59,11 +58,8 @@ class ArrayLearner(Learner):
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
         return self._microbatch, None
 
-    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
-        count, size = len(arrays["y"]), 4 * self._microbatch
-        for start in range(0, count, size):
-            index = np.minimum(np.arange(start, start + size), count - 1)
-            yield {name: array[index] for name, array in arrays.items()}, min(size, count - start)
+    def batches(self, arrays: Arrays) -> list[Batch]:
+        return scoring_batches(arrays["x"], 4 * self._microbatch)
 
     def export(self, path: Path, params: PyTree) -> None:
         save_model(path, densify(params), self._network.state)

@@ -1,18 +1,16 @@
 """A model together with its task, and with the way in which rows become its inputs."""
 
 import abc
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.data import Pool
+from robustlr.data import Batch, Pool
 from robustlr.store import checkpoints
-from robustlr.tasks import Task
+from robustlr.tasks import Task, mean_losses
 
 Arrays = dict[str, Any]
 
@@ -59,8 +57,8 @@ class Learner(abc.ABC):
         """The `microbatch` and `lengths` of `privacy.gradient`."""
 
     @abc.abstractmethod
-    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
-        """Batches of few shapes for `score`, and how many of their rows are real."""
+    def batches(self, arrays: Arrays) -> list[Batch]:
+        """Batches of few shapes for `score`."""
 
     @abc.abstractmethod
     def export(self, path: Path, params: PyTree) -> None:
@@ -70,8 +68,7 @@ class Learner(abc.ABC):
         return checkpoints.read(path)
 
     def loss(self, params: PyTree, example: Arrays, key: jax.Array) -> jax.Array:
-        total, _, count = self.score(params, jax.tree.map(lambda x: x[None], example), key)[:, 0]
-        return total / jnp.maximum(count, 1)
+        return mean_losses(self.score(params, jax.tree.map(lambda x: x[None], example), key))[0]
 
 
 def class_numbers(pool: Pool, classes: tuple[str, ...]) -> np.ndarray:

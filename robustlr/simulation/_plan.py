@@ -29,10 +29,9 @@ from robustlr.simulation._defaults import with_defaults
 from robustlr.simulation._learner import Arrays, Learner
 from robustlr.simulation._text_learner import TextLearner
 from robustlr.store import RunPlan, has_stored_defaults, plan_ledger, purpose_key
-from robustlr.tasks import default_model
+from robustlr.tasks import TEXT_DECODER, TEXT_ENCODER, default_model
 from robustlr.weights import Where, adapt, factorize, initialize, layers
 
-_ENCODER, _DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PURPOSES = "model", "adapters", "partition", "schedule", "server", "clients"
 _MOST_EXACT_RATES = 32  # Beyond this many clients, rates are rounded down, so that they share their calibrations.
 
@@ -96,7 +95,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
     pretrained = not is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
     if rows.is_text and not pretrained:
         raise ValueError(
-            f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {_ENCODER}; got {name!r}."
+            f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {TEXT_ENCODER}; got {name!r}."
         )
     decoder = rows.is_text and read_architecture(name).is_decoder
     generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
@@ -171,7 +170,7 @@ def _public(config: FederateConfig, rows: _rows.Rows, *, simulated: bool) -> lis
 
 def _default_model(rows: _rows.Rows) -> str:
     if rows.is_text:
-        return _ENCODER if rows.train.task == "classification" else _DECODER
+        return TEXT_ENCODER if rows.train.task == "classification" else TEXT_DECODER
     split = Split(rows.test.columns["x"], np.zeros(len(rows.test), np.int32))
     return default_model(Dataset(split, split, split, rows.classes, rows.test.bounds))
 

@@ -29,8 +29,9 @@ class Meter:
     def __call__(self, message: Message, part: str) -> tuple[float | None, float | None]:
         """The mean loss, if it is finite, and the accuracy."""
         plan, message = self._plan, Message(message.arrays, message.round)  # One program for all phases.
-        batches = plan.learner.batches(plan.arrays[part])
-        scores = Scores.of_batches((self._score(plan.params, message, batch), real) for batch, real in batches)
+        batches = plan.learner.batches(arrays := plan.arrays[part])
+        inputs = ({name: batch.cut(array[batch.rows]) for name, array in arrays.items()} for batch in batches)
+        scores = Scores.of_examples(batches, (self._score(plan.params, message, x) for x in inputs))
         return scores.loss, plan.learner.task.accuracy(scores)
 
 

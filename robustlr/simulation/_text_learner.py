@@ -1,6 +1,5 @@
 """Federated training on text."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,15 @@ import numpy as np
 
 from robustlr import models
 from robustlr._tree import PyTree
-from robustlr.data import Pool
+from robustlr.data import Batch, Pool, batches_by_length, width_ladder
 from robustlr.models import READER_VERSION, read_text_model
 from robustlr.options import FederateConfig
 from robustlr.runtime import hosts
 from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
 from robustlr.simulation._rows import Rows
-from robustlr.tasks import NOT_PREDICTED, Classification, NextToken
+from robustlr.tasks import Classification, NextToken, next_token_inputs, next_token_targets
 from robustlr.weights import rounded
 
-_NARROWEST, _WIDTH_RATIO = 10, 1.6  # Each width is compiled, so there are few.
 _TOKENS_AT_ONCE = {"cpu": 384}
 _TOKENS_ON_ACCELERATORS = 8192
 
@@ -58,10 +56,9 @@ class TextLearner(Learner):
             return self._choices(texts, columns["choices"]) | {"y": columns["label"].astype(np.int32)}
         if self._has_choices:
             pairs = [choices[label] for choices, label in zip(columns["choices"], columns["label"], strict=True)]
-        tokens = self._model.tokenize(texts, pairs, end=isinstance(self.task, NextToken))
-        if not self._generates:
-            return tokens | {"y": class_numbers(pool, self.task.classes)}
-        return tokens if pairs is not None else tokens | {"types": tokens["mask"]}  # Type 1 marks what is predicted.
+        if self._generates:
+            return next_token_inputs(self._model, texts, pairs, end=self.task.generates)
+        return self._model.tokenize(texts, pairs) | {"y": class_numbers(pool, self.task.classes)}
 
     def apply(self, params: PyTree, inputs: Any) -> jax.Array:
         return self._model.apply(params, inputs)
@@ -81,7 +78,7 @@ class TextLearner(Learner):
         apply = rounded(self._model._apply_dense) if coarse else self._model.apply
         logits = apply(params, tokens, key if self._config.model_dropout else None)
         if self._generates:
-            scores = NextToken().score(logits, jnp.where(tokens["types"] > 0, tokens["ids"], NOT_PREDICTED))
+            scores = NextToken().score(logits, next_token_targets(tokens))
             if len(lead) == 1:
                 return scores
             logits = jnp.where(scores[2] > 0, -scores[0] / jnp.maximum(scores[2], 1), -1e9)
@@ -90,23 +87,11 @@ class TextLearner(Learner):
         return self.task.score(logits, batch["y"])
 
     def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
-        widths = [train["ids"].shape[-1]]
-        while widths[-1] / _WIDTH_RATIO >= _NARROWEST:
-            widths.append(round(widths[-1] / _WIDTH_RATIO))
+        widths = width_ladder(train["ids"].shape[-1])
         return {width: min(self._rows_at(width, train), self._config.batch_size) for width in widths}, _lengths(train)
 
-    def batches(self, arrays: Arrays) -> Iterator[tuple[Arrays, int]]:
-        lengths = _lengths(arrays)
-        order = np.argsort(-lengths, kind="stable")
-        while len(order):
-            width = min(max(2 ** int(lengths[order[0]] - 1).bit_length(), 16), arrays["ids"].shape[-1])
-            size = 2 * self._rows_at(width, arrays)
-            index = order[np.minimum(np.arange(size), len(order) - 1)]
-            yield (
-                {name: a[index][..., :width] if a.ndim > 1 else a[index] for name, a in arrays.items()},
-                min(size, len(order)),
-            )
-            order = order[size:]
+    def batches(self, arrays: Arrays) -> list[Batch]:
+        return batches_by_length(_lengths(arrays), lambda width: 2 * self._rows_at(width, arrays))
 
     def export(self, path: Path, params: PyTree) -> None:
         dropout = self._config.adapter_dropout or 0.0

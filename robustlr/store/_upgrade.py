@@ -43,6 +43,8 @@ def _description(stored: Content) -> Content:
 
 
 def _config(command: str, stored: Content) -> Content:
+    if command not in _OPTIONS:
+        return stored
     lacking: Content = {field.name: field.default for field in dataclasses.fields(_OPTIONS[command])}
     if command == "train":
         lacking["task"] = "classification"
@@ -84,7 +86,7 @@ def _card(stored: Content) -> Content:
 def _report(stored: Content) -> Content:
     if "federation" in stored:
         return stored | {"config": _config("federate", stored["config"])}
-    today: Content = {"class_accuracy": [], "metrics": [], "monitor": None} | stored
+    today: Content = {"class_accuracy": [], "metrics": [], "monitor": None, "perplexity": None, "tokens": None} | stored
     return today | {
         "config": _config("train", stored["config"]),
         "robust_accuracy": [{"warnings": []} | row for row in stored["robust_accuracy"]],

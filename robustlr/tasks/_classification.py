@@ -51,3 +51,20 @@ class Classification(Task):
         probabilities = softmax(outputs)
         likeliest = np.argsort(-probabilities, kind="stable")[:top]
         return [[self.classes[index], f"{probabilities[index]:.6f}"] for index in likeliest]
+
+
+@dataclasses.dataclass(frozen=True)
+class TextClassification(Classification):
+    """The classes of texts, or of pairs of them."""
+
+    reads_text: ClassVar[bool] = True
+
+    def introduction(self) -> str:
+        return Task.introduction(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class MultipleChoice(TextClassification):
+    """An encoder's one output scores a pair of a context and an ending. Only `federate` trains it."""
+
+    name: ClassVar[str] = "multiple-choice"

@@ -28,18 +28,29 @@ from robustlr.data import (
     read_source,
     select,
 )
-from robustlr.options import DataOptions, PrivacyOptions
+from robustlr.options import TEXT_READING, DataOptions, PrivacyOptions
+from robustlr.tasks._own_classes import places_among, with_classes
 from robustlr.tasks._registry import TASKS, task_of
 from robustlr.tasks._task import Task
 
+_NEEDS_TEXT_MODEL = "needs a text model as --model, such as google-bert/bert-base-uncased or distilbert/distilgpt2."
+
 
 def load_task(options: DataOptions, stored: Mapping[str, Any] | None = None) -> tuple[Dataset, Task]:
-    """A run's data and its task. Both are as its `stored` run.json says, if it has one."""
+    """A run's data and its task. Both are as its `stored` run.json says, if it has one. For text, see `load_text`."""
+    options.refuse(TEXT_READING, _NEEDS_TEXT_MODEL)
     if stored:
         task = task_of(stored["data"])
-        return _load(options, task.takes_quantities, stored), task
+        dataset = _load(options, task.takes_quantities, stored)
+        # These take their classes from a model, and not from their data.
+        adopts = stored.get("command") == "compress" or stored.get("earlier_runs_sha256")
+        if adopts and dataset.classes != task.classes and places_among(task.classes, dataset.classes):
+            dataset = with_classes(dataset, task.classes)
+        return dataset, task
     if options.task is not None:
         check_choice("--task", options.task, TASKS)
+        if TASKS[options.task].reads_text:
+            raise ValueError(f"--task {options.task} {_NEEDS_TEXT_MODEL}")
         dataset, kind = _load(options, TASKS[options.task].takes_quantities), TASKS[options.task]
     else:
         dataset = _load(options, _is_quantity)

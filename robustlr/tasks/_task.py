@@ -2,14 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robustlr.data import Dataset, Target
+from robustlr.data import Batch, Dataset, Target, in_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,15 @@ class Task(abc.ABC):
     Attributes:
         name: As `--task` takes it.
         takes_quantities: Whether its targets are read as real numbers. Otherwise they are class indices.
-        classes: The name of each output, if the outputs are logits. Attacks and teachers need them.
+        reads_text: Whether its inputs are packed tokens.
+        generates: Whether it answers with text.
+        classes: The name of each output, if the outputs are the logits of classes.
     """
 
     name: ClassVar[str]
     takes_quantities: ClassVar[bool] = False
+    reads_text: ClassVar[bool] = False
+    generates: ClassVar[bool] = False
 
     classes: tuple[str, ...] = ()
 
@@ -59,22 +63,33 @@ class Task(abc.ABC):
         """A fixed function that becomes the end of the model, in its exports too."""
         return outputs
 
+    @property
+    def attackable(self) -> bool:
+        return bool(self.classes) and not self.reads_text
+
+    def labels(self, y: jax.Array) -> jax.Array:
+        """The right index for each vector of logits, or `UNLABELLED` where none is asked for."""
+        return y
+
     @abc.abstractmethod
     def score(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         """`[3, rows]`: each row's summed loss, its right answers, and all its answers."""
 
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         """`[rows]`: the loss to train on."""
-        total, _, answers = self.score(outputs, y)
-        return total / jnp.maximum(answers, 1)
+        return mean_losses(self.score(outputs, y))
 
     def accuracy(self, scores: "Scores") -> float | None:
         """None for a task whose answers are neither right nor wrong."""
         return float(scores.right.sum() / max(scores.answers.sum(), 1))
 
+    def epoch_figures(self, scores: "Scores") -> dict[str, Any]:
+        """What an epoch's metrics say of the validation split, besides its loss and accuracy."""
+        return {}
+
     def figures(self, scores: "Scores", y: np.ndarray) -> dict[str, Any]:
         """The entries of report.json that tell how good the model is on the test split."""
-        return {"clean_accuracy": self.accuracy(scores), "class_accuracy": [], "metrics": []}
+        return {"clean_accuracy": self.accuracy(scores), "perplexity": None, "class_accuracy": [], "metrics": []}
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """Each row's answer."""
@@ -92,6 +107,22 @@ class Task(abc.ABC):
         if not self.classes:
             raise ValueError(f"{what} needs a model of classes, and this one's task is {self.name}.")
 
+    def require_logits(self, what: str) -> None:
+        self.require_classes(what)
+
+    def require_attackable(self, what: str) -> None:
+        if self.reads_text:
+            raise ValueError(
+                f"{what} is not for text: an attack moves an input by a small distance, and tokens cannot be moved so."
+            )
+        self.require_classes(what)
+
+
+def mean_losses(scores: jax.Array) -> jax.Array:
+    """`[rows]`: each row's loss for one answer, from `Task.score`."""
+    total, _, answers = scores
+    return total / jnp.maximum(answers, 1)
+
 
 class Scores(NamedTuple):
     """`Task.score` for every row of a split."""
@@ -104,6 +135,11 @@ class Scores(NamedTuple):
     def of_batches(cls, batches: Iterable[tuple[jax.Array, int]]) -> "Scores":
         """From each batch's scores, and the number of its rows that are not padding."""
         return cls(*np.concatenate([np.asarray(scores)[:, :real] for scores, real in batches], 1, dtype=float))
+
+    @classmethod
+    def of_examples(cls, batches: Sequence[Batch], scores: Iterable[jax.Array]) -> "Scores":
+        """From the scores of each of `data.scoring_batches`, in the order of the examples."""
+        return cls(*in_order(batches, (np.asarray(each, float).T for each in scores)).T.copy())
 
     @property
     def loss(self) -> float | None:

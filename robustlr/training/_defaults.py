@@ -33,10 +33,11 @@ def with_defaults(
     *,
     pretrained: bool,
     inherited: dict[str, Any] | None = None,
+    own: dict[str, Any] | None = None,
 ) -> Config:
     """`config` with every choice made, but for a rank that `compression` or a warm start decides.
 
-    `inherited` are the defaults of a warm start.
+    `inherited` are the defaults of a warm start, and `own` those of the kind of model.
     """
     fine_tuning = config.start != "scratch" if config.start else pretrained
     if config.preset == "robust" and not fine_tuning:
@@ -49,8 +50,9 @@ def with_defaults(
         **config.privacy_defaults(rows),
         **_optimizer_defaults(config, rows, fine_tuning=fine_tuning, private=bool(config.epsilon)),
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
-        "eps": default_radii(readable(dataset, config), config.norm),
+        "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
         "beta": 0.075 if fine_tuning else 0.003,
+        **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks=bool(inherited)),
         **SECOND_ORDER.get(config.optimizer, {}),

@@ -7,10 +7,10 @@ from robustlr import data
 from robustlr._tree import PyTree
 from robustlr.data import READING, fingerprint
 from robustlr.deploy import open_run
-from robustlr.models import Network
-from robustlr.options import Config, DataOptions, LowRankOptions, SolverOptions, flag
+from robustlr.models import Network, TextModel, share_tokens
+from robustlr.options import TEXT_READING, Config, DataOptions, LowRankOptions, SolverOptions, flag
 from robustlr.store import RunFolder, decisive, digest
-from robustlr.tasks import Task, data_digest, load_task, task_of
+from robustlr.tasks import Task, data_digest, load_task, load_text, task_of
 from robustlr.weights import densify, factors_in
 
 
@@ -23,12 +23,14 @@ class EarlierRun:
         description: That run's run.json.
         network: Its model, with dense kernels.
         params: Its parameters as they were stored.
+        text: For text, its model with those.
     """
 
     option: str
     description: dict[str, Any]
     network: Network
     params: PyTree
+    text: TextModel | None = None
 
     @property
     def task(self) -> Task:
@@ -43,19 +45,21 @@ class EarlierRun:
         if not factors_in(self.params):
             return {}
         before = self.description["config"]
-        defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before["beta"] else {})
-        return defaults if config.rank else defaults | {"tolerance": before["tolerance"] or 0.0}
+        defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before.get("beta") else {})
+        return defaults if config.rank else defaults | {"tolerance": before.get("tolerance") or 0.0}
 
     def reads_alike(self, config: DataOptions) -> bool:
         """Whether `config` has its options for reading data."""
         options = decisive(vars(config))
-        return all(self.description["config"][name] == options.get(name) for name in READING)
+        return all(self.description["config"].get(name) == options.get(name) for name in READING)
 
-    def check_suits(self, config: Config, dataset: data.Dataset) -> None:
+    def check_suits(self, config: Config, dataset: data.Dataset, text: TextModel | None) -> None:
         before, facts = self.description["config"], self.description["data"]
         named = f"{flag(self.option)} {getattr(config, self.option)!r}"
+        if text and self.text:
+            _check_reads_alike(named, self.text, text, dataset.input_shape[0])
         for what, was, now in (
-            ("examples of shape", tuple(facts["input_shape"]), dataset.input_shape),
+            ("examples of shape", dataset.input_shape if text else tuple(facts["input_shape"]), dataset.input_shape),
             (
                 "the target",
                 [facts["target"]["name"]] if facts["target"] else [],
@@ -70,6 +74,8 @@ class EarlierRun:
                     f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
                 )
         split = DataOptions.among(before | {"data": config.data})
+        if text and (split.seed, split.validation) == (config.seed, config.validation):
+            return  # The same rows are held out, even if they are cut at another length.
         if fingerprint(dataset) != facts["sha256"] and _digest_of(split, self) == facts["sha256"]:
             remedy = f"Give --seed {split.seed} --validation {split.validation:g}, as it had"
             raise ValueError(
@@ -88,25 +94,36 @@ def read_warm_start(config: Config) -> tuple[Config, EarlierRun]:
                 f"Leave out {flag(name)}."
             )
     solver = [] if config.solver else SolverOptions.names()
-    reading = READING if config.data == before["data"] else ()
-    config = config.filled({name: before[name] for name in ("model", "width", *solver, *reading)})
+    reading = (*READING, *TEXT_READING) if config.data == before["data"] else ()
+    config = config.filled({name: before.get(name) for name in ("model", "width", *solver, *reading)})
     return config, read_earlier(config, "warm_start", config.solver_arguments())
 
 
 def read_earlier(config: Config, option: str, solver: dict[str, Any] | None = None) -> EarlierRun:
     description = _description(config, option)
-    _, network, params, state = open_run(getattr(config, option), solver)
-    return EarlierRun(option, description, dataclasses.replace(network, params=densify(params), state=state), params)
+    _, network, params, state, text = open_run(getattr(config, option), solver)
+    dense = dataclasses.replace(network, params=densify(params), state=state)
+    return EarlierRun(option, description, dense, params, text)
 
 
 def _description(config: Config, option: str) -> dict[str, Any]:
     folder = RunFolder(path := getattr(config, option))
     description = folder.read_json("run.json")
-    if description is None or description["command"] != "train" or not folder.model.exists():
-        raise ValueError(f"{flag(option)} must be a finished run of `robustlr train`, but {path!r} is not.")
+    if description is None or description["command"] not in ("train", "compress") or not folder.model.exists():
+        raise ValueError(
+            f"{flag(option)} must be a finished run of `robustlr train` or `compress`, but {path!r} is not."
+        )
     if config.task not in (None, task := description["data"]["task"]):
         raise ValueError(f"--task is {config.task}, but that of {flag(option)} {path!r} is {task}. Leave one out.")
     return description
+
+
+def _check_reads_alike(named: str, earlier: TextModel, model: TextModel, tokens: int) -> None:
+    a, b = earlier.parse_architecture, model.parse_architecture
+    if not share_tokens(earlier, model) or (model.head == "language-model" and a.vocabulary != b.vocabulary):
+        raise ValueError(f"{named} has another vocabulary than model {model.source!r}. Take two that share one.")
+    if tokens > a.most_tokens:
+        raise ValueError(f"{named} reads at most {a.most_tokens} tokens. Give --max-tokens {a.most_tokens}.")
 
 
 def _columns(preprocessing: dict[str, Any] | None) -> list[Any]:
@@ -117,7 +134,8 @@ def _columns(preprocessing: dict[str, Any] | None) -> list[Any]:
 def _digest_of(split: DataOptions, run: EarlierRun) -> str | None:
     """That of the data under another run's split, if it can be split that way."""
     try:
-        return data_digest(load_task(split, run.description)[0], split)
+        dataset, _ = load_text(split, run.text) if run.text else load_task(split, run.description)
+        return data_digest(dataset, split)
     except ValueError:
         return None
 

@@ -1,12 +1,12 @@
 """The training batches. Their order follows from the seed and the step's number alone, so a run resumes exactly."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
+from robustlr.data import training_batches
 from robustlr.training._plan import Plan
 
 _BATCHES_AHEAD = 4
@@ -19,13 +19,12 @@ def batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.
         yield from zip(steps, itertools.repeat(devices.replicate((np.asarray(train.x), train.y))))
         return
 
-    @functools.lru_cache(2)
-    def order(sweep: int) -> np.ndarray:
-        return np.random.default_rng([plan.config.seed, sweep]).permutation(len(train))
+    batch_of = training_batches(train.x, size, plan.config.seed)
 
     def read(index: int) -> tuple[np.ndarray, np.ndarray]:
-        sweep, batch = divmod(index // plan.replays, plan.steps_per_epoch)
-        return devices.read(train, order(sweep)[batch * size : (batch + 1) * size])
+        batch = batch_of(index // plan.replays)
+        x, y = devices.read(train, batch.rows)
+        return batch.cut(x), batch.cut(y)
 
     if not (plan.dataset.streams and steps):
         yield from zip(steps, map(devices.spread, map(read, steps)), strict=True)

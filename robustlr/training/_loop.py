@@ -122,10 +122,10 @@ def _augments(plan: Plan, index: int) -> bool:
 
 def _summary(plan: Plan, meter: Meter, state: TrainState, done: int, guarantee: Guarantee | None) -> dict[str, Any]:
     tally, ranks = jax.device_get(state.tally), ranks_of(plan, state)
-    loss = accuracy = None
+    loss, accuracy, others = None, None, {}
     if len(plan.dataset.validation):
         scores = meter.score(state.params, state.model_state, plan.dataset.validation)
-        loss, accuracy = scores.loss, plan.task.accuracy(scores)
+        loss, accuracy, others = scores.loss, plan.task.accuracy(scores), plan.task.epoch_figures(scores)
     row: dict[str, Any] = {
         "epoch": done // plan.steps_per_epoch,
         "step": done,
@@ -133,6 +133,7 @@ def _summary(plan: Plan, meter: Meter, state: TrainState, done: int, guarantee: 
         "accuracy": None if guarantee or not plan.task.classes else float(tally.accuracy / tally.taken),
         "validation_loss": loss,
         "validation_accuracy": accuracy,
+        **others,
         "skipped_steps": int(tally.skipped),
         "parameters": plan.parameters(plan.layers(ranks)),
         "ranks": ranks,

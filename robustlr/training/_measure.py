@@ -9,7 +9,7 @@ import numpy as np
 
 from robustlr._tree import PyTree
 from robustlr.attacks import APGD, SEARCH_DRAWS, EnsembleResult, full_precision
-from robustlr.data import Split, as_inputs
+from robustlr.data import Split, as_inputs, scoring_batches
 from robustlr.evaluation import default_batch_size, evaluate
 from robustlr.models import drawn_logits
 from robustlr.tasks import Scores
@@ -28,9 +28,11 @@ class Meter:
     @full_precision
     def score(self, params: PyTree, state: PyTree, split: Split) -> Scores:
         """The task's scores of each example. For a random model, the means over draws."""
-        size = self._plan.config.batch_size
-        batches = enumerate(self._plan.devices.batches(split, size))
-        return Scores.of_batches((self._score(params, state, x, y, n * size), real) for n, (x, y, real) in batches)
+        size, devices = self._plan.config.batch_size, self._plan.devices
+        batches = scoring_batches(split.x, size)
+        examples = (devices.spread(tuple(map(batch.cut, devices.read(split, batch.rows)))) for batch in batches)
+        scores = (self._score(params, state, x, y, n * size) for n, (x, y) in enumerate(examples))
+        return Scores.of_examples(batches, scores)
 
     def robustness(self, params: PyTree, state: PyTree, split: Split) -> list[dict[str, Any]]:
         """The rows of the report's `robust_accuracy`, from radius 0 upwards, under the APGD stages of `quick`.

@@ -17,6 +17,7 @@ from robustlr.data import for_pixels
 from robustlr.models import (
     READER_VERSION,
     Network,
+    TextModel,
 )
 from robustlr.objectives import Objective
 from robustlr.options import Config
@@ -50,6 +51,7 @@ from robustlr.weights import (
 _PURPOSES = "model", "factors", "steps", "attacks", "monitor"
 _CALIBRATION_EXAMPLES = 512
 _CALIBRATION_ENTRIES = 2**23  # Fewer examples of large images, which bounds the memory.
+_CALIBRATION_TOKENS = 2**13
 _SHRINKING_SHARE = (
     0.5  # Under --compression, the model reaches its size after this share of the steps that adapt ranks.
 )
@@ -71,6 +73,7 @@ class Plan(RunPlan):
     teacher: EarlierRun | None = None
     ledger: privacy.Ledger | None = None
     product: str = "model"
+    text: TextModel | None = None
 
     @functools.cached_property
     def adaptive(self) -> dict[str, Ranks]:
@@ -115,7 +118,7 @@ class Plan(RunPlan):
         dataset = self.dataset
         return {
             "architecture": self.architecture,
-            "reading": READER_VERSION,
+            "reading": self.warm_start.description["reading"] if self.warm_start and self.text else READER_VERSION,
             "model_seed": self.warm_start.description["model_seed"] if self.warm_start else self.config.seed,
             "data": {
                 "sha256": data_digest(dataset, self.config),
@@ -146,6 +149,9 @@ class Plan(RunPlan):
                 reason = layer.reason or ("it is frozen" if frozen else "it is dense in the warm start")
                 kept: Any = earlier[layer.path].S.shape[-2:] if layer.path in earlier else None
                 layer = describe(usage, kept) if kept else describe(usage, reason=reason)
+            elif layer.path in earlier and not layer.rank:  # The default rule would make it dense again.
+                rows, columns = earlier[layer.path].S.shape[-2:]
+                layer = describe(usage, (min(rows, self.config.rank), min(columns, self.config.rank)))
             return describe(usage, tuple(ranks[layer.path])) if ranks and layer.rank and not frozen else layer
 
         return list(map(decide, plan(self.usages, self.config.rank, None)))
@@ -163,7 +169,7 @@ class Plan(RunPlan):
         if self.teacher is None:
             return None
         model = self.teacher.params, self.teacher.network.state, self.rewritten(self.teacher.network.infer)
-        return Distillation(*model, self.config.teacher_share, self.config.temperature)
+        return Distillation(*model, self.config.teacher_share, self.config.temperature, self.task)
 
     def step(self, ledger: privacy.Ledger | None = None) -> Callable[..., TrainState]:
         network = self.network
@@ -278,15 +284,13 @@ class Plan(RunPlan):
 
     def _factorized(self, start: str | None) -> PyTree:
         network, train, ranks = self.network, readable(self.dataset, self.config).train, self.adaptive
-        model = network.infer, network.params, network.state, train.take(slice(1)).inputs()
+        calibration = _calibration(train, self.config.seed) if start == "calibration" else None
+        example = train.take(slice(1)).inputs() if calibration is None else calibration[:1]
+        model = network.infer, network.params, network.state, example
         chosen: dict[str, Any] = {"rank": lambda layer: ranks[layer.path], "where": lambda layer: layer.path in ranks}
         chosen |= {} if self.cycles else {"capacity": chosen["rank"]}
         if start == "scratch":
             return initialize(self.key("factors"), *model, **chosen)
-        calibration = None
-        if start == "calibration":
-            count = np.clip(_CALIBRATION_ENTRIES // train.x[0].size, 32, _CALIBRATION_EXAMPLES)
-            calibration = train.take(np.random.default_rng(self.config.seed).permutation(len(train))[:count]).inputs()
         return factorize(*model, **chosen, calibration=calibration)
 
     def _earlier_factors(self) -> dict[str, Factors]:
@@ -297,3 +301,12 @@ class Plan(RunPlan):
         trained = sum(math.prod(usage.shape) for usage in self.usages if usage.path not in self.frozen)
         saved = sum(layer.dense_parameters - layer.parameters for layer in self.layers() if layer.path in self.frozen)
         return max(share - saved / self.dense_parameters, 0) * (self.dense_parameters / trained)
+
+
+def _calibration(train: data.Split, seed: int) -> np.ndarray:
+    rows = np.random.default_rng(seed).permutation(len(train))[:_CALIBRATION_EXAMPLES]
+    if not data.is_text(train.x):
+        return train.take(rows[: max(_CALIBRATION_ENTRIES // train.x[0].size, 32)]).inputs()
+    lengths = data.text_lengths(train.x[rows])
+    count = max(int(np.count_nonzero(np.cumsum(lengths) <= _CALIBRATION_TOKENS)), 1)
+    return train.x[rows[:count], : max(lengths[:count].max(), 1)]

@@ -20,21 +20,22 @@ from robustlr.models import (
     is_import_path,
     is_pretrained,
     model_key,
+    text_network,
 )
 from robustlr.options import PRESETS, SECOND_ORDER, Config, OptimizerOptions, flag
 from robustlr.runtime import Devices
 from robustlr.store import has_stored_defaults, plan_ledger
-from robustlr.tasks import Task, default_model, load_task, readable
+from robustlr.tasks import Task, default_model, default_text_model, load_task, names_text_model, readable
 from robustlr.training import _frozen
 from robustlr.training._baselines import check_kernels
 from robustlr.training._defaults import with_defaults
-from robustlr.training._earlier_run import read_earlier, read_warm_start
+from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._plan import Plan
+from robustlr.training._text import read_text, text_defaults
 from robustlr.weights import Usage, default_min_rank, kernels, survey
 
 MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
 _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
-_NEED_CLASSES = "adversarial", "teacher", "eps"
 
 
 def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
@@ -42,14 +43,50 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
     is_resolved = has_stored_defaults(config, stored)
     config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
     reading = stored["reading"] if stored else READER_VERSION
+    teacher = None if config.teacher is None else read_earlier(config, "teacher")
+    if not config.model:
+        config = config.filled({"model": default_text_model(config)})
+    earlier_runs = [run for run in (warm, teacher) if run]
+    reads_text = warm.task.reads_text if warm else bool(config.model) and names_text_model(config.model)
+    if teacher and teacher.task.reads_text != reads_text:
+        raise ValueError(f"Of --teacher {config.teacher!r} and --model, only one is a text model. Take two of a kind.")
+    text = checkpoint = None
+    if reads_text:
+        dataset, task, text = read_text(config, warm, teacher, reading)
+    else:
+        config, dataset, task, checkpoint = _read_arrays(config, stored, warm, earlier_runs, reading)
+    if not is_resolved:
+        _check_task(config, task)
+    for earlier in earlier_runs:
+        earlier.check_suits(config, dataset, text)
+    if not is_resolved:
+        config = config.filled({"task": task.name} | ({} if task.attackable else {"attack_examples": 0, "eps": ()}))
+        inherited = warm.defaults(config) if warm else None
+        own = text_defaults(config, dataset, task, text) if text else None
+        pretrained = bool(checkpoint or warm or text)
+        config = with_defaults(config, dataset, pretrained=pretrained, inherited=inherited, own=own)
+    config, devices = config.settled(), Devices()
+    _check_counts(config, len(dataset.train), devices)
+
+    network = warm.network if warm else text_network(text) if text else _new_network(config, dataset, task, reading)
+    architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else config.model
+    usages, frozen = _kernels_of(config, network, dataset.train.take(slice(2)).inputs())
+    plan = Plan(config, dataset, task, architecture, network, usages, devices, frozen, warm, teacher, text=text)
+    if config.compression is not None and not is_resolved:
+        plan = _reaching_compression(plan, config.compression)
+    _check_plan(plan)
+    return dataclasses.replace(plan, ledger=plan_ledger(config, [config.batch_size / len(dataset.train)], [plan.steps]))
+
+
+def _read_arrays(
+    config: Config, stored: dict[str, Any] | None, warm: EarlierRun | None, earlier_runs: list[EarlierRun], reading: int
+) -> tuple[Config, data.Dataset, Task, Checkpoint | None]:
+    """`config` with its model, the data that is no text, its task, and the pretrained model if there is one."""
     # Before the data, which may be slow.
     checkpoint = _checkpoint(config.model, reading) if config.model and not warm else None
-    teacher = None if config.teacher is None else read_earlier(config, "teacher")
-    earlier_runs = [run for run in (warm, teacher) if run]
     if not stored and earlier_runs and earlier_runs[0].reads_alike(config):
         stored = earlier_runs[0].description  # Its model needs the inputs that it was trained on.
     dataset, task = load_task(config.filled({"task": warm.task.name}) if warm else config, stored)
-    task = warm.task if warm else task
     if not config.model:
         config = config.filled({"model": default_model(dataset, config.preset)})
         try:
@@ -58,35 +95,19 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
             raise ValueError(f"{error} It is the default for photos; --model cnn needs no download.") from None
     if checkpoint and dataset.bounds is None:
         raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-    if not is_resolved:
-        _check_task(config, task)
-    for earlier in earlier_runs:
-        earlier.check_suits(config, dataset)
-    if not is_resolved:
-        config = config.filled({"task": task.name} | ({} if task.classes else {"attack_examples": 0, "eps": ()}))
-        inherited = warm.defaults(config) if warm else None
-        config = with_defaults(config, dataset, pretrained=bool(checkpoint or warm), inherited=inherited)
-    config, devices = config.settled(), Devices()
-    _check_counts(config, len(dataset.train), devices)
-
-    network = warm.network if warm else _new_network(config, dataset, task, reading)
-    architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else config.model
-    usages, frozen = _kernels_of(config, network, dataset.train.take(slice(2)).inputs())
-    plan = Plan(config, dataset, task, architecture, network, usages, devices, frozen, warm, teacher)
-    if config.compression is not None and not is_resolved:
-        plan = _reaching_compression(plan, config.compression)
-    _check_plan(plan)
-    return dataclasses.replace(plan, ledger=plan_ledger(config, [config.batch_size / len(dataset.train)], [plan.steps]))
+    return config, dataset, warm.task if warm else task, checkpoint
 
 
 def _check_task(config: Config, task: Task) -> None:
-    """Refuses attacks and teachers for a task that has no classes."""
-    for name in filter(config.is_given, _NEED_CLASSES):
-        task.require_classes(flag(name))
+    """Refuses attacks and teachers where the task has no use for them."""
+    for name in filter(config.is_given, ("adversarial", "eps")):
+        task.require_attackable(flag(name))
+    if config.teacher:
+        task.require_logits("--teacher")
     if config.is_given("attack_examples") and config.attack_examples:
-        task.require_classes("--attack-examples")
+        task.require_attackable("--attack-examples")
     if "adversarial" in PRESETS.get(config.preset or "", {}):
-        task.require_classes(f"--preset {config.preset}, which trains against an attack,")
+        task.require_attackable(f"--preset {config.preset}, which trains against an attack,")
 
 
 def _check_counts(options: OptimizerOptions, rows: int, devices: Devices) -> None:

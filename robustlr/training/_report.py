@@ -57,6 +57,7 @@ def make_report(
         ),
         "monitor": summarize(plan, history),
         "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
+        "tokens": dataset.input_shape[0] if plan.text else None,
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
         "skipped_steps": sum(row["skipped_steps"] for row in history),
         "training_seconds": round(sum(row["seconds"] or 0 for row in history), 2)

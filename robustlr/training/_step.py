@@ -111,19 +111,26 @@ def make_step(
         _, model_key = jax.random.split(jax.random.fold_in(key, index))
         x = as_inputs(augment(augment_key, x, augmentation))
         targets = teacher.targets(x, y) if teacher else y
+        # An objective takes inputs that it could move. Tokens are none, so they reach the model past it.
+        movable = jnp.zeros((len(x), 1)) if task.reads_text else x
 
         def bound(fn: Forward | None) -> Any:
             if fn is None:
                 return None
-            return lambda params, rest, x: fn(params if basis_gradients else freeze_bases(params), rest, x, model_key)
+
+            def call(params: PyTree, rest: PyTree, moved: jax.Array) -> Any:
+                params = params if basis_gradients else freeze_bases(params)
+                return fn(params, rest, x if task.reads_text else moved, model_key)
+
+            return call
 
         def gradient(params: PyTree, curvature: bool) -> tuple[PyTree, ObjectiveState, ObjectiveInfo]:
             return (objective or standard).grad(
                 jax.random.fold_in(model_key, 2**31 - 1),
                 bound(forward),
                 params,
-                state.objective_state or standard.init(x),
-                x,
+                state.objective_state or standard.init(movable),
+                movable,
                 targets,
                 model_state=state.model_state,
                 penalty_fn=bound(penalty_fn),

@@ -13,6 +13,7 @@ from robustlr.store import (
     restore_model,
     run_to_end,
     save_model,
+    save_text_files,
 )
 from robustlr.training._frozen import describe_frozen
 from robustlr.training._loop import fit
@@ -82,6 +83,8 @@ def _finish(plan: Plan, run: OpenRun) -> None:
                 f"{str(stored)!r} is missing. Put it back, or remove the run's checkpoints to train again."
             )
         model = restore_model(stored, *model)
+    if plan.text:
+        save_text_files(folder, plan.text)
     if not folder.model.exists():
         save_model(folder.model, *model)
     model = restore_model(folder.model, *model)  # The report is of the model as it reads back.
@@ -95,9 +98,10 @@ def _finish(plan: Plan, run: OpenRun) -> None:
 
 def _introduce(plan: Plan, progress: Progress) -> None:
     config, dataset, layers = plan.config, plan.dataset, plan.layers()
+    kind = f"up to {dataset.input_shape[0]} tokens" if plan.text else f"shape {dataset.input_shape}"
     progress.say(
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
-        f"{len(dataset.test):,} test examples of shape {dataset.input_shape}, {plan.task.introduction()}"
+        f"{len(dataset.test):,} test examples of {kind}, {plan.task.introduction()}"
     )
     for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
         progress.say(note)
