@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from robustlr.deploy._onnx import to_onnx
 from robustlr.deploy._trained import fixed_grid, open_run
 from robustlr.models import Network, native_pooling
 from robustlr.ode import is_fixed

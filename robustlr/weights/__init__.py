@@ -27,6 +27,7 @@ from robustlr.weights._lowrank import (
     with_capacity,
 )
 from robustlr.weights._rewriter import intercept
+from robustlr.weights._scans import scan_counts
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Stacked, densify, is_structured, stands_in, unstack
 from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
