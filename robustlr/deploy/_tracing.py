@@ -13,7 +13,7 @@ from robustlr.models import native_pooling
 
 BATCH = "batch"
 
-Axes = Mapping[str, Mapping[int, str]]  # For each input, the names of its free axes by their places.
+Axes = Mapping[str, Mapping[int, str | None]]  # For each input, the names of its free axes by their places.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ def trace(model: Callable[..., Any], examples: Mapping[str, np.ndarray], axes: A
     scope = jax.export.SymbolicScope()
 
     def symbolic(name: str, x: np.ndarray) -> jax.ShapeDtypeStruct:
-        sizes = ", ".join(axes[name].get(axis, str(size)) for axis, size in enumerate(x.shape))
+        sizes = ", ".join(axes[name].get(axis) or str(size) for axis, size in enumerate(x.shape))
         dtype = x.dtype if x.dtype == np.int64 else jax.dtypes.canonicalize_dtype(x.dtype)
         return jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes, scope=scope), dtype)
 

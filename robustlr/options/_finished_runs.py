@@ -9,6 +9,7 @@ from robustlr.options._fields import MOST_INNER_STEPS, Options, option
 from robustlr.options._run import LARGEST_SEED
 
 FORMATS = "safetensors", "stablehlo", "onnx"
+QUANTIZATIONS = "none", "int8"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,4 +42,8 @@ class ExportOptions(Options):
     """Files."""
 
     format: tuple[str, ...] | None = option("by default all; onnx needs the extra of that name", choices=FORMATS)
+    quantize: str | None = option(
+        "the ONNX file's weights; other formats keep floats (default: as the run was compressed, or none)",
+        choices=QUANTIZATIONS,
+    )
     rk4_steps: int | None = option("replace a neural ODE's solver by that many steps of RK4", most=MOST_INNER_STEPS)

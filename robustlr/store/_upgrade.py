@@ -77,6 +77,8 @@ def _data(stored: Content) -> Content:
 
 
 def _card(stored: Content) -> Content:
+    if "layouts" in stored:  # A user's own model, which no run describes.
+        return stored
     config = dict.fromkeys(MODEL_OPTIONS) | stored["config"]
     return {"model_seed": _model_seed(config)} | stored | {"config": config, "data": _data(stored["data"])}
 

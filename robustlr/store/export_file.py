@@ -16,7 +16,7 @@ from robustlr.models import Network
 from robustlr.runtime import local_copy
 from robustlr.store._upgrade import upgraded
 from robustlr.store.checkpoints import check_version
-from robustlr.weights import Folded, kernels, survey, unstack
+from robustlr.weights import Folded, Layout, kernels, survey, unstack
 
 FORMAT_VERSION = 1
 METADATA_KEY = "robustlr"
@@ -47,20 +47,32 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise ValueError(f"{str(path)!r} is damaged, or is no file of `robustlr export`.") from None
 
 
-def fill(network: Network, shape: tuple[int, ...], arrays: dict[str, np.ndarray]) -> tuple[PyTree, PyTree]:
-    """The parameters and the state of `network`, from a file's arrays."""
-    factorised = [name.removesuffix("/core") for name in arrays if name.endswith("/core")]
-    like = unstack({"params": network.params, "state": network.state}, factorised)
-    usages = survey(network.infer, network.params, (network.state, jax.ShapeDtypeStruct((1, *shape), "float32")))
+def fill(network: Network, example: jax.ShapeDtypeStruct, arrays: dict[str, np.ndarray]) -> tuple[PyTree, PyTree]:
+    """The parameters and the state of `network`, which takes inputs like `example`, from a file's arrays."""
+    usages = survey(network.infer, network.params, (network.state, example))
     layouts = {f"params/{path}": usage.layout for path, usage in kernels(usages).items()}
+    tree = filled({"params": network.params, "state": network.state}, layouts, arrays)
+    return tree["params"], tree["state"]
+
+
+def stored_layouts(card: dict[str, Any]) -> dict[str, Layout]:
+    """Those of the factorised kernels, which the file of a user's own model carries."""
+    return {
+        path: Layout(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+        for path, fields in card["layouts"].items()
+    }
+
+
+def filled(like: PyTree, layouts: dict[str, Layout], arrays: dict[str, np.ndarray]) -> PyTree:
+    """`like`, which is dense and may be shapes, with a file's arrays. Its random keys stay."""
+    like = unstack(like, [name.removesuffix("/core") for name in arrays if name.endswith("/core")])
 
     def value(name: str, leaf: Any) -> Any:
-        if name in layouts and f"{name}/core" in arrays:
+        if name in layouts and f"{name}/core" in arrays and layouts[name].shape == jnp.shape(leaf):
             first, core, last = jax.device_put([arrays.get(f"{name}/{part}") for part in ("first", "core", "last")])
             return Folded(first, core, last, layouts[name], str(leaf.dtype))
         if name not in arrays or arrays[name].shape != jnp.shape(leaf):
             raise ValueError(f"The export has no {name} of shape {jnp.shape(leaf)}. Has the model's code changed?")
         return jnp.asarray(arrays[name])
 
-    filled = replace_leaves(like, {n: value(n, leaf) for n, leaf in named_leaves(like).items() if not is_key(leaf)})
-    return filled["params"], filled["state"]
+    return replace_leaves(like, {n: value(n, leaf) for n, leaf in named_leaves(like).items() if not is_key(leaf)})

@@ -11,6 +11,7 @@ from robustlr.deploy._onnx.graph import Node, constant, elementwise, in_order, l
 from robustlr.deploy._onnx.patterns import Found, OverRows, PerRow, Scalar, match
 
 _HIDDEN = -1e30  # A score this low absorbs any other that is added to it.
+_CHANNEL_STEP = 4  # onnxruntime's fast convolutions take only multiples of it.
 
 
 def _mean(pattern: Any) -> PerRow:
@@ -93,6 +94,9 @@ def fuse(outputs: Sequence[Node]) -> None:
     for node in nodes:
         if node.inputs and readers[node.inputs[0]] == 1 and (fused := _absorbed(node) or _trimmed(node)):
             node.become(fused)
+    for node in nodes:
+        if node.op == "Conv" and readers[node.inputs[0]] == 1:
+            _align_channels(node)
 
 
 def _along(values: Node, x: Node, axis: int) -> np.ndarray | None:
@@ -134,3 +138,19 @@ def _trimmed(node: Node) -> Node | None:
         return None
     inner = Node("MatMul", (found["x"], constant(first[:, used])), (*node.shape[:-1], int(used.sum())), node.dtype)
     return Node("MatMul", (inner, constant(last[used])), node.shape, node.dtype)
+
+
+def _align_channels(second: Node) -> None:
+    """Adds channels of zeros between two convolutions in a row. A runtime pads the kernels as it opens the file."""
+    first, kernel, *bias = second.inputs
+    if first.op != "Conv" or first.attributes["group"] > 1 or second.attributes["group"] > 1:
+        return
+
+    def padded(x: Node, axis: int) -> Node:
+        after = [more * (n == axis) for n in range(len(x.shape))]
+        shape = tuple(size + extra for size, extra in zip(x.shape, after, strict=True))
+        return Node("Pad", (x, sizes([0] * len(after) + after)), shape, x.dtype)
+
+    if more := -first.shape[1] % _CHANNEL_STEP:
+        first.inputs, first.shape = (first.inputs[0], *(padded(x, 0) for x in first.inputs[1:])), padded(first, 1).shape
+        second.inputs = first, padded(kernel, 1), *bias

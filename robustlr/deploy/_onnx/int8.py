@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
-LEAST_ENTRIES = 2048  # A smaller array would save fewer bytes than its scales and operators take.
+from robustlr.deploy._onnx import LEAST_QUANTIZED
 
 
 def quantized(model: onnx.ModelProto, reduce_range=True) -> onnx.ModelProto:
@@ -60,7 +60,7 @@ def _without_advice() -> Iterator[None]:
 
 def _is_large(tensor: onnx.TensorProto) -> bool:
     is_float = tensor.data_type == onnx.TensorProto.FLOAT
-    return is_float and sum(n > 1 for n in tensor.dims) > 1 and np.prod(tensor.dims) >= LEAST_ENTRIES
+    return is_float and sum(n > 1 for n in tensor.dims) > 1 and np.prod(tensor.dims) >= LEAST_QUANTIZED
 
 
 def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:

@@ -196,8 +196,16 @@ def _convolution(out: Node, x: Node, kernel: Node, *, dimension_numbers: Any, **
         "dilations": list(params["rhs_dilation"]),
         "group": params["feature_group_count"],
     }
-    operands, shape = (transpose(x, inputs), transpose(kernel, weights)), tuple(out.shape[axis] for axis in outputs)
+    operands, shape = (_reordered(x, inputs), transpose(kernel, weights)), tuple(out.shape[axis] for axis in outputs)
     return transpose(Node("Conv", operands, shape, out.dtype, attributes), np.argsort(outputs).tolist())
+
+
+def _reordered(x: Node, order: Sequence[int]) -> Node:
+    """Transposes a picture before it is normalised, as arithmetic on rows of three channels is slow."""
+    if x.op not in ("Add", "Sub", "Mul", "Div") or not x.inputs[1].is_constant or x.inputs[0].shape != x.shape:
+        return transpose(x, order)
+    before, values = x.inputs
+    return like(_reordered(before, order), x.op, transpose(values, order) if values.shape else values)
 
 
 def _pool(op: str, out: Node, x: Node, *, window_dimensions: Any, window_strides: Any, **params: Any) -> Node | None:

@@ -14,15 +14,10 @@ from robustlr.deploy._onnx import graph, others
 from robustlr.deploy._onnx.graph import Node
 
 OPSET = 21
-MOST_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB, and the operators need room too.
 
 _BROADCASTING = "Add", "Sub", "Mul", "Div"
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 _SIZE_FUNCTIONS = {"mod": "Mod", "max": "Max", "min": "Min"}
-
-
-class TooLargeError(ValueError):
-    """The model does not fit into one ONNX file."""
 
 
 def written(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> onnx.ModelProto:
@@ -32,8 +27,6 @@ def written(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> onnx.Mod
             writer.names[node] = writer.write(node)
     for name, node in outputs.items():
         writer.nodes.append(helper.make_node("Identity", [writer.name(node)], [name]))
-    if (size := sum(array.nbytes for array in writer.arrays.values())) > MOST_BYTES:
-        raise TooLargeError(f"its float weights take {size / 1e9:.1f} GB, and an ONNX file holds 2.1 GB at most")
     opsets = [helper.make_opsetid("", OPSET)]
     body = helper.make_graph(writer.nodes, "robustlr", _declared(inputs), _declared(outputs))
     model = helper.make_model(body, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
