@@ -42,9 +42,9 @@ def program_of(run: FinishedRun) -> Program:
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(folded)),
         "weights_sha256": digest([params, state]),
     }
-    card |= {"reading": description["reading"]} if text else {}
-    restore = functools.partial(export_file.fill, network, example)
     axes, beside = dict.fromkeys(examples, free), text.files() if text else {}
+    card |= {"reading": description["reading"], "text_files": sorted(beside)} if text else {}
+    restore = functools.partial(export_file.fill, network, example)
     return Program(apply_fn, params, folded, state, examples, axes, card, restore, beside)
 
 

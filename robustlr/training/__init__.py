@@ -1,6 +1,6 @@
 """The drivers that train and evaluate, and the files that they write."""
 
-from robustlr.deploy import Predictions, Trained, export, load, predict
+from robustlr.deploy import Predictions, Trained, export, load, load_params, predict
 from robustlr.evaluation import evaluate, evaluate_runs
 from robustlr.options import Config, FederateConfig
 from robustlr.runtime import join_hosts
@@ -24,6 +24,7 @@ __all__ = [
     "federate",
     "join_hosts",
     "load",
+    "load_params",
     "predict",
     "restore",
     "save",
