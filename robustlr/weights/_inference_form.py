@@ -45,7 +45,7 @@ class Folded(Structured):
         first, core, last = self.first, self.core, self.last
         if site.layout != self.layout:  # A tied matrix, transposed.
             first, core, last = (None if part is None else part.T for part in (last, core, first))  # type: ignore[assignment]
-        mixing = site
+        mixing = dataclasses.replace(site, lookup=None)
         if site.geometry is not None:
             # Mix channels by 1 x 1 convolutions, so that runtimes keep one order of axes and can fuse what follows.
             ones = (1,) * len(site.geometry.window)

@@ -14,14 +14,14 @@ from onnxruntime import quantization
 from robustlr.deploy._onnx import LEAST_QUANTIZED
 
 
-def quantized(model: onnx.ModelProto, reduce_range=True) -> onnx.ModelProto:
+def quantized(model: onnx.ModelProto, reduce_range=True, pick=lambda d: True) -> onnx.ModelProto:
     """Products run in integers, on inputs that are scaled anew in each call. Other weights are only stored so.
 
     It uses up `model`.
     """
     _store_as_products_read(model.graph)
     large = {tensor.name for tensor in model.graph.initializer if _is_large(tensor)}
-    products = [node for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large]
+    products = [node for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large and pick(next(t.dims for t in model.graph.initializer if t.name == node.input[1]))]
     for node in products:
         node.name = node.output[0]
     if products:
@@ -118,10 +118,10 @@ def _store_the_rest(graph: onnx.GraphProto) -> None:
         if node.op_type == "Transpose" and name in columns:
             integers, scales = columns[name]
             graph.initializer.append(numpy_helper.from_array(np.array([-1, 1], np.int64), f"{output}_shape"))
-            turned = add("Transpose", [integers], f"{output}_quantized", perm=[1, 0])
-            rows[output] = turned, add("Reshape", [scales, f"{output}_shape"], f"{output}_scale")
+            turned = add("Transpose", [integers], f"{output}_rows", perm=[1, 0])
+            rows[output] = turned, add("Reshape", [scales, f"{output}_shape"], f"{output}_steps")
         if node.op_type == "Gather" and name in rows and not any(attribute.i for attribute in node.attribute):
-            picked = [f"{output}_quantized", f"{output}_scale"]
+            picked = [f"{output}_rows", f"{output}_steps"]
             nodes += [helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)]
             nodes.append(helper.make_node("Cast", picked[:1], [f"{output}_float"], to=onnx.TensorProto.FLOAT))
             node = helper.make_node("Mul", [f"{output}_float", picked[1]], [output])

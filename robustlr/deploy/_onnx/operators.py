@@ -177,10 +177,21 @@ def _product(out: Node, a: Node, b: Node, *, dimension_numbers: Any, **_: Any) -
     leading = [*batch, math.prod(rows)] if batch or not rows else rows
     x = reshape(transpose(x, batched[left] + free[left] + summed[left]), (*leading, inner))
     y = reshape(transpose(y, batched[right] + summed[right] + free[right]), (*batch, inner, math.prod(columns)))
-    result = reshape(Node("MatMul", (x, y), (*leading, y.shape[-1]), out.dtype), (*batch, *rows, *columns))
+    x = x if batch else _with_own_axes(x)
+    result = reshape(Node("MatMul", (x, y), (*x.shape[:-1], y.shape[-1]), out.dtype), (*batch, *rows, *columns))
     axes = list(range(len(out.shape)))
     middle = len(batch) + len(rows)
     return transpose(result, axes[: len(batch)] + axes[middle:] + axes[len(batch) : middle]) if left else result
+
+
+def _with_own_axes(x: Node) -> Node:
+    """A matrix's rows before they were put in one line. Runtimes fuse a bias only if no reshape lies before it."""
+    if x.op == "Reshape" and len(x.shape) == 2:
+        axes = x.inputs[0].shape
+        for split in reversed(range(1, len(axes))):
+            if math.prod(axes[split:]) == x.shape[-1]:
+                return reshape(x, (*axes[:split], x.shape[-1]))
+    return x
 
 
 def _convolution(out: Node, x: Node, kernel: Node, *, dimension_numbers: Any, **params: Any) -> Node | None:
