@@ -13,7 +13,7 @@ from etils import epath
 from robustlr import training
 from robustlr.cli._hosts import join_if_asked
 from robustlr.cli._options import parser
-from robustlr.deploy import as_csv
+from robustlr.deploy import as_csv, quantization_of
 from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
 from robustlr.options import PredictOptions
@@ -98,6 +98,8 @@ def _predict(run: str, files: list[str], top: int = PredictOptions.top, **option
 def _export(run: str, out: str | None = None, format: list[str] | None = None, **options: Any) -> str:
     paths = training.export(run, out, formats=format, **options)
     lines = [f"{name:15}{path} ({epath.Path(path).stat().length / 1e6:.2f} MB)" for name, path in paths.items()]
+    if "onnx" in paths and (options.get("quantize") or quantization_of(run)) == "int8":
+        lines.append("The ONNX file's weights are int8." + " The other formats keep floats." * (len(paths) > 1))
     if format is None and "onnx" not in paths:
         lines.append("onnx           needs an extra: pip install '.[onnx]'")
     return "\n".join(

@@ -1,8 +1,9 @@
-"""Opens a finished run of any command."""
+"""Opens a finished run of any command, or its export."""
 
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from robustlr.models import (
     text_network,
 )
 from robustlr.options import MODEL_OPTIONS, SolverOptions
-from robustlr.store import RunFolder, checkpoints, read_text_files
+from robustlr.store import RunFolder, checkpoints, export_file, read_text_files
 from robustlr.tasks import NextToken, Task, task_of, text_facts
 from robustlr.weights import densify, initialize
 
@@ -66,6 +67,22 @@ def open_run(run: str | os.PathLike[str], solver: dict[str, Any] | None = None) 
     stored = checkpoints.fill({"params": like, "state": network.state}, checkpoint)
     text = text and dataclasses.replace(text, params=stored["params"])
     return FinishedRun(description, network, stored["params"], stored["state"], text)
+
+
+def open_export(file: Path, solver: dict[str, Any] | None = None) -> FinishedRun:
+    """The model in a run's model.safetensors. Its `description` is the export's model.json."""
+    card, arrays = export_file.read(file)
+    if "layouts" in card:
+        raise ValueError(f"{str(file)!r} holds the parameters of your own model. Read it with training.load_params.")
+    text = None
+    if "text_files" in card:
+        paths = [file.with_name(name) for name in card["text_files"]]
+        if missing := [path for path in paths if not path.is_file()]:
+            raise ValueError(f"{str(missing[0])!r} is missing. A text model needs all the small files of its export.")
+        text = text_model_of(card, {path.name: path.read_bytes() for path in paths})
+    network = text_network(text) if text else network_of(card, solver)
+    params, state = export_file.fill(network, example_input(card["data"]), arrays)
+    return FinishedRun(card, network, params, state, text and dataclasses.replace(text, params=params))
 
 
 def example_input(facts: dict[str, Any]) -> jax.ShapeDtypeStruct:
