@@ -1,15 +1,16 @@
 """Makes flags from the declarations of options."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any
 
 from robustlr.options import Declaration, Options, declarations, flag
 
 
-def add_flags(command: argparse.ArgumentParser, *options: type[Options]) -> None:
+def add_flags(command: argparse.ArgumentParser, *options: type[Options], without: Collection[str] = ()) -> None:
     """Adds a flag for each option. The common ones come first, and the others under their groups' docstrings."""
     sections: dict[str, Any] = {}
-    for declared in (declared for each in options for declared in declarations(each)):
+    for declared in (declared for each in options for declared in declarations(each) if declared.name not in without):
         title = (declared.group.__doc__ or "").removesuffix(".")
         if not declared.common and title not in sections:
             sections[title] = command.add_argument_group(title)

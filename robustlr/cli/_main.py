@@ -17,7 +17,7 @@ from robustlr.deploy import as_csv, quantization_of
 from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
 from robustlr.options import PredictOptions
-from robustlr.reports import federation_summary, summary
+from robustlr.reports import compression_summary, federation_summary, summary
 from robustlr.runtime import as_path, hosts, retain_freed_memory, use_compilation_cache
 from robustlr.store import upgraded
 
@@ -80,6 +80,14 @@ def _train(out: str, tensorboard: bool = False, **options: Any) -> str:
     return f"{summary(upgraded('report.json', report))}\nReport         {os.path.join(out, 'report.html')}"
 
 
+def _compress(out: str, **options: Any) -> str:
+    report = training.compress(training.CompressConfig(**options), out)
+    places = (
+        f"{name:15}{os.path.join(out, file)}" for name, file in (("Model", report["file"]), ("Report", "report.html"))
+    )
+    return "\n".join([compression_summary(upgraded("report.json", report)), *places])
+
+
 def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
     report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
     lines = [federation_summary(upgraded("report.json", report)), f"Report         {os.path.join(out, 'report.html')}"]
@@ -108,6 +116,7 @@ def _export(run: str, out: str | None = None, format: list[str] | None = None, *
 
 
 _COMMANDS: dict[str, Callable[..., str]] = {
+    "compress": _compress,
     "train": _train,
     "federate": _federate,
     "evaluate": compare_runs,

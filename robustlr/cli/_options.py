@@ -6,7 +6,16 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from robustlr.cli._flags import add_flags
-from robustlr.options import Config, EvaluateOptions, ExportOptions, FederateConfig, HostOptions, PredictOptions
+from robustlr.options import (
+    NOT_FOR_COMPRESS,
+    CompressConfig,
+    Config,
+    EvaluateOptions,
+    ExportOptions,
+    FederateConfig,
+    HostOptions,
+    PredictOptions,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,6 +43,17 @@ def parser() -> argparse.ArgumentParser:
         )
 
     resumes = "The same command again resumes."
+    compress = command(
+        "compress",
+        "--model MODEL --data DATA (--compression X | --megabytes X) [options]",
+        "make a trained model small",
+        f"Make a trained model small, with no need of labels, export it and measure that file. {resumes}",
+    )
+    compress.add_argument(
+        "--out", default="runs/compress", metavar="RUN", help="the run folder (default: runs/compress)"
+    )
+    add_flags(compress, CompressConfig, without=NOT_FOR_COMPRESS)
+
     train = command(
         "train",
         "[options]",

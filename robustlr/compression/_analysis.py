@@ -9,7 +9,7 @@ import numpy as np
 from robustlr._tree import PyTree, named_leaves
 from robustlr.compression._batches import Batch, alike
 from robustlr.compression._directions import Directions, cut, directions
-from robustlr.compression._moments import collect, in_groups
+from robustlr.compression._moments import Moments, collect, in_groups
 from robustlr.compression._refit import refit
 from robustlr.compression._signals import Signal
 from robustlr.weights import Factors, Ranks, Usage, unstack, warn_of_nonfinite
@@ -70,15 +70,20 @@ def analyse(
     batches: Sequence[Batch],
     usages: Mapping[str, Usage],
     advance: Callable[[int], object] = lambda count: None,
+    weigh: Callable[[Moments], Moments] = lambda moments: moments,
 ) -> Analysis:
-    """`usages` are of the kernels to analyse, on a batch. `advance` is told whenever one of them is done."""
+    """Collects the moments of the kernels in `usages`, which are surveyed on one batch, and finds their directions.
+
+    `advance` counts a unit for each kernel and batch, and one more for each kernel. `weigh` may change the moments, as
+    for a control that weighs the inputs alone.
+    """
     params = unstack(params, usages)
     leaves, found, reached, nonfinite = named_leaves(params), {}, {}, {}
     for group in in_groups(usages):
-        sums = collect(key, signal, params, batches, group)
+        sums = collect(key, signal, params, batches, group, advance)
         for path, usage in group.items():
             moments = sums.pop(path)
-            found[path] = directions(leaves[path], usage.layout, moments)
+            found[path] = directions(leaves[path], usage.layout, weigh(moments))
             reached[path], nonfinite[path] = moments.outputs.any(), moments.nonfinite.astype(int)
             advance(1)
     warn_of_nonfinite(nonfinite)

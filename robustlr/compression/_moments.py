@@ -7,7 +7,7 @@ moments as their cotangent, so autodiff adds them up over every use, and scans s
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +58,12 @@ def in_groups(usages: Mapping[str, Usage]) -> Iterator[dict[str, Usage]]:
 
 
 def collect(
-    key: jax.Array, signal: Signal, params: PyTree, batches: Sequence[Batch], usages: Mapping[str, Usage]
+    key: jax.Array,
+    signal: Signal,
+    params: PyTree,
+    batches: Sequence[Batch],
+    usages: Mapping[str, Usage],
+    advance: Callable[[int], object],
 ) -> dict[str, Moments]:
     """The moments of these kernels, summed over the batches. `params` has their stacks sliced."""
 
@@ -78,7 +83,8 @@ def collect(
 
     sums = jax.jit(zeros)()
     for index, batch in enumerate(batches):
-        sums = add(sums, jax.random.fold_in(key, index), Batch.of(params), batch)
+        sums = jax.block_until_ready(add(sums, jax.random.fold_in(key, index), Batch.of(params), batch))
+        advance(len(usages))
     return sums
 
 

@@ -14,7 +14,7 @@ from robustlr._checks import check_integer, check_number
 from robustlr.data._assemble import checked_together, class_indices, divided, meanings
 from robustlr.data._cells import column_name
 from robustlr.data._columns import choose_columns, choose_features
-from robustlr.data._dataset import Dataset, Split
+from robustlr.data._dataset import UNLABELLED, Dataset, Split
 from robustlr.data._features import _VERSION, read_unlabelled
 from robustlr.data._folders import Example, left_out, picture_shards, read_folder
 from robustlr.data._idx import is_idx
@@ -36,8 +36,6 @@ from robustlr.data._tables import first_columns, read_table, table_kind
 from robustlr.data._tfds import PREFIX
 from robustlr.options import MARKS
 from robustlr.runtime import as_path
-
-UNLABELLED = -1
 
 _FEWEST_EXAMPLES = 8
 _PRETRAINING_CLASSES = 1000  # Sets of this size, such as ImageNet, name their folders by codes in the model's order.

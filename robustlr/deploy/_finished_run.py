@@ -58,15 +58,8 @@ def open_run(run: str | os.PathLike[str], solver: dict[str, Any] | None = None) 
     checkpoint, facts = checkpoints.read(folder.model), description["data"]
     text = text_model_of(description, read_text_files(folder)) if task_of(facts).reads_text else None
     network = text_network(text) if text else network_of(description, solver)
-
-    def template() -> PyTree:
-        model = jax.random.key(0), network.infer, network.params, network.state, example_input(facts)
-        return initialize(*model, rank=lambda _: 1, where=lambda layer: f"params/{layer.path}" in checkpoint.layouts)
-
-    like = jax.eval_shape(template) if checkpoint.layouts else network.params
-    stored = checkpoints.fill({"params": like, "state": network.state}, checkpoint)
-    text = text and dataclasses.replace(text, params=stored["params"])
-    return FinishedRun(description, network, stored["params"], stored["state"], text)
+    params, state = stored_model(checkpoint, network, facts)
+    return FinishedRun(description, network, params, state, text and dataclasses.replace(text, params=params))
 
 
 def open_export(file: Path, solver: dict[str, Any] | None = None) -> FinishedRun:
@@ -83,6 +76,18 @@ def open_export(file: Path, solver: dict[str, Any] | None = None) -> FinishedRun
     network = text_network(text) if text else network_of(card, solver)
     params, state = export_file.fill(network, example_input(card["data"]), arrays)
     return FinishedRun(card, network, params, state, text and dataclasses.replace(text, params=params))
+
+
+def stored_model(checkpoint: checkpoints.Checkpoint, network: Network, facts: dict[str, Any]) -> tuple[PyTree, PyTree]:
+    """A checkpoint's parameters and state, with whichever kernels it has factorised."""
+
+    def template() -> PyTree:
+        model = jax.random.key(0), network.infer, network.params, network.state, example_input(facts)
+        return initialize(*model, rank=lambda _: 1, where=lambda layer: f"params/{layer.path}" in checkpoint.layouts)
+
+    like = jax.eval_shape(template) if checkpoint.layouts else network.params
+    stored = checkpoints.fill({"params": like, "state": network.state}, checkpoint)
+    return stored["params"], stored["state"]
 
 
 def example_input(facts: dict[str, Any]) -> jax.ShapeDtypeStruct:

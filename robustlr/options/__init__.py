@@ -1,6 +1,7 @@
 """The options of the drivers, each declared once in a typed group."""
 
 from robustlr.options._adversary import ATTACK_STEPS, IMAGENET_PENALTY, TERM_WEIGHTS, AdversarialOptions
+from robustlr.options._compress import NOT_FOR_COMPRESS, CompressConfig, RecoveryOptions
 from robustlr.options._data import MARKS, TEXT_READING, USUAL_TOKENS, DataOptions
 from robustlr.options._federate import TEXT_ONLY, ClientOptions, FederateConfig
 from robustlr.options._fields import Declaration, Options, declarations, flag

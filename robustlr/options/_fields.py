@@ -1,6 +1,7 @@
 """Declares and checks options. Each is a field of a frozen dataclass, and also a flag."""
 
 import dataclasses
+import inspect
 import os
 import types
 import typing
@@ -120,13 +121,16 @@ def flag(name: str) -> str:
 
 
 def declarations(options: type) -> list[Declaration]:
-    """Those of a class and of its groups, in the order in which it lists them."""
-    return [declared for group in options.__mro__ for declared in _declared_by(group)]
+    """Those of a class and of its groups, in the order in which it lists them. A class may declare one anew."""
+    found: dict[str, Declaration] = {}
+    for declared in (declared for group in options.__mro__ for declared in _declared_by(group)):
+        found.setdefault(declared.name, declared)
+    return list(found.values())
 
 
 def _declared_by(group: Any) -> Iterator[Declaration]:
     for field in dataclasses.fields(group) if dataclasses.is_dataclass(group) else ():
-        if not any(field.name in getattr(base, "__dataclass_fields__", ()) for base in group.__bases__):
+        if field.name in inspect.get_annotations(group):
             kind: Any = typing.get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type
             many = typing.get_origin(kind) is tuple
             yield Declaration(field.name, group, typing.get_args(kind)[0] if many else kind, many, **field.metadata)

@@ -8,7 +8,16 @@ from typing import Any
 import jinja2
 
 from robustlr.options import flag
-from robustlr.reports import _comparison, _federation_plots, _findings, _monitor_plots, _notation, _plots
+from robustlr.reports import (
+    _comparison,
+    _compression,
+    _compression_plots,
+    _federation_plots,
+    _findings,
+    _monitor_plots,
+    _notation,
+    _plots,
+)
 from robustlr.reports._comparison import ComparedRun
 from robustlr.reports._plots import Rows
 
@@ -24,6 +33,8 @@ _TEMPLATES.globals.update(
     notation=_notation,
     findings=_findings,
     comparison=_comparison,
+    compression=_compression,
+    compression_plots=_compression_plots,
     plots=_plots,
     monitor_plots=_monitor_plots,
     federation_plots=_federation_plots,
@@ -46,6 +57,11 @@ _COMPARISON_MARKS = b'<meta name="generator" content="robustlr">', b"<title>Runs
 def training_page(report: dict[str, Any], history: Rows, pictures: Mapping[str, bytes]) -> str:
     """Returns a training run's report.html. `pictures` maps an evaluation's `folder` to its PNG, if it has one."""
     return _TEMPLATES.get_template("training.html").render(report=report, history=history, pictures=pictures)
+
+
+def compression_page(report: dict[str, Any], history: Rows, pictures: Mapping[str, bytes]) -> str:
+    """Returns the report.html of a run of `compress`."""
+    return _TEMPLATES.get_template("compression.html").render(report=report, history=history, pictures=pictures)
 
 
 def federation_page(report: dict[str, Any], history: Rows) -> str:

@@ -13,7 +13,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 # On resuming, the data and earlier runs may have moved, and memory may have run out. Digests identify the first two.
 _MAY_CHANGE = "data", "public_parts", "microbatch"
-_MOVABLE = *_MAY_CHANGE, *EARLIER_RUNS
+_MOVABLE = *_MAY_CHANGE, *EARLIER_RUNS, "run"
 
 
 def decisive(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def check_run(folder: RunFolder, description: Mapping[str, Any]) -> bool:
         return False
     if description["data"]["sha256"] != stored["data"]["sha256"]:
         raise _foreign(folder, f"its --data was {_spoken(stored['config']['data'])}, with other contents")
-    for name in EARLIER_RUNS:
+    for name in (*EARLIER_RUNS, "run", "model"):
         if description["earlier_runs_sha256"].get(name) != stored["earlier_runs_sha256"].get(name):
             raise _foreign(folder, f"its {flag(name)} was {_spoken(stored['config'][name])}, with other weights")
     return True

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from robustlr.reports import training_page
+from robustlr.reports import compression_page, training_page
 from robustlr.runtime import entries
 from robustlr.store._folder import RunFolder
 from robustlr.store._upgrade import upgraded
@@ -22,7 +22,8 @@ def publish(folder: RunFolder, report: dict[str, Any]) -> None:
     evaluations.sort(key=lambda row: [row[key] for key in ("attack", "norm", "eps", "examples", "seed")])
     rows = [row for row in report["robust_accuracy"] if "folder" not in row] + evaluations
     report = report | {"robust_accuracy": rows}
-    folder.write("report.html", training_page(upgraded("report.json", report), folder.read_metrics(), pictures))
+    page = compression_page if "dense" in report else training_page
+    folder.write("report.html", page(upgraded("report.json", report), folder.read_metrics(), pictures))
     folder.write_json("report.json", report)
 
 

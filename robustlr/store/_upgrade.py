@@ -9,11 +9,11 @@ from typing import Any
 
 from robustlr.data import for_pixels
 from robustlr.models import is_import_path
-from robustlr.options import MODEL_OPTIONS, Config, FederateConfig, Options
+from robustlr.options import MODEL_OPTIONS, CompressConfig, Config, FederateConfig, Options
 
 Content = dict[str, Any]
 
-_OPTIONS: dict[str, type[Options]] = {"train": Config, "federate": FederateConfig}
+_OPTIONS: dict[str, type[Options]] = {"train": Config, "federate": FederateConfig, "compress": CompressConfig}
 
 
 def upgraded(name: str, content: Content) -> Content:
@@ -43,8 +43,6 @@ def _description(stored: Content) -> Content:
 
 
 def _config(command: str, stored: Content) -> Content:
-    if command not in _OPTIONS:
-        return stored
     lacking: Content = {field.name: field.default for field in dataclasses.fields(_OPTIONS[command])}
     if command == "train":
         lacking["task"] = "classification"
@@ -86,6 +84,8 @@ def _card(stored: Content) -> Content:
 
 
 def _report(stored: Content) -> Content:
+    if "dense" in stored:
+        return stored | {"config": _config("compress", stored["config"])}
     if "federation" in stored:
         return stored | {"config": _config("federate", stored["config"])}
     today: Content = {"class_accuracy": [], "metrics": [], "monitor": None, "perplexity": None, "tokens": None} | stored

@@ -25,6 +25,7 @@ from robustlr.data import (
     fingerprint,
     lists_classes,
     public_view,
+    read_for_model,
     read_source,
     select,
 )
@@ -57,6 +58,27 @@ def load_task(options: DataOptions, stored: Mapping[str, Any] | None = None) -> 
         kind = next(kind for kind in TASKS.values() if kind.takes_quantities == (dataset.target is not None))
     shown = (dataset.validation, dataset.test) if options.epsilon else (dataset.train,)
     return dataset, kind.for_data(dataset, np.concatenate([split.y for split in shown]))
+
+
+def load_for_model(options: DataOptions, facts: Mapping[str, Any], usual_label: str | None = None) -> Dataset:
+    """Pictures, arrays or a table, with or without labels, for the model whose description has `facts` as its `data`.
+
+    A fact that is None is left to the data. `usual_label` is the column that held the labels in training.
+    """
+    options.refuse(TEXT_READING, "is for text models, and this is none. Leave it out.")
+    quantity = _is_quantity if options.task is None else options.task in TASKS and TASKS[options.task].takes_quantities
+    own = {name: getattr(options, name) for name in READING}
+    return read_for_model(
+        options.data,
+        Reading(**own, stored=facts["preprocessing"], quantity=quantity),
+        input_shape=facts["input_shape"],
+        pixels=bool(facts["bounds"]) if facts["bounds"] or facts["input_shape"] else None,
+        classes=facts["classes"],
+        target=facts["target"] and facts["target"]["name"],
+        usual_label=usual_label,
+        validation=options.validation,
+        seed=options.seed,
+    )
 
 
 def readable(dataset: Dataset, options: PrivacyOptions) -> Dataset:

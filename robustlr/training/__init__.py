@@ -2,10 +2,11 @@
 
 from robustlr.deploy import Predictions, Trained, export, load, load_params, predict
 from robustlr.evaluation import evaluate, evaluate_runs
-from robustlr.options import Config, FederateConfig
+from robustlr.options import CompressConfig, Config, FederateConfig
 from robustlr.runtime import join_hosts
 from robustlr.simulation import federate
 from robustlr.store import restore, save
+from robustlr.training._compress import compress
 from robustlr.training._defaults import with_defaults
 from robustlr.training._feed import batches
 from robustlr.training._loop import LOOK_EVERY
@@ -14,10 +15,12 @@ from robustlr.training._step import Tally, TrainState, make_step
 from robustlr.training._train import train
 
 __all__ = [
+    "CompressConfig",
     "Config",
     "FederateConfig",
     "Predictions",
     "Trained",
+    "compress",
     "evaluate",
     "evaluate_runs",
     "export",

@@ -17,7 +17,7 @@ from robustlr.weights._calibration import (
 )
 from robustlr.weights._choices import check_dense, check_kernels, choose
 from robustlr.weights._factored import factored
-from robustlr.weights._inference_form import Folded, fold
+from robustlr.weights._inference_form import Folded, fold, folded_costs
 from robustlr.weights._initialize import initialize
 from robustlr.weights._layers import Layer, Rank, Where, describe, layers, plan
 from robustlr.weights._layout import Layout

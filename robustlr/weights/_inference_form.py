@@ -63,26 +63,35 @@ def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
     return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
 
 
+def folded_costs(weight: Factors, usage: Usage) -> tuple[int, int]:
+    """The multiply-adds and the parameters that `fold` leaves a kernel with."""
+    return _costs(weight, usage, _folds(weight, usage))
+
+
 @precise
 def _folded(weight: Factors, usage: Usage) -> Any:
-    layout, (rank_in, rank_out) = layout_of(weight), weight.S.shape[-2:]
-    before, after = (sum(counts) for counts in zip(*usage.positions, strict=True))
-
-    def costs(folds: tuple[bool, bool]) -> tuple[int, int]:
-        """Multiply-adds and parameters."""
-        first, last = 0 if folds[0] else layout.n_in * rank_in, 0 if folds[1] else rank_out * layout.n_out
-        core = math.prod(layout.window) * (layout.n_in if folds[0] else rank_in)
-        core *= layout.n_out if folds[1] else rank_out
-        return before * first + after * (core + last), first + core + last
-
-    choices = (True, True), (True, False), (False, True), (False, False)
-    folds = min((choice for choice in choices if costs(choice)[1] <= costs(choices[-1])[1]), key=costs)
-    if not layout.window:
-        folds = True, usage.stack is None and costs((True, True))[1] <= costs((True, False))[1]
-    elif usage.stack is not None:  # All slices of a stack must have the same form.
-        folds = choices[-1]
-    if all(folds):
+    if all(folds := _folds(weight, usage)):
         return weight.dense()
     core = weight.U @ weight.S if folds[0] else weight.S @ weight.V.T if folds[1] else weight.S
     first, last = None if folds[0] else weight.U, None if folds[1] else weight.V.T
-    return Folded(first, core, last, layout, str(usage.dtype))
+    return Folded(first, core, last, layout_of(weight), str(usage.dtype))
+
+
+def _folds(weight: Factors, usage: Usage) -> tuple[bool, bool]:
+    """Whether each basis is multiplied into the core. All slices of a stack must have the same form."""
+    choices = (True, True), (True, False), (False, True), (False, False)
+    costs = {choice: _costs(weight, usage, choice) for choice in choices}
+    if not layout_of(weight).window:
+        return True, usage.stack is None and costs[True, True][1] <= costs[True, False][1]
+    if usage.stack is not None:
+        return False, False
+    return min((choice for choice in choices if costs[choice][1] <= costs[False, False][1]), key=costs.__getitem__)
+
+
+def _costs(weight: Factors, usage: Usage, folds: tuple[bool, bool]) -> tuple[int, int]:
+    layout, (rank_in, rank_out) = layout_of(weight), weight.S.shape[-2:]
+    first, last = 0 if folds[0] else layout.n_in * rank_in, 0 if folds[1] else rank_out * layout.n_out
+    core = math.prod(layout.window) * (layout.n_in if folds[0] else rank_in) * (layout.n_out if folds[1] else rank_out)
+    uses = zip(usage.sites, usage.positions, strict=True)
+    work = sum(before * first + after * (last + (0 if site.lookup else core)) for site, (before, after) in uses)
+    return work, first + core + last

@@ -21,7 +21,13 @@ def quantized(model: onnx.ModelProto, reduce_range=True, pick=lambda d: True) ->
     """
     _store_as_products_read(model.graph)
     large = {tensor.name for tensor in model.graph.initializer if _is_large(tensor)}
-    products = [node for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large and pick(next(t.dims for t in model.graph.initializer if t.name == node.input[1]))]
+    products = [
+        node
+        for node in model.graph.node
+        if node.op_type == "MatMul"
+        and node.input[1] in large
+        and pick(next(t.dims for t in model.graph.initializer if t.name == node.input[1]))
+    ]
     for node in products:
         node.name = node.output[0]
     if products:
@@ -122,7 +128,9 @@ def _store_the_rest(graph: onnx.GraphProto) -> None:
             rows[output] = turned, add("Reshape", [scales, f"{output}_shape"], f"{output}_steps")
         if node.op_type == "Gather" and name in rows and not any(attribute.i for attribute in node.attribute):
             picked = [f"{output}_rows", f"{output}_steps"]
-            nodes += [helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)]
+            nodes += [
+                helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)
+            ]
             nodes.append(helper.make_node("Cast", picked[:1], [f"{output}_float"], to=onnx.TensorProto.FLOAT))
             node = helper.make_node("Mul", [f"{output}_float", picked[1]], [output])
         nodes.append(node)

@@ -1,0 +1,65 @@
+"""The options of `compress`."""
+
+import dataclasses
+
+from robustlr.options._data import DataOptions
+from robustlr.options._fields import Options, option
+from robustlr.options._finished_runs import QUANTIZATIONS
+from robustlr.options._model import SolverOptions
+from robustlr.options._run import PrivacyOptions
+
+# A run stores these like any other, but they come with its model.
+NOT_FOR_COMPRESS = *PrivacyOptions.names(), *SolverOptions.names(), "width", "run"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecoveryOptions(Options):
+    """Recovery, in which the small model learns the dense one's answers."""
+
+    recover_steps: int = option(
+        "its steps, or 0 for none (default: 1000; 200 for a language model)", low=0, common=True
+    )
+    batch_size: int = option("examples per step, over all devices (default: 32; 4 for a language model)")
+    learning_rate: float = option("the peak step, as a share of each array's own size", 0.01, positive=True, below=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompressConfig(DataOptions, RecoveryOptions, SolverOptions):
+    """The options of `robustlr compress`, one field for each flag.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.CompressConfig(model="runs/digits", megabytes=0.05).quantize
+        'none'
+    """
+
+    model: str = option(
+        "a trained model: a Hugging Face id, a folder, package.module:function, or a finished run", common=True
+    )
+    data: str = option(
+        "inputs like those that the model will get, with or without labels (default: a finished run's own)", common=True
+    )
+    compression: float | None = option("the share of all parameters to remove", positive=True, below=1, common=True)
+    megabytes: float | None = option(
+        "in its place, the most that the model's file may take", positive=True, common=True
+    )
+    quantize: str = option(
+        "int8 makes the ONNX file about four times smaller again", "none", choices=QUANTIZATIONS, common=True
+    )
+    calibration_examples: int = option("how many decide the ranks and the first factors (default: up to 512)")
+    augment: str = option(
+        "how images vary in recovery (default: shift-flip for images of 24 pixels and up, else none)",
+        choices=("none", "shift", "flip", "shift-flip", "crop-flip"),
+    )
+    classes: int | None = option("the outputs of package.module:function, if the data has no labels to tell them")
+    public_data: bool | None = option("declare that --data holds none of a private run's protected rows", switch=True)
+    run: str | None = option("the finished run that --model names")
+    width: float | None = option("that of a finished run's model", positive=True)
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.model and not self.run:
+            raise ValueError("compress needs --model: a Hugging Face id, a folder, an import path or a finished run.")
+        if (self.compression is None) == (self.megabytes is None):
+            raise ValueError("Give one of --compression, such as 0.9 for a tenth of the size, and --megabytes.")
+        self.refuse(PrivacyOptions.names(), "is not for compress, which gives its --data no privacy.")

@@ -1,0 +1,97 @@
+"""What the terminal and the page say of a compressed model."""
+
+from typing import Any
+
+from robustlr.reports._findings import byte_size
+from robustlr.reports._notation import budget, metric_value
+
+# A model has lost much beyond these.
+_MOST_ACCURACY_LOST = 0.05
+_MOST_PERPLEXITY_RATIO = 1.25
+_LEAST_AGREEMENT = 0.9
+_MOST_UNEXPLAINED = 0.1
+
+Figures = dict[str, Any]
+
+
+def quality(figures: Figures) -> tuple[str, str]:
+    """The key and the name of the figure that tells most."""
+    names = {"perplexity": "perplexity", "clean_accuracy": "accuracy", "agreement": "agreement with the dense model"}
+    usable = ((key, name) for key, name in names.items() if figures[key] is not None)
+    return next(usable, ("divergence", "squared error over the dense outputs' variance"))
+
+
+def likeness_status(figures: Figures) -> str:
+    key, name = quality(figures)
+    divergence = "" if key == "divergence" else f", divergence {_shown('divergence', figures['divergence'])}"
+    return f"validation {name} {_shown(key, figures[key])}{divergence}"
+
+
+def recovery_status(row: dict[str, Any], steps: int) -> str:
+    return f"Step {row['step']}/{steps}: {likeness_status(row['validation'])} ({row['seconds']:.0f} s)"
+
+
+def headline(report: dict[str, Any]) -> str:
+    (key, name), size = quality(report), report["compression"]
+    change = f"{name} {_shown(key, report[key])}"
+    change += f", from {_shown(key, report['dense'][key])}" if report["dense"].get(key) is not None else ""
+    smaller = f"{size['dense_bytes'] / size['bytes']:.1f} times smaller"
+    if has_lost_much(report):
+        return f"This model has lost much: {change}. It is {smaller}; remove less, or give more --recover-steps."
+    return f"The model is {smaller}, with {change}."
+
+
+def has_lost_much(report: dict[str, Any]) -> bool:
+    key, dense = quality(report)[0], report["dense"]
+    if report["divergence"] is None or (dense["perplexity"] is not None and key != "perplexity"):
+        return True
+    if key == "perplexity":
+        return bool(report[key] > _MOST_PERPLEXITY_RATIO * (dense[key] or report[key]))
+    if key == "clean_accuracy":
+        return bool(report[key] < dense[key] - _MOST_ACCURACY_LOST)
+    return bool(report[key] < _LEAST_AGREEMENT if key == "agreement" else report[key] > _MOST_UNEXPLAINED)
+
+
+def side_by_side(report: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each figure's name, with its value for the dense model and for the small one."""
+    size, dense, rows = report["compression"], report["dense"], []
+    if report["clean_accuracy"] is not None:
+        rows.append(("Accuracy", f"{dense['clean_accuracy']:.1%}", f"{report['clean_accuracy']:.1%}"))
+    for before, after in zip(dense["metrics"], report["metrics"], strict=True):
+        rows.append(
+            (after["name"][0].upper() + after["name"][1:], *map(metric_value, (before["value"], after["value"])))
+        )
+    error = "KL divergence" if report["agreement"] is not None else "Relative squared error"
+    names = {"agreement": "Same answer", "cosine": "Cosine of features", "divergence": error}
+    rows += [(name, "", _shown(key, report[key])) for key, name in names.items() if report[key] is not None]
+    rows.append(("File", byte_size(size["dense_bytes"]), byte_size(size["bytes"])))
+    for key, name in (("parameters", "Parameters"), ("multiply_adds", "Multiply-adds")):
+        rows.append((name, f"{size[f'dense_{key}']:,}", f"{size[key]:,}"))
+    for row in report["latency"]:
+        times = (f"{row[key]:.4g} ms" for key in ("dense_milliseconds", "milliseconds"))
+        rows.append((f"Time for a batch of {row['batch']}", *times))
+    return rows
+
+
+def method(report: dict[str, Any]) -> str:
+    runtime = "onnxruntime" if report["file"].endswith(".onnx") else "JAX"
+    kinds = (
+        "The small model is int8 and the dense one float" if report["config"]["quantize"] == "int8" else "Both float"
+    )
+    return f"{report['examples']['test']:,} test examples. {kinds}; timed in {runtime}."
+
+
+def compression_summary(report: dict[str, Any]) -> str:
+    rows = [("", "dense", "small"), *side_by_side(report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = [f"{name:{widths[0]}}  {dense:>{widths[1]}}  {small:>{widths[2]}}" for name, dense, small in rows]
+    lines = [headline(report), *table, method(report)]
+    if terms := report["privacy"]:
+        lines.append(f"It keeps epsilon {budget(terms['epsilon'])} at delta {terms['delta']:g}, if --data is public.")
+    return "\n".join(lines)
+
+
+def _shown(key: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if key in ("clean_accuracy", "agreement") else f"{value:.4g}"

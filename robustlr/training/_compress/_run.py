@@ -1,0 +1,134 @@
+"""A run of `compress`, from its options to its report."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from robustlr._tree import PyTree
+from robustlr.deploy import stored_model
+from robustlr.options import CompressConfig
+from robustlr.reports import likeness_status
+from robustlr.runtime import Progress, hosts
+from robustlr.store import (
+    OpenRun,
+    RunFolder,
+    checkpoints,
+    publish,
+    restore_model,
+    run_to_end,
+    save_model,
+    save_text_files,
+)
+from robustlr.training._compress._likeness import Likeness
+from robustlr.training._compress._plan import Plan, make_plan
+from robustlr.training._compress._recovery import recover
+from robustlr.training._compress._report import make_report
+from robustlr.training._compress._shipped import shipped
+from robustlr.training._compress._source import is_run
+from robustlr.training._compress._start import first_model
+from robustlr.weights import factors_in
+
+_VALIDATION_EXAMPLES = {True: 8, False: 256}  # By whether it is a language model.
+
+
+def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Any]:
+    """Makes a trained model small, exports it and measures that file: `robustlr compress` in Python.
+
+    It chooses ranks as `robustlr.compress` does, and then trains the factors to give the dense model's answers. Labels
+    serve only the report. The same call again resumes an interrupted run, and returns a finished one's report.
+
+    Args:
+        config: The options.
+        out: The run folder: new, empty, or made by the same options, model and data.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The contents of report.json.
+
+    Raises:
+        ValueError: For a mistake in the options, the data or the folder, or a size that the model cannot reach.
+
+    Examples:
+        >>> from robustlr import training
+        >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
+        >>> dense = training.train(config, "runs/digits", progress=False)
+        >>> config = training.CompressConfig(model="runs/digits", compression=0.5, recover_steps=0)
+        >>> training.compress(config, "runs/small", progress=False)["compression"]["rate"] >= 0.5  # doctest: +SKIP
+        True
+    """
+    if not isinstance(config, CompressConfig):
+        raise TypeError(f"config must be a robustlr.training.CompressConfig, got {type(config).__name__}.")
+    if hosts.count() > 1:
+        raise ValueError("compress runs on the devices of one host. Start it without joining the others.")
+    if config.model and is_run(config.model):
+        config = dataclasses.replace(config, model=None, run=config.model)  # type: ignore[arg-type]
+    return run_to_end(
+        "compress", config, out, make_plan=make_plan, finish=_finish, secret=None, progress=progress, tensorboard=False
+    )
+
+
+def validation_likeness(plan: Plan) -> Likeness:
+    """On a random part of the validation split, small enough to look at often."""
+    validation = plan.dataset.validation
+    order = np.random.default_rng(plan.config.seed).permutation(len(validation))
+    return Likeness(plan, validation.take(np.sort(order[: _VALIDATION_EXAMPLES[plan.task.generates]])))
+
+
+def _finish(plan: Plan, run: OpenRun) -> None:
+    folder, progress, state = run.folder, run.progress, plan.network.state
+    _introduce(plan, progress)
+    if plan.source.text:
+        save_text_files(folder, plan.source.text)
+    likeness = validation_likeness(plan)
+    params, curve = _start(plan, folder, likeness, progress)
+    progress.say(f"Before recovery: {curve[0]['parameters']:,} parameters, {likeness_status(curve[0])}.")
+    kept, history = 0, []
+    if plan.config.recover_steps and factors_in(params):
+        if plan.config.quantize != "none" and not folder.checkpoints.exists():
+            shipped(plan, params)  # A model that cannot be quantised is refused before the long work.
+        recovered, history = recover(plan, params, folder, likeness, progress)
+        before, after = (figures["divergence"] for figures in (curve[0], history[-1]["validation"]))
+        if after is not None and after <= (math.inf if before is None else before):
+            params, kept = recovered, plan.config.recover_steps
+        else:
+            progress.say("Recovery made the model worse, so it is kept as it was before. Try a lower --learning-rate.")
+    if not folder.model.exists():
+        save_model(folder.model, params, state)
+    params = restore_model(folder.model, params, state)[0]  # The report is of the model as it reads back.
+    progress.say("Exporting the model, and measuring that file on the test split.")
+    small = shipped(plan, params)
+    small.write(folder.path / "export")
+    recovery = {"steps": kept, "seconds": round(sum(row["seconds"] for row in history), 2)}
+    course = {"curve": curve, "dense_validation": likeness.of_params(plan.network.params), "recovery": recovery}
+    publish(folder, make_report(plan, params, small) | course)
+
+
+def _start(plan: Plan, folder: RunFolder, likeness: Likeness, progress: Progress) -> tuple[PyTree, list[Any]]:
+    """`first_model`, which is stored, so that a resumed run does not calibrate again."""
+    path, network = folder.path / "start", plan.network
+    if not path.exists():
+        params, curve = first_model(plan, likeness, progress)
+        checkpoints.save(path, {"params": params, "state": network.state}, notes={"curve": curve})
+    try:
+        stored = checkpoints.read(path)
+    except checkpoints.DamagedCheckpointError:
+        raise ValueError(f"{str(path)!r} is damaged. Remove it, and repeat the command.") from None
+    return stored_model(stored, network, plan.describe()["data"])[0], stored.notes["curve"]
+
+
+def _introduce(plan: Plan, progress: Progress) -> None:
+    config, dataset = plan.config, plan.dataset
+    progress.say(
+        f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
+        f"{len(dataset.test):,} test examples, {'' if dataset.has_labels else 'without labels, '}"
+        f"{plan.task.introduction().partition('. ')[0].rstrip('.')}."
+    )
+    for note in dataset.notes:
+        progress.say(note)
+    dense = plan.budget.dense
+    progress.say(
+        f"{config.run or config.model}: {dense:,} parameters, of which {min(int(plan.size), dense):,} may stay."
+    )

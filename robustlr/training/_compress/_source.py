@@ -1,0 +1,143 @@
+"""Opens the model that is to be compressed, and reads the data as its inputs."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from robustlr.data import READING, Dataset, Reading, exists, for_pixels, holds_pictures
+from robustlr.deploy import FinishedRun, open_run
+from robustlr.models import (
+    Network,
+    TextModel,
+    build,
+    find_checkpoint,
+    image_classes,
+    is_import_path,
+    is_pretrained,
+    model_key,
+    text_network,
+)
+from robustlr.options import MODEL_OPTIONS, TEXT_READING, CompressConfig
+from robustlr.runtime import as_path
+from robustlr.store import RunFolder
+from robustlr.tasks import (
+    Classification,
+    Features,
+    Regression,
+    Task,
+    load_for_model,
+    load_text,
+    names_text_model,
+    trained_text_model,
+)
+from robustlr.training._compress._private import Protection, check_public
+from robustlr.weights import densify
+
+_UNKNOWN = dict.fromkeys(("preprocessing", "input_shape", "bounds", "classes", "target"))
+
+
+class Source(NamedTuple):
+    """A dense model and its data.
+
+    Attributes:
+        config: With what a finished run decides.
+        built: What run.json needs to build the model again.
+        protection: Set if the model was trained under a privacy budget.
+    """
+
+    config: CompressConfig
+    dataset: Dataset
+    task: Task
+    network: Network
+    built: dict[str, Any]
+    text: TextModel | None = None
+    protection: Protection | None = None
+
+
+def is_run(name: str) -> bool:
+    return not is_import_path(name) and (as_path(name) / "run.json").is_file()
+
+
+def open_source(config: CompressConfig, reading: int) -> Source:
+    if not (config.run or is_import_path(config.model)) and not _is_checkpoint(config.model):
+        raise ValueError(f"model {config.model!r} is untrained. Train it with `robustlr train`, and name that run.")
+    if not is_import_path(config.model or "") or config.run:
+        config.refuse(["classes"], "is for package.module:function; this model has its own. Leave it out.")
+    if config.run:
+        return _of_run(config, open_run(config.run))
+    config.refuse(["public_data"], "is for a run that was trained with --epsilon. Leave it out.")
+    if not config.data:
+        raise ValueError("compress needs --data: a few hundred inputs like those that the model will get, or more.")
+    built = {"architecture": config.model, "reading": reading, "model_seed": config.seed}
+    if is_import_path(config.model):
+        return _of_function(config, built)
+    if names_text_model(config.model):
+        return _of_text(config, trained_text_model(config.model, config, reading), built)
+    return _of_image_checkpoint(config, built)
+
+
+def _is_checkpoint(name: str) -> bool:
+    try:
+        return is_pretrained(name)
+    except ValueError:
+        raise ValueError(
+            f"--model must be a Hugging Face id, a folder, package.module:function or a finished run; got {name!r}."
+        ) from None
+
+
+def _of_text(config: CompressConfig, model: TextModel, built: dict[str, Any]) -> Source:
+    dataset, task = load_text(config, model, labels_required=False)
+    model = dataclasses.replace(model, max_tokens=(dataset.preprocessing or {})["max_tokens"])
+    return Source(config, dataset, task, text_network(model), built, model)
+
+
+def _of_function(config: CompressConfig, built: dict[str, Any]) -> Source:
+    """Its outputs are left as they are, so a regression's are in the target's units."""
+    numbered = config.classes and config.classes > 1 and tuple(map(str, range(config.classes)))
+    dataset = load_for_model(config, _UNKNOWN | {"classes": numbered or None})
+    if not dataset.has_labels and not config.classes:
+        raise ValueError("--data has no labels, so say how many outputs the model has, as with --classes 10.")
+    task = Classification(dataset.classes) if dataset.classes else Regression(target=dataset.target or "y")
+    network = build(model_key(config.seed), config.model, dataset.input_shape, task.outputs)
+    return Source(config, dataset, task, network, built)
+
+
+def _of_image_checkpoint(config: CompressConfig, built: dict[str, Any]) -> Source:
+    """Picture files are brought to its own size, and arrays keep theirs."""
+    checkpoint = find_checkpoint(config.model, built["reading"])
+    classes = image_classes(checkpoint)
+    facts: dict[str, Any] = _UNKNOWN | {"bounds": (0, 1), "classes": classes}
+    if (
+        exists(config.data)
+        and as_path(config.data).exists()
+        and holds_pictures(config.data, Reading(label=config.label))
+    ):
+        size = (config.image_size,) * 2 if config.image_size else checkpoint.size
+        facts["preprocessing"] = for_pixels((*size, 3), facts["bounds"])
+    dataset, task = load_for_model(config, facts), Classification(classes) if classes else Features()
+    network = build(model_key(config.seed), config.model, dataset.input_shape, task.outputs, reading=built["reading"])
+    return Source(config, dataset, task, network, built | {"architecture": checkpoint.architecture})
+
+
+def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
+    """Its own data is split as it was in training, so that the test examples stay unseen."""
+    description, before = run.description, run.description["config"]
+    sources = [before["data"]] if isinstance(before["data"], str) else before["data"]
+    protection = check_public(config, description, RunFolder(config.run or "").read_json("report.json"), sources)
+    if not config.data and (len(sources) > 1 or not exists(sources[0])):
+        raise ValueError(f"The data of {config.run!r} was {', '.join(sources)}. Name inputs that are here with --data.")
+    config = config.filled({"data": sources[0]})
+    split = {name: before[name] for name in ("seed", "validation") if name in before}
+    if own := config.data in sources:
+        for name in (name for name in split if config.is_given(name) and getattr(config, name) != split[name]):
+            raise ValueError(f"--{name} would split the data of {config.run!r} anew, and test on what it learnt from.")
+    reading = {name: before.get(name) for name in (*READING, *TEXT_READING)} if own else {}
+    config = config.filled(split | reading | {name: before[name] for name in MODEL_OPTIONS})
+    built = {name: description[name] for name in ("architecture", "reading", "model_seed")}
+    params = densify(run.params)
+    if run.text:
+        return _of_text(config, dataclasses.replace(run.text, params=params), built)._replace(protection=protection)
+    if config.task not in (None, run.task.name):
+        raise ValueError(f"--task is {config.task}, but that of {config.run!r} is {run.task.name}. Leave it out.")
+    dataset = load_for_model(config, description["data"], before.get("label"))
+    network = dataclasses.replace(run.network, params=params, state=run.state)
+    return Source(config, dataset, run.task, network, built, None, protection)
