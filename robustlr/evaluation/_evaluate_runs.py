@@ -20,7 +20,7 @@ from robustlr.options import DataOptions, EvaluateOptions
 from robustlr.reports import ATTACK_NAMES, MOST_PICTURES, interval, pictures, threat
 from robustlr.runtime import Progress
 from robustlr.store import EVALUATIONS, RunFolder, publish, read_evaluation, write_whole
-from robustlr.tasks import data_digest, load_task, readable, task_of
+from robustlr.tasks import data_digest, load_for_model, load_task, readable, task_of
 
 Path = str | os.PathLike[str]
 
@@ -88,7 +88,7 @@ def evaluate_runs(
     ]
     if not opened:
         raise ValueError("runs must name at least one run folder, got none.")
-    norm = norm or opened[0].config["norm"]
+    norm = norm or opened[0].config.get("norm", "linf")
     radii = _radii(opened, norm, given.eps)
     options = {"norm": norm, "ensemble": given.ensemble, "batch_size": batch_size, "progress": progress}
     return [[_evaluate(run, radius, given.seed, options) for radius in radii] for run in opened]
@@ -108,12 +108,17 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     options = DataOptions.among(config if source is None else config | {"data": source})
     if not exists(options.data):
         raise ValueError(f"The data of {str(path)!r} is not at {options.data!r}. Say where it is with --data.")
-    dataset, _ = load_task(options, description)
+    if description["command"] == "compress":
+        dataset = load_for_model(options, description["data"], description["label"])
+    else:
+        dataset, _ = load_task(options, description)
     if data_digest(dataset, options) != description["data"]["sha256"]:
         raise ValueError(f"{options.data!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
+    if not dataset.has_labels:
+        raise ValueError(f"An attack needs labels, and {options.data!r} has none. Compress on labelled data for that.")
     examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])
     radii = {norm: default_radii(readable(dataset, options), norm) for norm in NORMS}
-    if own := tuple(eps for eps in config["eps"] if eps):
+    if own := tuple(eps for eps in config.get("eps", ()) if eps):
         radii[config["norm"]] = own
     return _Run(folder, config, load(path), examples, dataset.bounds, radii)
 

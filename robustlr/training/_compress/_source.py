@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
     Attributes:
         config: With what a finished run decides.
-        built: What run.json needs to build the model again.
+        built: What run.json needs to build the model and to read its data again.
         protection: Set if the model was trained under a privacy budget.
     """
 
@@ -67,7 +67,7 @@ def open_source(config: CompressConfig, reading: int) -> Source:
     config.refuse(["public_data"], "is for a run that was trained with --epsilon. Leave it out.")
     if not config.data:
         raise ValueError("compress needs --data: a few hundred inputs like those that the model will get, or more.")
-    built = {"architecture": config.model, "reading": reading, "model_seed": config.seed}
+    built = {"architecture": config.model, "reading": reading, "model_seed": config.seed, "label": None}
     if is_import_path(config.model):
         return _of_function(config, built)
     if names_text_model(config.model):
@@ -133,11 +133,12 @@ def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
     reading = {name: before.get(name) for name in (*READING, *TEXT_READING)} if own else {}
     config = config.filled(split | reading | {name: before[name] for name in MODEL_OPTIONS})
     built = {name: description[name] for name in ("architecture", "reading", "model_seed")}
+    built["label"] = before.get("label") or description.get("label")  # A table need not have that column.
     params = densify(run.params)
     if run.text:
         return _of_text(config, dataclasses.replace(run.text, params=params), built)._replace(protection=protection)
     if config.task not in (None, run.task.name):
         raise ValueError(f"--task is {config.task}, but that of {config.run!r} is {run.task.name}. Leave it out.")
-    dataset = load_for_model(config, description["data"], before.get("label"))
+    dataset = load_for_model(config, description["data"], built["label"])
     network = dataclasses.replace(run.network, params=params, state=run.state)
     return Source(config, dataset, run.task, network, built, None, protection)
