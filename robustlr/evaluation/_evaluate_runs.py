@@ -100,7 +100,10 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     if description is None:
         raise ValueError(f"{str(path)!r} is not a run folder. Name the --out of a `robustlr train` command.")
     if description["command"] == "federate":
-        raise ValueError(f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate.")
+        raise ValueError(
+            f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate. Text has no "
+            "attacks."
+        )
     if folder.read_json("report.json") is None:
         raise ValueError(f"{str(path)!r} is not a finished run. Run its `robustlr train` command to the end.")
     task_of(description["data"]).require_attackable(f"Attacking {str(path)!r}")

@@ -54,8 +54,8 @@ def test_the_command_learns_privately_and_leaves_an_adapter(root, tmp_path, caps
     assert main(command.split()) == 0 and capsys.readouterr().out == printed and (tmp_path / "adapter").exists()
     for other in (f"{command} --rank 4", f"train --out {tmp_path}", f"evaluate {tmp_path}"):
         assert main(other.split()) == 2
-    with pytest.raises(ValueError, match="load_adapter"):
-        training.load(tmp_path)
+    texts = ["a good film", "bad"]
+    assert_close(training.load(tmp_path)(texts), models.load_adapter(tmp_path / "adapter")(texts))
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_every_kind_of_step_holds_frozen_layers_still(options, tmp_path):
         ({"seed": 1}, "may have trained on examples that are now held out. Give --seed 0 --validation 0.1"),
         ({"start": "scratch"}, "--start scratch would discard"),
         ({"epsilon": 6}, "--warm-start cannot go with --epsilon"),
-        ({"warm_start": "nowhere"}, "must be a finished run of `robustlr train`, but 'nowhere' is not"),
+        ({"warm_start": "nowhere"}, "must be a finished run of `robustlr train` or `compress`, but 'nowhere' is not"),
         ({"freeze": "haed"}, "--freeze 'haed' matches no parameter. The model's layers are first, norm, conv, head"),
         ({"train_only": "("}, r"--train-only takes regular expressions, got '\('"),
         ({"freeze": "."}, "leaves nothing to train"),

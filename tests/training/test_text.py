@@ -102,7 +102,7 @@ def test_a_language_model_learns_from_a_teacher_as_factors(writer, tmp_path):
 def test_a_compressed_run_keeps_its_first_factors_and_its_classes_in_a_warm_start(options, classifier, tmp_path):
     run, folder = deploy.open_run("classifier"), RunFolder(tmp_path)
     inputs = run.network.infer, run.params, run.state, deploy.example_input(run.description["data"])
-    save_model(folder.model, factorize(*inputs, rank=2, where="query"), run.state)
+    save_model(folder.model, factorize(*inputs, rank=2, capacity=2, where="query"), run.state)
     save_text_files(folder, run.text)
     config = {name: run.description["config"][name] for name in (*MODEL_OPTIONS, "data", "seed", "validation")}
     folder.write_json("run.json", run.description | {"command": "compress", "config": config})
