@@ -84,7 +84,9 @@ def read_new_texts(file: str | os.PathLike[str], columns: Sequence[str], encodin
     else:
         found = text_lines(path, encoding)
         lines, texts = list(found), [list(found.values())]
-    return Inputs([f"{path}:{line}" for line in lines], texts)
+    empty = [line for line, text in zip(lines, texts[0], strict=True) if not text.strip()]
+    notes = [f"{str(path)!r} has no text on line {some(empty)}, so that answer means nothing."] * bool(empty)
+    return Inputs([f"{path}:{line}" for line in lines], texts, tuple(notes))
 
 
 def _pictures_in(path: Path, recipe: Recipe) -> tuple[list[Path], list[str]]:

@@ -112,16 +112,17 @@ def _for_texts(model: Trained, files: Sequence[Path], options: PredictOptions) -
         raise ValueError(f"--text must name {'two columns' if count > 1 else 'one column'} for this model.")
     entries = [read_new_texts(file, options.text or own, options.encoding) for file in files]
     names, size = tuple(name for entry in entries for name in entry.names), options.batch_size
+    notes = tuple(note for entry in entries for note in entry.notes)
     if task.generates:
         prompts = [prompt for entry in entries for prompt in entry.x[0]]
         groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
         written = tuple(text for group in groups for text in model.generate(group, tokens=options.tokens))
-        return Predictions(names, np.zeros((len(names), 0), np.float32), (), (), task, written)
+        return Predictions(names, np.zeros((len(names), 0), np.float32), (), notes, task, written)
     logits = []
     for x in (model.tokenize(*entry.x) for entry in entries):
         batches = scoring_batches(x, min(size, len(x)))
         logits.append(in_order(batches, (model(batch.cut(x[batch.rows])) for batch in batches)))
-    return Predictions(names, np.concatenate(logits), model.classes, (), task)
+    return Predictions(names, np.concatenate(logits), model.classes, notes, task)
 
 
 def _for_arrays(model: Trained, files: Sequence[Path], options: PredictOptions) -> Predictions:

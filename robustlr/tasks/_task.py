@@ -132,11 +132,6 @@ class Scores(NamedTuple):
     answers: np.ndarray
 
     @classmethod
-    def of_batches(cls, batches: Iterable[tuple[jax.Array, int]]) -> "Scores":
-        """From each batch's scores, and the number of its rows that are not padding."""
-        return cls(*np.concatenate([np.asarray(scores)[:, :real] for scores, real in batches], 1, dtype=float))
-
-    @classmethod
     def of_examples(cls, batches: Sequence[Batch], scores: Iterable[jax.Array]) -> "Scores":
         """From the scores of each of `data.scoring_batches`, in the order of the examples."""
         return cls(*in_order(batches, (np.asarray(each, float).T for each in scores)).T.copy())

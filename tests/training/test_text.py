@@ -73,6 +73,8 @@ def test_predict_takes_tables_and_lines(classifier, tmp_path, capsys):
     rows = printed(capsys, "classifier", str(table), str(lines))
     expected = [(table, 2, "bad"), (table, 3, "good"), (lines, 1, "good"), (lines, 3, "bad")]
     assert [row[:2] for row in rows[1:]] == [[f"{file}:{line}", label] for file, line, label in expected]
+    table.write_text("stars,text\n1,\n5,good good\n")
+    assert "no text on line 2" in training.predict("classifier", table).notes[0]
     table.write_text("stars,review\n1,bad bad\n5,good good\n")
     with pytest.raises(ValueError, match=r"no column 'text'.*--text"):
         training.predict("classifier", table)
