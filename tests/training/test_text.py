@@ -101,16 +101,16 @@ def test_a_language_model_learns_from_a_teacher_as_factors(writer, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"rank": 3, "seed": 0, "max_tokens": 8}])
-def test_a_compressed_run_keeps_its_first_factors_and_its_classes_in_a_warm_start(options, classifier, tmp_path):
+def test_a_compressed_run_keeps_its_last_factors_and_its_classes_in_a_warm_start(options, classifier, tmp_path):
     run, folder = deploy.open_run("classifier"), RunFolder(tmp_path)
     inputs = run.network.infer, run.params, run.state, deploy.example_input(run.description["data"])
-    save_model(folder.model, factorize(*inputs, rank=2, capacity=2, where="query"), run.state)
+    save_model(folder.model, factorize(*inputs, rank=1, capacity=1, where="query|head"), run.state)
     save_text_files(folder, run.text)
     config = {name: run.description["config"][name] for name in (*MODEL_OPTIONS, "data", "seed", "validation")}
     folder.write_json("run.json", run.description | {"command": "compress", "config": config})
     rows = write_rows(tmp_path / "rows", rows=[row | {"label": row["label"].upper()} for row in reviews(60)])
     plan = training.make_plan(training.Config(warm_start=tmp_path, data=rows, **options))
-    assert plan.adaptive["backbone/layers/0/query/kernel"] == (2, 2) and plan.dataset.classes == ("bad", "good")
+    assert plan.adaptive["head/output/kernel"] == (1, 1) and plan.dataset.classes == ("bad", "good")
 
 
 def test_a_federated_run_of_the_release_opens_merged_and_predicts(tmp_path):
