@@ -1,8 +1,9 @@
-"""Opens a finished run of any command."""
+"""Opens a finished run of any command, or its export."""
 
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from robustlr.models import (
     text_network,
 )
 from robustlr.options import MODEL_OPTIONS, SolverOptions
-from robustlr.store import RunFolder, checkpoints, read_text_files
+from robustlr.store import RunFolder, checkpoints, export_file, read_text_files
 from robustlr.tasks import NextToken, Task, task_of, text_facts
 from robustlr.weights import densify, initialize
 
@@ -57,6 +58,28 @@ def open_run(run: str | os.PathLike[str], solver: dict[str, Any] | None = None) 
     checkpoint, facts = checkpoints.read(folder.model), description["data"]
     text = text_model_of(description, read_text_files(folder)) if task_of(facts).reads_text else None
     network = text_network(text) if text else network_of(description, solver)
+    params, state = stored_model(checkpoint, network, facts)
+    return FinishedRun(description, network, params, state, text and dataclasses.replace(text, params=params))
+
+
+def open_export(file: Path, solver: dict[str, Any] | None = None) -> FinishedRun:
+    """The model in a run's model.safetensors. Its `description` is the export's model.json."""
+    card, arrays = export_file.read(file)
+    if "layouts" in card:
+        raise ValueError(f"{str(file)!r} holds the parameters of your own model. Read it with training.load_params.")
+    text = None
+    if "text_files" in card:
+        paths = [file.with_name(name) for name in card["text_files"]]
+        if missing := [path for path in paths if not path.is_file()]:
+            raise ValueError(f"{str(missing[0])!r} is missing. A text model needs all the small files of its export.")
+        text = text_model_of(card, {path.name: path.read_bytes() for path in paths})
+    network = text_network(text) if text else network_of(card, solver)
+    params, state = export_file.fill(network, example_input(card["data"]), arrays)
+    return FinishedRun(card, network, params, state, text and dataclasses.replace(text, params=params))
+
+
+def stored_model(checkpoint: checkpoints.Checkpoint, network: Network, facts: dict[str, Any]) -> tuple[PyTree, PyTree]:
+    """A checkpoint's parameters and state, with whichever kernels it has factorised."""
 
     def template() -> PyTree:
         model = jax.random.key(0), network.infer, network.params, network.state, example_input(facts)
@@ -64,8 +87,7 @@ def open_run(run: str | os.PathLike[str], solver: dict[str, Any] | None = None) 
 
     like = jax.eval_shape(template) if checkpoint.layouts else network.params
     stored = checkpoints.fill({"params": like, "state": network.state}, checkpoint)
-    text = text and dataclasses.replace(text, params=stored["params"])
-    return FinishedRun(description, network, stored["params"], stored["state"], text)
+    return stored["params"], stored["state"]
 
 
 def example_input(facts: dict[str, Any]) -> jax.ShapeDtypeStruct:

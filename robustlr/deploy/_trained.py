@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.deploy._finished_run import FinishedRun, network_of, open_run
+from robustlr.deploy._finished_run import FinishedRun, open_export, open_run
 from robustlr.models import TextModel, packed_texts
 from robustlr.runtime import as_path
-from robustlr.store import export_file
 from robustlr.tasks import Task
 from robustlr.weights import factored
 
@@ -92,10 +91,7 @@ def load(run: str | os.PathLike[str], *, rk4_steps: int | None = None) -> Traine
     """
     solver, path = fixed_grid(rk4_steps), as_path(run)
     if (file := path / "model.safetensors").is_file() or (file := path).is_file():
-        description, arrays = export_file.read(file)
-        network = network_of(description, solver)
-        params, state = export_file.fill(network, tuple(description["data"]["input_shape"]), arrays)
-        return _trained(FinishedRun(description, network, params, state))
+        return _trained(open_export(file, solver))
     return _trained(open_run(run, solver))
 
 
