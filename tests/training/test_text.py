@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from robustlr import deploy, models, tasks, training
+from robustlr import deploy, factorize, models, tasks, training
 from robustlr.cli import main
 from robustlr.options import MODEL_OPTIONS, DataOptions
 from robustlr.reports import summary
 from robustlr.store import RunFolder, save_model, save_text_files
-from robustlr.weights import factorize, factors_in
+from robustlr.weights import factors_in
 from tests.helpers import ROOT, assert_close
 from tests.text import checkpoint, reviews, write_rows
 
