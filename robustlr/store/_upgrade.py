@@ -46,7 +46,7 @@ def _config(command: str, stored: Content) -> Content:
     lacking: Content = {field.name: field.default for field in dataclasses.fields(_OPTIONS[command])}
     if command == "train":
         lacking["task"] = "classification"
-    elif stored["epsilon"] and (stored["concentration"] or stored["shares"]):
+    elif command == "federate" and stored["epsilon"] and (stored["concentration"] or stored["shares"]):
         lacking["public_labels"] = True  # Private runs divided their rows by the labels without being asked to.
     return lacking | stored
 
