@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from robustlr import deploy, models, tasks, training
+from robustlr import deploy, factorize, models, tasks, training
 from robustlr.cli import main
 from robustlr.options import MODEL_OPTIONS, DataOptions
 from robustlr.reports import summary
 from robustlr.store import RunFolder, save_model, save_text_files
-from robustlr.weights import factorize, factors_in
+from robustlr.weights import factors_in
 from tests.helpers import ROOT, assert_close
 from tests.text import checkpoint, reviews, write_rows
 
@@ -73,6 +73,8 @@ def test_predict_takes_tables_and_lines(classifier, tmp_path, capsys):
     rows = printed(capsys, "classifier", str(table), str(lines))
     expected = [(table, 2, "bad"), (table, 3, "good"), (lines, 1, "good"), (lines, 3, "bad")]
     assert [row[:2] for row in rows[1:]] == [[f"{file}:{line}", label] for file, line, label in expected]
+    table.write_text("stars,text\n1,\n5,good good\n")
+    assert "no text on line 2" in training.predict("classifier", table).notes[0]
     table.write_text("stars,review\n1,bad bad\n5,good good\n")
     with pytest.raises(ValueError, match=r"no column 'text'.*--text"):
         training.predict("classifier", table)
@@ -99,16 +101,16 @@ def test_a_language_model_learns_from_a_teacher_as_factors(writer, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"rank": 3, "seed": 0, "max_tokens": 8}])
-def test_a_compressed_run_keeps_its_first_factors_and_its_classes_in_a_warm_start(options, classifier, tmp_path):
+def test_a_compressed_run_keeps_its_last_factors_and_its_classes_in_a_warm_start(options, classifier, tmp_path):
     run, folder = deploy.open_run("classifier"), RunFolder(tmp_path)
     inputs = run.network.infer, run.params, run.state, deploy.example_input(run.description["data"])
-    save_model(folder.model, factorize(*inputs, rank=2, where="query"), run.state)
+    save_model(folder.model, factorize(*inputs, rank=1, capacity=1, where="query|head"), run.state)
     save_text_files(folder, run.text)
     config = {name: run.description["config"][name] for name in (*MODEL_OPTIONS, "data", "seed", "validation")}
     folder.write_json("run.json", run.description | {"command": "compress", "config": config})
     rows = write_rows(tmp_path / "rows", rows=[row | {"label": row["label"].upper()} for row in reviews(60)])
     plan = training.make_plan(training.Config(warm_start=tmp_path, data=rows, **options))
-    assert plan.adaptive["backbone/layers/0/query/kernel"] == (2, 2) and plan.dataset.classes == ("bad", "good")
+    assert plan.adaptive["head/output/kernel"] == (1, 1) and plan.dataset.classes == ("bad", "good")
 
 
 def test_a_federated_run_of_the_release_opens_merged_and_predicts(tmp_path):
