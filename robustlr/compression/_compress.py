@@ -100,7 +100,6 @@ def candidates(
     *,
     measure: str = "parameters",
     where: Where = None,
-    multiple: int = 1,
 ) -> Budget:
     """The kernels that `compress` may factorise, and the sizes that the model can then have."""
     check_dense(params)
@@ -113,4 +112,4 @@ def candidates(
         dense = sum(math.prod(usage.shape) for usage in usages)
     else:
         dense = sum(layer.dense_multiply_adds for layer in layers) + other_work(apply_fn, params, inputs)
-    return Budget(chosen, dense, measure, multiple)
+    return Budget(chosen, dense, measure)

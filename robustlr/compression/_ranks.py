@@ -1,5 +1,6 @@
 """Chooses all ranks by one price: a direction is kept if it saves more loss than its cost is worth at that price."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ class _Menu(NamedTuple):
 
     ranks: np.ndarray
     costs: np.ndarray
-    dense_cost: int
+    dense_cost: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +32,19 @@ class Budget:
         dense: The whole model's size.
         measure: One of `MEASURES`.
         multiple: A convolution's ranks above this are its multiples, which vector units run faster.
+        speed: In the choice of ranks, a kernel's share of all multiply-adds times this counts as its share of all
+            parameters, if it is the larger. Otherwise the small kernels that do most of the work would stay whole.
     """
 
     usages: Mapping[str, Usage]
     dense: int
     measure: str = "parameters"
     multiple: int = 1
+    speed: float = 0.0
 
     @property
     def least(self) -> int:
-        return self.dense - sum(menu.dense_cost - int(menu.costs.min()) for menu in self._menus().values())
+        return self.size(dict.fromkeys(self._menus(), (1, 1)))
 
     def size(self, ranks: Mapping[str, Ranks]) -> int:
         """The whole model's, with these kernels at these ranks."""
@@ -54,15 +58,13 @@ class Budget:
 
         def at(price: float, paths: Sequence[str] | None = None) -> dict[str, Ranks]:
             totals = {path: losses[path] + price * menus[path].costs for path in paths or menus}
-            gains: dict[str, float] = {}  # A stack is factorised whole or not at all.
+            gains: dict[str, float] = collections.defaultdict(float)  # A stack is factorised whole or not at all.
             for path, total in totals.items():
-                gains[self._whole(path)] = (
-                    gains.get(self._whole(path), 0) + price * menus[path].dense_cost - total.min()
-                )
+                gains[self.usages[path].whole] += price * menus[path].dense_cost - total.min()
             return {
                 path: tuple(menus[path].ranks[total.argmin()].tolist())
                 for path, total in totals.items()
-                if paths or gains[self._whole(path)] > 0
+                if paths or gains[self.usages[path].whole] > 0
             }
 
         def fitting(choose: Callable[[float], dict[str, Ranks]]) -> dict[str, Ranks]:
@@ -76,9 +78,6 @@ class Budget:
         paths = list(fitting(at))
         return fitting(lambda price: at(price, paths)) if paths else {}
 
-    def _whole(self, path: str) -> str:
-        return path if (stack := self.usages[path].stack) is None else stack
-
     def _menus(self) -> dict[str, _Menu]:
         menus = {path: self._menu(usage) for path, usage in self.usages.items()}
         return {path: menu for path, menu in menus.items() if len(menu.costs)}
@@ -91,7 +90,9 @@ class Budget:
         ranks = np.stack(np.meshgrid(*sides) if layout.window else [min(sides, key=max)] * 2, -1).reshape(-1, 2)
         costs, dense_cost = self._cost(usage, *ranks.T), self._dense_cost(usage)
         cheaper = (costs < dense_cost) & (_parameters(usage, *ranks.T) < math.prod(usage.shape))
-        return _Menu(ranks[cheaper], costs[cheaper], dense_cost)
+        work = self.speed * self.dense / max(sum(each.multiply_adds() for each in self.usages.values()), 1)
+        costs = np.maximum(costs, work * usage.multiply_adds(*ranks.T, folded=True))
+        return _Menu(ranks[cheaper], costs[cheaper], max(dense_cost, work * usage.multiply_adds()))
 
     def _cost(self, usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> np.ndarray:
         if self.measure == "parameters":

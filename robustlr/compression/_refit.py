@@ -39,7 +39,7 @@ def refit(
     settled = {
         path: cut.factors(usages[path].layout, usages[path].dtype) for path, cut in cuts.items() if path not in fitted
     }
-    unroll = {usages[path].stack if usages[path].stack is not None else path for path in fitted}
+    unroll = {usages[path].whole for path in fitted}
 
     def of_dense(batch: Batch) -> dict[str, Target]:
         def run(offsets: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:

@@ -27,7 +27,12 @@ def table(runs: Sequence[ComparedRun]) -> list[list[str]]:
     cells = [["Run", "Method", "Parameters", "Examples", "Clean", *map(threat, runs[0].rows)]]
     for name, report, _, rows in runs:
         examples = rows[0]["examples"]
-        facts = name, report["config"].get("method", "compress"), f"{report['compression']['parameters']:,}", f"{examples:,}"
+        facts = (
+            name,
+            report["config"].get("method", "compress"),
+            f"{report['compression']['parameters']:,}",
+            f"{examples:,}",
+        )
         robust = (figure(row["accuracy"], examples) for row in rows)
         cells.append([*facts, f"{rows[0]['stages'][0]['accuracy']:.1%}", *robust])
     return cells

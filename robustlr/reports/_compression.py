@@ -52,9 +52,10 @@ def has_lost_much(report: dict[str, Any]) -> bool:
     return bool(report[key] < _LEAST_AGREEMENT if key == "agreement" else report[key] > _MOST_UNEXPLAINED)
 
 
-def side_by_side(report: dict[str, Any]) -> list[tuple[str, str, str]]:
+def side_by_side(report: dict[str, Any]) -> list[tuple[str, ...]]:
     """Each figure's name, with its value for the dense model and for the small one."""
-    size, dense, rows = report["compression"], report["dense"], []
+    size, dense = report["compression"], report["dense"]
+    rows: list[tuple[str, ...]] = []
     if report["clean_accuracy"] is not None:
         rows.append(("Accuracy", f"{dense['clean_accuracy']:.1%}", f"{report['clean_accuracy']:.1%}"))
     for before, after in zip(dense["metrics"], report["metrics"], strict=True):

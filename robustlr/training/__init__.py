@@ -6,6 +6,7 @@ from robustlr.options import CompressConfig, Config, FederateConfig
 from robustlr.runtime import join_hosts
 from robustlr.simulation import federate
 from robustlr.store import restore, save
+from robustlr.training import _compress as compressing
 from robustlr.training._compress import compress
 from robustlr.training._defaults import with_defaults
 from robustlr.training._feed import batches

@@ -210,8 +210,8 @@ class _Replay:
         x, weights = jnp.moveaxis(x, batched[1 - side][0], 0), stack.operand()
         weights = weights._scanned() if stack.value is None else weights
         if self._unrolls(stack.path):
-            pairs = (jax.tree.map(operator.itemgetter(index), (x, weights)) for index in range(len(x)))
-            ys: Any = [expert(*pair, slice_path(stack.path, n), self.repeats) for n, pair in enumerate(pairs)]
+            slices = (jax.tree.map(operator.itemgetter(index), weights) for index in range(len(x)))
+            ys: Any = [expert(x[n], w, slice_path(stack.path, n), self.repeats) for n, w in enumerate(slices)]
             y = None if any(each is None for each in ys) else jnp.stack(ys)
         else:
             y = jax.vmap(functools.partial(expert, path=stack.path, repeats=self.repeats * len(x)))(x, weights)

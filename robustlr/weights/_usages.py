@@ -40,6 +40,11 @@ class Usage:
     last_call: int = 0  # It orders the parameters by their last use.
 
     @property
+    def whole(self) -> str:
+        """The path of the array that the model declared."""
+        return self.path if self.stack is None else self.stack
+
+    @property
     def is_table(self) -> bool:
         return any(site.lookup for site in self.sites)
 

@@ -2,6 +2,6 @@
 
 from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan, make_plan
-from robustlr.training._compress._recovery import recover
-from robustlr.training._compress._run import compress
+from robustlr.training._compress._run import compress, finish
+from robustlr.training._compress._shipped import milliseconds, shipped, usual_inputs
 from robustlr.training._compress._start import analysed

@@ -59,8 +59,9 @@ class Plan(RunPlan):
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
         dataset, weights = self.dataset, digest([self.network.params, self.network.state])
-        facts = {"sha256": fingerprint(dataset), "input_shape": dataset.input_shape, "bounds": dataset.bounds}
-        facts["preprocessing"] = dataset.preprocessing or for_pixels(dataset.input_shape, dataset.bounds)
+        shape, bounds = dataset.input_shape, dataset.bounds
+        recipe = dataset.preprocessing or for_pixels(shape, bounds)
+        facts = {"sha256": fingerprint(dataset), "input_shape": shape, "bounds": bounds, "preprocessing": recipe}
         return self.source.built | {
             "data": facts | self.task.facts(),
             "earlier_runs_sha256": {"run" if self.config.run else "model": weights},
@@ -96,7 +97,8 @@ class Plan(RunPlan):
     @functools.cached_property
     def budget(self) -> Budget:
         inputs = self.network.state, self.calibration[0]
-        return candidates(self.outputs, self.network.params, inputs, multiple=_CHANNELS_AT_ONCE)
+        found = candidates(self.outputs, self.network.params, inputs)
+        return dataclasses.replace(found, multiple=_CHANNELS_AT_ONCE, speed=self.config.speed)
 
     @functools.cached_property
     def size(self) -> float:

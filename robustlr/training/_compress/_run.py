@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import is_run
 from robustlr.training._compress._start import first_model
 from robustlr.weights import factors_in
+
+First = Callable[[Plan, Likeness, Progress], tuple[PyTree, list[dict[str, Any]]]]
 
 _VALIDATION_EXAMPLES = {True: 8, False: 256}  # By whether it is a language model.
 
@@ -66,26 +69,28 @@ def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: b
     if config.model and is_run(config.model):
         config = dataclasses.replace(config, model=None, run=config.model)  # type: ignore[arg-type]
     return run_to_end(
-        "compress", config, out, make_plan=make_plan, finish=_finish, secret=None, progress=progress, tensorboard=False
+        "compress", config, out, make_plan=make_plan, finish=finish, secret=None, progress=progress, tensorboard=False
     )
 
 
-def validation_likeness(plan: Plan) -> Likeness:
+def _validation_likeness(plan: Plan) -> Likeness:
     """On a random part of the validation split, small enough to look at often."""
     validation = plan.dataset.validation
     order = np.random.default_rng(plan.config.seed).permutation(len(validation))
     return Likeness(plan, validation.take(np.sort(order[: _VALIDATION_EXAMPLES[plan.task.generates]])))
 
 
-def _finish(plan: Plan, run: OpenRun) -> None:
+def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
+    """`first` gives the model that recovery starts from."""
     folder, progress, state = run.folder, run.progress, plan.network.state
     _introduce(plan, progress)
     if plan.source.text:
         save_text_files(folder, plan.source.text)
-    likeness = validation_likeness(plan)
-    params, curve = _start(plan, folder, likeness, progress)
+    likeness = _validation_likeness(plan)
+    params, curve = _start(plan, folder, first, likeness, progress)
     progress.say(f"Before recovery: {curve[0]['parameters']:,} parameters, {likeness_status(curve[0])}.")
-    kept, history = 0, []
+    kept = 0
+    history: list[dict[str, Any]] = []
     if plan.config.recover_steps and factors_in(params):
         if plan.config.quantize != "none" and not folder.checkpoints.exists():
             shipped(plan, params)  # A model that cannot be quantised is refused before the long work.
@@ -106,11 +111,13 @@ def _finish(plan: Plan, run: OpenRun) -> None:
     publish(folder, make_report(plan, params, small) | course)
 
 
-def _start(plan: Plan, folder: RunFolder, likeness: Likeness, progress: Progress) -> tuple[PyTree, list[Any]]:
-    """`first_model`, which is stored, so that a resumed run does not calibrate again."""
+def _start(
+    plan: Plan, folder: RunFolder, first: First, likeness: Likeness, progress: Progress
+) -> tuple[PyTree, list[Any]]:
+    """The first model, which is stored so that a resumed run does not calibrate again."""
     path, network = folder.path / "start", plan.network
     if not path.exists():
-        params, curve = first_model(plan, likeness, progress)
+        params, curve = first(plan, likeness, progress)
         checkpoints.save(path, {"params": params, "state": network.state}, notes={"curve": curve})
     try:
         stored = checkpoints.read(path)

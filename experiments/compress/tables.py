@@ -1,0 +1,82 @@
+"""The table and the plot of `quality`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from experiments.harness import plots
+from experiments.harness.records import Record
+from experiments.harness.tables import column, mean_and_spread, mean_count, mean_minutes, write_table
+
+_NAMES = {
+    "dense": "Dense",
+    "ours": "compress",
+    "svd": "Plain SVD",
+    "whitening": "Input whitening",
+    "pruning": "Torch-Pruning",
+    "ours-int8": "compress, int8",
+    "dense-int8": "int8 alone",
+}
+# Each figure's label, digits and unit, the most telling first.
+_FIGURES = {
+    "perplexity": ("perplexity", 1, 1),
+    "clean_accuracy": ("accuracy %", 1, 100),
+    "cosine": ("cosine", 4, 1),
+}
+_HEADER = ["Case", "Method", "Recovery", "Quality", "Other text", "Divergence", "Parameters", "MB", "Speed-up"]
+
+
+def write(out: Path, results: Mapping[str, list[Record]]) -> str:
+    """`results` has each case's records, of all seeds."""
+    figure, panels = plots.panels(max(len(results), 1), size=(1.5 + 3.2 * len(results), 3.6))
+    rows = []
+    for (title, records), axes in zip(results.items(), panels, strict=False):
+        groups = {("dense", 0): list({r["seed"]: r["dense"] for r in records[::-1] if "dense" in r}.values())}
+        for record in records:
+            groups.setdefault((record["method"], record["steps"]), []).append(record)
+        key = next(key for key in _FIGURES if records[0][key] is not None)
+        rows += [[title, *_cells(*run, own, key)] for run, own in groups.items()]
+        _draw(axes, title, groups, key)
+    plots.save(figure, out / "quality.png")
+    return write_table(out / "quality", _HEADER, rows)
+
+
+def _cells(method: str, steps: int, records: list[Record], key: str) -> list[str]:
+    def values(name: str) -> list[float]:
+        return [record[name] for record in records if record.get(name) is not None]
+
+    label, digits, unit = _FIGURES[key]
+    taken = mean_count(values("steps_taken") or [steps])
+    recovery = f"{taken} steps" + (f", {mean_minutes(s)} min" if (s := values("recovery_seconds")) else "")
+    timed = [np.divide(r["against_milliseconds"], r["milliseconds"]) for r in records if "against_milliseconds" in r]
+    return [
+        _NAMES[method],
+        recovery if steps else "",
+        f"{quality} {label}" if (quality := mean_and_spread(values(key), digits, unit)) else "",
+        mean_and_spread(values("other_perplexity"), 1),
+        mean_and_spread(values("divergence")),
+        mean_count(values("parameters")) if values("parameters") else "",
+        mean_and_spread(values("bytes"), 1, 1e-6),
+        ", ".join(f"{ratio:.1f}" for ratio in np.mean(timed, 0)) if timed else "",
+    ]
+
+
+def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]], key: str) -> None:
+    label, _, unit = _FIGURES[key]
+    methods = list(dict.fromkeys(method for method, _ in groups if method != "dense"))
+    for (method, steps), records in groups.items():
+        if None in (values := column(records, key)):
+            continue
+        if method == "dense":
+            axes.axhline(unit * np.mean(values), color="0.2", linestyle="--", label="dense")
+            continue
+        colour = plots.OURS if method.startswith("ours") else plots.PEERS
+        style = {"color": colour, "markerfacecolor": colour if steps else "white", "markersize": 8}
+        axes.plot([methods.index(method)] * len(values), unit * np.array(values), "o", **style)
+    for fill, name in (("white", "no recovery"), ("0.3", "recovered")):
+        axes.plot([], [], "o", color="0.3", markerfacecolor=fill, label=name)
+    axes.set_xticks(range(len(methods)), [_NAMES[method] for method in methods], rotation=35, ha="right")
+    axes.set(ylabel=label, yscale="log" if key == "perplexity" else "linear", xlim=(-0.5, len(methods) - 0.5))
+    axes.set_title(title, fontsize=9)
