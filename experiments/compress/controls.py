@@ -25,7 +25,7 @@ def plain_svd(plan: compressing.Plan, likeness: compressing.Likeness, progress: 
 
     model = network.infer, network.params, network.state, plan.calibration[0]
     params = robustlr.factorize(*model, rank=rank, capacity=rank, where=lambda layer: layer.path in ranks)
-    return params, [{"parameters": plan.budget.size(ranks)} | likeness.of_params(params)]
+    return params, []
 
 
 def input_whitening(plan: compressing.Plan, likeness: compressing.Likeness, progress: Progress) -> Start:
@@ -33,7 +33,7 @@ def input_whitening(plan: compressing.Plan, likeness: compressing.Likeness, prog
     analysis = compressing.analysed(plan, progress, weigh=lambda m: m._replace(outputs=jnp.zeros_like(m.outputs)))
     ranks = _even_ranks(plan)
     params = replace_leaves(plan.network.params, analysis.factors(ranks, refitted=False))
-    return params, [{"parameters": plan.budget.size(ranks)} | likeness.of_params(params)]
+    return params, []
 
 
 def _even_ranks(plan: compressing.Plan) -> dict[str, Ranks]:

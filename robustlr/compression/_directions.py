@@ -66,12 +66,12 @@ def directions(parameter: jax.Array, layout: Layout, moments: Moments) -> Direct
         else:
             _, values, vectors_t = svd(whitened)
             vectors = vectors_t.T
-        return Directions(_side(after, vectors), None, None, moments.total * values**2)
+        return Directions(_side(after, vectors), None, None, _scale(moments.total) * values**2)
     taps = _root(moments.taps, jnp.inf)
     whitened = _over_taps(whitened, taps)
     left, right = mode_svd(whitened, -2)[0], mode_svd(whitened, -1)[0]
     worth = jnp.sum(project(whitened, left, right) ** 2, 0)
-    return Directions(_side(after, right), _side(before, left), taps, jnp.trace(moments.taps) * worth)
+    return Directions(_side(after, right), _side(before, left), taps, _scale(jnp.trace(moments.taps)) * worth)
 
 
 @precise
@@ -86,6 +86,19 @@ def cut(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks) -
     best = mode_svd(_over_taps(whitened, found.taps), -2)[0][:, : ranks[0]]
     U = orthonormalize(write := found.inputs.write @ best)
     return Cut(U, (U.T @ write) @ best.T @ whitened, outputs)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@precise
+def masked(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks) -> jax.Array:
+    """The dense parameter, with only its best directions. The ranks are traced."""
+
+    def kept(kernel: jax.Array, side: Side, rank: int) -> jax.Array:
+        return (kernel @ side.read * (jnp.arange(side.read.shape[1]) < rank)) @ side.write.T
+
+    kernel = kept(layout.to_standard(widen(parameter)), found.outputs, ranks[1])
+    kernel = kernel if found.inputs is None else kept(kernel.mT, found.inputs, ranks[0]).mT
+    return layout.from_standard(kernel).astype(parameter.dtype)
 
 
 def _root(moment: jax.Array, rows: jax.Array | float) -> jax.Array:
@@ -107,6 +120,11 @@ def _root(moment: jax.Array, rows: jax.Array | float) -> jax.Array:
     share = jnp.clip(jnp.where(signal > noise, noise / (signal - noise), _MOST_RIDGE), _LEAST_RIDGE, _MOST_RIDGE)
     damped = moment + jnp.diag(usual.mean() * share + _ROUNDING * variances)
     return jnp.linalg.cholesky(damped / jnp.trace(damped))
+
+
+def _scale(total: jax.Array) -> jax.Array:
+    """A kernel that autodiff never came to has no moments. Its directions still get their order."""
+    return jnp.where(total > 0, total, 1)
 
 
 def _times(x: jax.Array, root: jax.Array) -> jax.Array:

@@ -30,9 +30,11 @@ class Moments(NamedTuple):
     Each use adds a product of its own. Their sum is fitted by one that has the same partial traces.
 
     Attributes:
-        inputs, outputs: A and G over channels, up to their scale. Either may be a diagonal.
+        inputs, outputs: A and G over channels, up to their scale. An input counts by the size of its gradient.
+            Either may be a diagonal.
         taps: The moment over a window's positions. With one, its trace takes the place of `total`.
         counts: How many rows each side is worth.
+        rows: The input rows that reached the loss, and all of them.
         nonfinite: The input rows that were left out as not finite.
     """
 
@@ -41,6 +43,7 @@ class Moments(NamedTuple):
     taps: jax.Array
     total: jax.Array
     counts: jax.Array
+    rows: jax.Array
     nonfinite: jax.Array
 
 
@@ -77,7 +80,7 @@ def collect(
 
         def loss(moments: dict[str, Moments]) -> jax.Array:
             tapped = {path: _Tapped(leaves[path], moments[path], usages[path].layout) for path in usages}
-            return signal.loss(key, replace_leaves(model.inputs, tapped), batch.inputs, _apply)
+            return signal.loss(key, replace_leaves(model.inputs, tapped), batch.inputs)
 
         return jax.tree.map(jnp.add, sums, jax.grad(loss)(zeros()))
 
@@ -88,19 +91,10 @@ def collect(
     return sums
 
 
-def reached(site: Site, x: jax.Array, g: jax.Array) -> jax.Array:
-    """A mask `[..., 1]` of the rows of `x` that the loss depends on, or of them all if it depends on none.
-
-    That leaves out padding, and the rows that a router sent elsewhere. A convolution's go by whole examples.
-    """
-    matters = jnp.any(g != 0, -1 if site.geometry is None else range(1, g.ndim), keepdims=True)
-    return jnp.broadcast_to(matters | ~matters.any(), (*x.shape[:-1], 1))
-
-
 def _shapes(usage: Usage) -> list[tuple[int, ...]]:
     n_in, n_out, taps = usage.layout.n_in, usage.layout.n_out, math.prod(usage.layout.window)
     inputs = (n_in,) if usage.is_table or n_in > _WIDEST else (n_in, n_in)
-    return [inputs, (n_out,) if n_out > _WIDEST else (n_out, n_out), (taps, taps), (), (2,), ()]
+    return [inputs, (n_out,) if n_out > _WIDEST else (n_out, n_out), (taps, taps), (), (2,), (2,), ()]
 
 
 @jax.tree_util.register_dataclass
@@ -118,10 +112,6 @@ class _Tapped(Structured):
         return _tap(site, site.layout != self.layout, y, x, self.moments)
 
 
-def _apply(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
-    return weight._apply(site, x) if isinstance(weight, _Tapped) else None
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _tap(site: Site, transposed: bool, y: jax.Array, x: jax.Array, zeros: Moments) -> jax.Array:
     return y
@@ -131,27 +121,44 @@ def _tap(site: Site, transposed: bool, y: jax.Array, x: jax.Array, zeros: Moment
 def _backward(site: Site, transposed: bool, saved: tuple[jax.Array, Moments], g: jax.Array) -> tuple[Any, ...]:
     x, zeros = saved
     like_x, like_g = (zeros.outputs, zeros.inputs) if transposed else (zeros.inputs, zeros.outputs)
-    mask, taps, nonfinite = reached(site, x, g), zeros.taps, zeros.nonfinite
+    gradients, taps, nonfinite = _tamed(g), zeros.taps, zeros.nonfinite
+    relevance = _relevance(site, x, gradients)
+    used = jnp.count_nonzero(relevance)
     if site.lookup:
-        of_x, count = like_x.at[x.ravel()].add(mask.ravel() / mask.sum(), mode="drop"), mask.sum()
+        of_x, count = like_x.at[x.ravel()].add(relevance.ravel() ** 2 / used, mode="drop"), used
     else:
-        nonfinite += jnp.sum(mask & ~jnp.isfinite(x).all(-1, keepdims=True))
-        rows = _tamed(jnp.where(mask, x, 0))
+        nonfinite += jnp.sum(~jnp.isfinite(x).all(-1))
+        rows = _tamed(jnp.where(relevance > 0, x, 0)) * relevance
         rows /= jnp.sqrt(jnp.maximum(rows.any(-1).sum(), 1)).astype(rows.dtype)
         of_x, count = _moment(rows, like_x), effective_count(rows)
-    of_g = _moment(gradients := _tamed(g), like_g)
+    of_g = _moment(gradients, like_g)
     size_x, size_g = (moment.sum() if moment.ndim == 1 else jnp.trace(moment) for moment in (of_x, of_g))
     size_g = jnp.where(size_g > 0, size_g, _UNREACHED)
     if site.layout.window:
         patches = site.patches(rows).reshape(-1, len(taps), x.shape[-1])
-        taps = jnp.einsum("rsc,rtc->st", patches, patches) * (size_g * mask.size / len(patches))
+        taps = jnp.einsum("rsc,rtc->st", patches, patches) * (size_g * relevance.size / len(patches))
     sides = [(of_x * size_g, count), (of_g * size_x, effective_count(gradients))]
     (inputs, outputs), counts = zip(*(sides[::-1] if transposed else sides), strict=True)
-    found = Moments(inputs, outputs, taps, size_x * size_g, jnp.stack(counts), nonfinite)
+    found = Moments(
+        inputs, outputs, taps, size_x * size_g, jnp.stack(counts), jnp.stack([used, relevance.size]), nonfinite
+    )
     return g, None, jax.tree.map(lambda new, zero: new.astype(zero.dtype), found, zeros)
 
 
 _tap.defvjp(lambda site, transposed, y, x, zeros: (y, (x, zeros)), _backward)
+
+
+def _relevance(site: Site, x: jax.Array, g: jax.Array) -> jax.Array:
+    """A factor `[..., 1]` for each row of `x`: the size of its gradient, beside the usual one.
+
+    So padding counts for nothing, nor do rows that a router sent elsewhere. A convolution's rows count alike, but for
+    whole examples without a gradient. If no row has one, they all count.
+    """
+    if site.geometry is None:
+        sizes = jnp.sum(jnp.square(g), -1, keepdims=True)
+    else:
+        sizes = jnp.broadcast_to(g.any(range(1, g.ndim), keepdims=True), (*x.shape[:-1], 1)).astype(g.dtype)
+    return jnp.where(sizes.any(), jnp.sqrt(sizes / (sizes.sum() / jnp.count_nonzero(sizes))), 1)
 
 
 def _tamed(x: jax.Array) -> jax.Array:

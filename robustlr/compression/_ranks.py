@@ -31,7 +31,6 @@ class Budget:
         usages: The kernels that may be factorised.
         dense: The whole model's size.
         measure: One of `MEASURES`.
-        multiple: A convolution's ranks above this are its multiples, which vector units run faster.
         speed: In the choice of ranks, a kernel's share of all multiply-adds times this counts as its share of all
             parameters, if it is the larger. Otherwise the small kernels that do most of the work would stay whole.
     """
@@ -39,7 +38,6 @@ class Budget:
     usages: Mapping[str, Usage]
     dense: int
     measure: str = "parameters"
-    multiple: int = 1
     speed: float = 0.0
 
     @property
@@ -84,10 +82,8 @@ class Budget:
 
     def _menu(self, usage: Usage) -> _Menu:
         layout = usage.layout
-        step = self.multiple if usage.sites[0].geometry else 1
         sides = [np.arange(1, n + 1) for n in (layout.n_in, layout.n_out)]
-        sides = [side[(side < step) | (side % step == 0) | (side == len(side))] for side in sides]
-        ranks = np.stack(np.meshgrid(*sides) if layout.window else [min(sides, key=max)] * 2, -1).reshape(-1, 2)
+        ranks = np.stack(np.meshgrid(*sides) if layout.window else [min(sides, key=len)] * 2, -1).reshape(-1, 2)
         costs, dense_cost = self._cost(usage, *ranks.T), self._dense_cost(usage)
         cheaper = (costs < dense_cost) & (_parameters(usage, *ranks.T) < math.prod(usage.shape))
         work = self.speed * self.dense / max(sum(each.multiply_adds() for each in self.usages.values()), 1)

@@ -4,7 +4,7 @@ So later layers make up for the errors of earlier ones. Moments are not centred:
 biases and BatchNorm statistics stay valid.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,6 @@ from robustlr._linalg import precise, widen
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.compression._batches import Batch
 from robustlr.compression._directions import Cut
-from robustlr.compression._moments import reached
-from robustlr.compression._signals import Signal
 from robustlr.weights import Site, Usage, effective_count, intercept, is_structured, row_weights, weighted
 
 _CORE_RIDGE = 1e-2  # The smallest ridge, as a share of the mean eigenvalue.
@@ -27,63 +25,49 @@ Target = tuple[jax.Array, jax.Array]
 
 
 def refit(
-    key: jax.Array,
-    signal: Signal,
+    apply_fn: Callable[..., Any],
     params: PyTree,
     batches: Sequence[Batch],
     cuts: Mapping[str, Cut],
     usages: Mapping[str, Usage],
+    fitted: Collection[str],
 ) -> dict[str, Cut]:
-    """`batches` are alike. A table, and a kernel that is used more than once in a call, stay as they are."""
-    fitted = {path: cut for path, cut in cuts.items() if usages[path].calls == 1 and not usages[path].is_table}
-    settled = {
-        path: cut.factors(usages[path].layout, usages[path].dtype) for path, cut in cuts.items() if path not in fitted
-    }
-    unroll = {usages[path].whole for path in fitted}
+    """New cuts for the `fitted` kernels, each of which is applied once in a call. The `batches` are alike."""
+    settled = {p: cut.factors(usages[p].layout, usages[p].dtype) for p, cut in cuts.items() if p not in fitted}
+    options: dict[str, Any] = {"keep_remat": False, "unroll": {usages[path].whole for path in fitted}}
 
     def of_dense(batch: Batch) -> dict[str, Target]:
-        def run(offsets: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
-            seen: dict[str, Any] = {}
+        targets: dict[str, Target] = {}
 
-            def record(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
-                if site.path is None or site.path not in fitted:
-                    return None
-                y = site.apply(x, kernel := site.layout.to_standard(weight))
-                seen[site.path], sites[site.path] = (x, y, kernel), site
-                return y + offsets.get(site.path, 0)
+        def record(site: Site, x: jax.Array, weight: Any) -> jax.Array:
+            site, kernel = site.convolving("auto"), site.layout.to_standard(weight)
+            if site.path is not None and site.path in fitted:
+                targets[site.path] = _target(site, x, kernel, cuts[site.path])
+            return site.apply(x, kernel)
 
-            return signal.loss(key, params, batch.inputs, record, unroll), seen
-
-        sites: dict[str, Site] = {}
-        offsets = {path: jnp.zeros_like(y) for path, (_, y, _) in jax.eval_shape(run, {})[1].items()}
-        gradients, seen = jax.grad(run, has_aux=True)(offsets)
-        return {
-            path: _target(sites[path], x, kernel, gradients[path], fitted[path])
-            for path, (x, _, kernel) in seen.items()
-        }
+        intercept(apply_fn, record, **options)(params, *batch.inputs)
+        return targets
 
     def of_compressed(batch: Batch, targets: dict[str, Target]) -> dict[str, Cut]:
         results: dict[str, Cut] = {}
 
-        def fit(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
+        def fit(site: Site, x: jax.Array, weight: Any) -> jax.Array:
             site = site.convolving("auto")
             if site.path is not None and site.path in fitted:
-                cut = results[site.path] = _fit(site, x, fitted[site.path], targets[site.path])
+                cut = results[site.path] = _fit(site, x, cuts[site.path], targets[site.path])
                 return site.mix(site.apply(site.mix(x, cut.U), cut.core), cut.outputs.write.T)
-            return weight._apply(site, x) if is_structured(weight) else None
+            return weight._apply(site, x) if is_structured(weight) else site.apply(x, site.layout.to_standard(weight))
 
-        intercept(signal.apply_fn, fit, keep_remat=False, unroll=unroll)(replace_leaves(params, settled), *batch.inputs)
+        intercept(apply_fn, fit, **options)(replace_leaves(params, settled), *batch.inputs)
         return results
 
-    if not fitted:
-        return dict(cuts)
     stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batches)
-    return {**cuts, **jax.vmap(of_compressed, out_axes=None, axis_name=_AXIS)(stacked, jax.lax.map(of_dense, stacked))}
+    return jax.vmap(lambda batch: of_compressed(batch, of_dense(batch)), out_axes=None, axis_name=_AXIS)(stacked)
 
 
 @precise
-def _target(site: Site, x: jax.Array, kernel: jax.Array, g: jax.Array, cut: Cut) -> Target:
-    weights, _ = row_weights(jnp.where(reached(site, x, g), x, 0))
+def _target(site: Site, x: jax.Array, kernel: jax.Array, cut: Cut) -> Target:
+    weights, _ = row_weights(x)
     x = weighted(x, weights)
     y = site.exact(x.dtype).apply(x, widen(kernel) @ cut.outputs.read)
     return weights, y.reshape(-1, y.shape[-1])

@@ -1,7 +1,7 @@
 """The gradients that tell which of a model's directions matter. They need no labels."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from robustlr._linalg import widen
 from robustlr._tree import PyTree
-from robustlr.weights import Handler, Site, intercept
+from robustlr.weights import Site, intercept, is_structured
 
 OUTPUTS = "logits", "values"
 _MOST_CONFIDENCE = 0.8  # A model that is surer than this has nearly no gradient, so its logits are softened.
@@ -29,20 +29,19 @@ class Signal:
     outputs: str | Callable[..., jax.Array]
     features: str | None = None
 
-    def loss(
-        self, key: jax.Array, params: PyTree, inputs: Sequence[Any], handler: Handler, unroll: Collection[str] = ()
-    ) -> jax.Array:
-        """A number whose gradient g has the Fisher matrix as the mean of g g'. `handler` sees every site first."""
+    def loss(self, key: jax.Array, params: PyTree, inputs: Sequence[Any]) -> jax.Array:
+        """A number whose gradient g has the Fisher matrix as the mean of g g'."""
         key, features_key = jax.random.split(key)
 
         def handle(site: Site, x: jax.Array, weight: Any) -> jax.Array | None:
             site = site.convolving("auto")
             if site.path is not None and site.path == self.features and not site.lookup:
                 x = _with_cotangent(x, jax.random.rademacher(features_key, x.shape, x.dtype))
-            y = handler(site, x, weight)
-            return site.apply(x, site.layout.to_standard(weight)) if y is None and site.geometry else y
+            if is_structured(weight):
+                return weight._apply(site, x)
+            return site.apply(x, site.layout.to_standard(weight)) if site.geometry else None
 
-        result = intercept(self.apply_fn, handle, keep_remat=not unroll, unroll=unroll)(params, *inputs)
+        result = intercept(self.apply_fn, handle)(params, *inputs)
         if callable(self.outputs):
             return jnp.sum(self.outputs(result, *inputs))
         arrays = [widen(leaf) for leaf in jax.tree.leaves(result) if jnp.issubdtype(leaf.dtype, jnp.floating)]

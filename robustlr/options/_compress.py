@@ -46,9 +46,7 @@ class CompressConfig(DataOptions, RecoveryOptions, SolverOptions):
     quantize: str = option(
         "int8 makes the ONNX file about four times smaller again", "none", choices=QUANTIZATIONS, common=True
     )
-    speed: float = option(
-        "how much multiply-adds count beside parameters in the choice of ranks; 0 for not at all", 0.5
-    )
+    speed: float = option("how much multiply-adds count beside parameters in choosing ranks; 0 for not at all", 0.5)
     calibration_examples: int = option("how many decide the ranks and the first factors (default: up to 512)")
     augment: str = option(
         "how images vary in recovery (default: shift-flip for images of 24 pixels and up, else none)",

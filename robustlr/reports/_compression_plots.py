@@ -11,17 +11,16 @@ from robustlr.reports._plots import Rows
 
 
 def quality_by_size(axes: Axes, report: dict[str, Any], history: Rows) -> None:
-    key, name = quality(report["curve"][0])
-    rows = sorted((row for row in report["curve"] if row[key] is not None), key=lambda row: row["parameters"])
+    size, validation = report["compression"], report["validation"]
+    key, name = quality(validation["dense"])
+    rows = [row for row in report["curve"] if row[key] is not None]
     sizes = [row["parameters"] for row in rows]
-    axes.plot(sizes, [row[key] for row in rows], marker="o", label="before recovery")
-    if report["recovery"]["steps"] and history:
-        point = report["curve"][0]["parameters"], history[-1]["validation"][key]
-        axes.plot(*point, "*", markersize=13, label="this model, recovered")
-    dense = report["compression"]["dense_parameters"], report["dense_validation"][key]
-    axes.plot(*dense, "s", color="0.3", label="dense")
+    axes.plot(sizes, [row[key] for row in rows], marker=".", label="only cut")
+    own = history[-1]["validation"] if report["recovery"]["steps"] and history else validation["start"]
+    axes.plot(size["parameters"], np.array(own[key], float), "*", markersize=13, label="this model")
+    axes.plot(size["dense_parameters"], validation["dense"][key], "s", color="0.3", label="dense")
     axes.set(xscale="log", xlabel="parameters")
-    axes.set_xticks(sorted({*sizes, dense[0]}))
+    axes.set_xticks(sorted({*sizes, size["dense_parameters"]}))
     axes.xaxis.set_major_formatter(EngFormatter(sep="", places=1))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.tick_params("x", labelrotation=30)
@@ -30,7 +29,7 @@ def quality_by_size(axes: Axes, report: dict[str, Any], history: Rows) -> None:
 
 
 def recovery(axes: Axes, report: dict[str, Any], history: Rows) -> None:
-    figures = [report["curve"][0], *(row["validation"] for row in history)]
+    figures = [report["validation"]["start"], *(row["validation"] for row in history)]
     values = np.array([each["divergence"] for each in figures], float)
     axes.plot([0, *(row["step"] for row in history)], values, marker=".")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -37,7 +37,7 @@ from robustlr.weights._lowrank import (
     layout_of,
     with_capacity,
 )
-from robustlr.weights._rewriter import Handler, intercept
+from robustlr.weights._rewriter import intercept
 from robustlr.weights._scans import scan_counts
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Stacked, Structured, densify, is_structured, stands_in, unstack

@@ -32,7 +32,12 @@ def trainable(params: PyTree, *, parts: Collection[str] = _PARTS, also: str | No
     for part in parts:
         check_choice("parts", part, _PARTS)
     adapters = adapters_in(params)
-    chosen = {f"{path}/{part}": getattr(w, part) for path, w in adapters.items() for part in parts if hasattr(w, part)}
+    chosen = {
+        f"{path}/{part}".lstrip("/"): getattr(w, part)
+        for path, w in adapters.items()
+        for part in parts
+        if hasattr(w, part)
+    }
     if not (chosen := chosen | plain_leaves(params, also)):
         raise ValueError("params have nothing to train. Put adapters on them with robustlr.adapt, or pass `also`.")
     return chosen

@@ -69,7 +69,7 @@ def test_the_report_is_true_of_the_stored_model_and_of_its_file(home):
 
 def test_recovery_brings_the_model_closer_and_the_curve_rises_with_size():
     report, history = report_of("small"), RunFolder("small").read_metrics()
-    assert history[-1]["validation"]["divergence"] < 0.7 * report["curve"][0]["divergence"]
+    assert history[-1]["validation"]["divergence"] < 0.7 * report["validation"]["start"]["divergence"]
     by_size = [row["divergence"] for row in sorted(report["curve"], key=lambda row: row["parameters"])]
     assert len(by_size) > 2 and by_size == sorted(by_size, reverse=True)
 

@@ -25,7 +25,6 @@ _MOST_EXAMPLES = 512
 _LEAST_EXAMPLES = 64
 _ENTRIES = {"text": 2**14, "other": 2**24}  # Of all calibration examples together, as tokens or as numbers.
 _ENTRIES_AT_ONCE = {"text": 2**11, "language model": 2**10, "other": 2**20}
-_CHANNELS_AT_ONCE = 8  # Runtimes convolve blocks of channels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +97,7 @@ class Plan(RunPlan):
     def budget(self) -> Budget:
         inputs = self.network.state, self.calibration[0]
         found = candidates(self.outputs, self.network.params, inputs)
-        return dataclasses.replace(found, multiple=_CHANNELS_AT_ONCE, speed=self.config.speed)
+        return dataclasses.replace(found, speed=self.config.speed)
 
     @functools.cached_property
     def size(self) -> float:

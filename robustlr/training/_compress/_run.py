@@ -88,14 +88,15 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
         save_text_files(folder, plan.source.text)
     likeness = _validation_likeness(plan)
     params, curve = _start(plan, folder, first, likeness, progress)
-    progress.say(f"Before recovery: {curve[0]['parameters']:,} parameters, {likeness_status(curve[0])}.")
+    start = likeness.of_params(params)
+    progress.say(f"Before recovery: {likeness_status(start)}.")
     kept = 0
     history: list[dict[str, Any]] = []
     if plan.config.recover_steps and factors_in(params):
         if plan.config.quantize != "none" and not folder.checkpoints.exists():
             shipped(plan, params)  # A model that cannot be quantised is refused before the long work.
         recovered, history = recover(plan, params, folder, likeness, progress)
-        before, after = (figures["divergence"] for figures in (curve[0], history[-1]["validation"]))
+        before, after = (figures["divergence"] for figures in (start, history[-1]["validation"]))
         if after is not None and after <= (math.inf if before is None else before):
             params, kept = recovered, plan.config.recover_steps
         else:
@@ -107,7 +108,8 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
     small = shipped(plan, params)
     small.write(folder.path / "export")
     recovery = {"steps": kept, "seconds": round(sum(row["seconds"] for row in history), 2)}
-    course = {"curve": curve, "dense_validation": likeness.of_params(plan.network.params), "recovery": recovery}
+    validation = {"dense": likeness.of_params(plan.network.params), "start": start}
+    course = {"curve": curve, "recovery": recovery, "validation": validation}
     publish(folder, make_report(plan, params, small) | course)
 
 

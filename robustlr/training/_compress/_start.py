@@ -11,7 +11,7 @@ from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import shipped
 from robustlr.weights import Ranks, unstack
 
-_OTHER_SIZES = 0.5, 2, 4  # On the curve, as multiples of the size that was asked for.
+_CURVE = 0.5, 1, 2, 4  # Its sizes, as multiples of the one that was asked for.
 _MOST_TRIES = 5
 
 
@@ -24,11 +24,11 @@ def analysed(plan: Plan, progress: Progress, **options: Any) -> Analysis:
 
 
 def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyTree, list[dict[str, Any]]]:
-    """The parameters, and the validation figures at their size and at a few others."""
+    """The parameters, and the validation figures of a few sizes at which the kernels are only cut."""
     budget = plan.budget
     if plan.size >= budget.dense and not _excess(plan, plan.network.params):
         progress.say("The dense model fits already, so nothing is removed.")
-        return plan.network.params, [{"parameters": budget.dense} | likeness.of_params(plan.network.params)]
+        return plan.network.params, []
     progress.say(f"Weighing {len(budget.usages)} kernels on {sum(map(len, plan.calibration)):,} examples.")
     analysis = analysed(plan, progress)
     worths = analysis.worths()
@@ -47,10 +47,9 @@ def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyT
         least = math.ceil(1e3 * (plan.config.megabytes or 0) / (1 - excess)) / 1e3
         raise ValueError(f"This model's file does not get below {least:g} MB. Raise --megabytes, with a new --out.")
     progress.say("Measuring other sizes, for the report's curve.")
-    curve = [{"parameters": budget.size(ranks)} | likeness.of_params(params)]
-    for other in (size * multiple for multiple in _OTHER_SIZES if budget.least <= size * multiple < budget.dense):
-        ranks = budget.ranks(worths, other)
-        curve.append({"parameters": budget.size(ranks)} | likeness.of_params(at(ranks)))
+    sizes = (size * multiple for multiple in _CURVE if budget.least <= size * multiple < budget.dense)
+    others = (budget.ranks(worths, other) for other in sizes)
+    curve = [{"parameters": budget.size(each)} | likeness.of_params(analysis.preview(each)) for each in others]
     return params, curve
 
 
