@@ -155,4 +155,4 @@ def _to_onnx(program: Program, quantize: str, threads: int | None) -> File:
     if quantize == "none":
         return _checked(program, file(model))
     _checked(program, file(model))
-    return _checked(program, file(int8.quantized(model)), math.inf)
+    return _checked(program, file(int8.quantized(model, list(program.examples.values()))), math.inf)

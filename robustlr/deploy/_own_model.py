@@ -100,7 +100,9 @@ def _named(apply_fn: Callable[..., Any], arguments: tuple[Any, ...]) -> dict[str
     found: list[tuple[str, str, Any]] = []
     for name, argument in zip(names, arguments, strict=False):
         for path, leaf in named_leaves(argument).items():
-            if not isinstance(leaf, jax.Array | np.ndarray) or not jnp.issubdtype(leaf.dtype, jnp.number) and leaf.dtype != bool:
+            if not isinstance(leaf, jax.Array | np.ndarray) or (
+                not jnp.issubdtype(leaf.dtype, jnp.number) and leaf.dtype != bool
+            ):
                 raise TypeError(
                     f"inputs must be a tuple of example arrays or of dictionaries of them, and {name} has "
                     f"{leaf!r:.40}. Let apply_fn close over flags and keys."

@@ -19,7 +19,7 @@ from robustlr.weights import fold, survey
 
 _DATA_FACTS = "input_shape", "bounds", "preprocessing", "task", "classes", "target"
 _TOKENS = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"}  # Transformers' names, and ours.
-_EXAMPLE_TOKENS = 16
+_EXAMPLE_TOKENS = 24
 
 
 def program_of(run: FinishedRun) -> Program:
@@ -64,9 +64,13 @@ def _example_tokens(text: TextModel) -> dict[str, np.ndarray]:
     """Three texts of different lengths, in int64 as transformers' tokenizers give them."""
     a = text.parse_architecture
     length = min(_EXAMPLE_TOKENS, a.most_tokens)
-    mask = np.arange(length) < np.array([[length], [(length + 1) // 2], [1]])
+    lengths, tokenize = np.maximum(length - np.arange(3) * 2, 1), dataclasses.replace(text, max_tokens=length).tokenize
+    mask, empty = np.arange(length) < lengths[:, None], tokenize([""])
     ids = np.where(mask, np.random.default_rng(0).integers(a.vocabulary, size=mask.shape), a.padding_id)
+    markers = empty["ids"][empty["mask"] > 0]  # Their activations are the largest, which matters to int8.
+    for place, marker in zip((0 * lengths, lengths - 1), markers, strict=False):
+        ids[np.arange(3), place] = marker
     tokens = [ids, mask]
-    if a.types > 1 and dataclasses.replace(text, max_tokens=length).tokenize(["a"], ["a"])["types"].any():
+    if a.types > 1 and tokenize(["a"], ["a"])["types"].any():
         tokens.append(mask & (np.arange(length) > 2))
     return {name: array.astype(np.int64) for name, array in zip(_TOKENS, tokens, strict=False)}

@@ -20,7 +20,10 @@ from robustlr.options import FORMATS, QUANTIZATIONS
 from robustlr.runtime import as_path
 from robustlr.weights import kernels, survey
 
-_KERNEL_BYTES = {"none": 600, "int8": 1100}  # Its operators or its entries in a header, with those of what surrounds it.
+_KERNEL_BYTES = {
+    "none": 600,
+    "int8": 1100,
+}  # For its operators or its entries in a header, and those near it.
 _CARD_BYTES = 2000
 
 
@@ -44,7 +47,9 @@ class Shipment:
         return write_export(as_path(folder), self._program, {self.format: self.content})[self.format]
 
 
-def ship(run: FinishedRun, *, quantize: str = "none", format: str | None = None, threads: int | None = None) -> Shipment:
+def ship(
+    run: FinishedRun, *, quantize: str = "none", format: str | None = None, threads: int | None = None
+) -> Shipment:
     """Converts a model whose `params` are compact, and checks the result.
 
     Args:

@@ -57,10 +57,11 @@ def fill(network: Network, example: jax.ShapeDtypeStruct, arrays: dict[str, np.n
 
 def stored_layouts(card: dict[str, Any]) -> dict[str, Layout]:
     """Those of the factorised kernels, which the file of a user's own model carries."""
-    return {
-        path: Layout(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
-        for path, fields in card["layouts"].items()
-    }
+
+    def hashable(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    return {path: Layout(**{k: hashable(v) for k, v in fields.items()}) for path, fields in card["layouts"].items()}
 
 
 def filled(like: PyTree, layouts: dict[str, Layout], arrays: dict[str, np.ndarray]) -> PyTree:

@@ -15,7 +15,7 @@ from PIL import Image
 from robustlr import data, training
 from robustlr.cli import main
 from robustlr.data._pictures import for_pixels
-from robustlr.deploy import _export
+from robustlr.deploy import _formats
 from robustlr.deploy._predict import as_csv
 from robustlr.tasks._default_model import PHOTO_MODEL, default_model
 from tests.helpers import ROOT, assert_close
@@ -125,8 +125,8 @@ def test_a_model_s_random_constants_outlast_a_warm_start_and_an_export_and_it_ma
 
 
 def test_a_wrong_conversion_is_not_written(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(_export, "_to_stablehlo", lambda traced: (b"", lambda x: np.zeros((3, 3))))
-    with pytest.raises(ValueError, match="As stablehlo, this model's logits would be off"):
+    monkeypatch.setattr(_formats, "_to_stablehlo", lambda program: _formats.File(b"", lambda x: [np.zeros((3, 3))]))
+    with pytest.raises(ValueError, match=r"as stablehlo \(its outputs would be off"):
         training.export(photos[0] / "run", tmp_path / "out", formats=["safetensors", "stablehlo"])
     assert not (tmp_path / "out").exists()
 

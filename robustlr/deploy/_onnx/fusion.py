@@ -89,14 +89,23 @@ def fuse(outputs: Sequence[Node]) -> None:
         for pattern, make in _FORMULAS if node.dtype == np.float32 else ():
             if (found := match(pattern, node)) and (fused := make(found)) and fused.shape == node.shape:
                 node.become(fused)
+    for node in _only_readers(outputs):
+        if fused := _absorbed(node) or _trimmed(node):
+            node.become(fused)
+    for node in _only_readers(outputs):
+        if node.op == "Conv":
+            _align_channels(node)
+    for node in in_order(outputs):
+        source = node.inputs[0] if node.op == "LayerNormalization" else None
+        if source and source.op == "Add" and not any(x.is_constant for x in source.inputs):
+            source.op = "Sum"  # onnxruntime would fuse an Add with it, into an operator that takes four times as long.
+
+
+def _only_readers(outputs: Sequence[Node]) -> list[Node]:
+    """The nodes whose first input nothing else reads."""
     nodes = in_order(outputs)
     readers = collections.Counter([*outputs, *(x for node in nodes for x in node.inputs)])
-    for node in nodes:
-        if node.inputs and readers[node.inputs[0]] == 1 and (fused := _absorbed(node) or _trimmed(node)):
-            node.become(fused)
-    for node in nodes:
-        if node.op == "Conv" and readers[node.inputs[0]] == 1:
-            _align_channels(node)
+    return [node for node in nodes if node.inputs and readers[node.inputs[0]] == 1]
 
 
 def _along(values: Node, x: Node, axis: int) -> np.ndarray | None:

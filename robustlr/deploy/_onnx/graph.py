@@ -66,6 +66,8 @@ def reshape(x: Node, shape: Sequence[Any]) -> Node:
     shape, x = tuple(shape), x.inputs[0] if x.op == "Reshape" else x
     if shape == x.shape:
         return x
+    if x.op == "Expand" and set(x.inputs[0].shape) <= {1}:
+        return expand(reshape(x.inputs[0], (1,) * len(shape)), shape)
     return constant(x.value.reshape(shape)) if x.is_constant else Node("Reshape", (x,), shape, x.dtype)
 
 

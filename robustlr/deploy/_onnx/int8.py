@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,16 +13,20 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from robustlr.deploy._onnx import LEAST_QUANTIZED
+from robustlr.deploy._onnx.convert import runner
+
+_THIN = 32  # A product with no more inputs or outputs than this is as fast in floats.
+_MOST_ERROR = 0.1  # Of a typical row of a product's result.
+_LEAST_ROWS, _MOST_ROWS = 8, 256
 
 
-def quantized(model: onnx.ModelProto, reduce_range=True, pick=lambda d: True) -> onnx.ModelProto:
-    """Products run in integers, on inputs that are scaled anew in each call. Other weights are only stored so.
+def quantized(model: onnx.ModelProto, examples: Sequence[np.ndarray]) -> onnx.ModelProto:
+    """Products run in integers where that pays, on inputs that are scaled anew in each call.
 
-    It uses up `model`.
+    All other large weights are only stored as integers. It uses up `model`.
     """
     _store_as_products_read(model.graph)
-    large = {tensor.name for tensor in model.graph.initializer if _is_large(tensor)}
-    products = [node for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large and pick(next(t.dims for t in model.graph.initializer if t.name == node.input[1]))]
+    products = _fit_for_integers(model, examples)
     for node in products:
         node.name = node.output[0]
     if products:
@@ -32,13 +37,40 @@ def quantized(model: onnx.ModelProto, reduce_range=True, pick=lambda d: True) ->
                 op_types_to_quantize=["MatMul"],
                 nodes_to_quantize=[node.name for node in products],
                 per_channel=True,
-                reduce_range=reduce_range,  # Without VNNI, x86 adds pairs of products in 16 bits, which 8 bits would overflow.
+                reduce_range=True,  # x86 without VNNI adds two products in 16 bits, which holds weights of 7 bits.
                 extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             )
             model = onnx.load(path)
     _store_the_rest(model.graph)
     _tidy(model)
     return model
+
+
+def _fit_for_integers(model: onnx.ModelProto, examples: Sequence[np.ndarray]) -> list[onnx.NodeProto]:
+    """The products with a kernel that are wide enough, and whose inputs on these examples bear rounding.
+
+    In some layers of a transformer a few entries are a thousand times the rest, which would then round to zero.
+    """
+    graph, count = model.graph, len(model.graph.output)
+    kernels = {each.name: each for each in graph.initializer if _is_large(each) and len(each.dims) == 2}
+    products = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in kernels]
+    if not (products := [node for node in products if min(kernels[node.input[1]].dims) > _THIN]):
+        return []
+    graph.output.extend(onnx.ValueInfoProto(name=node.input[0]) for node in products)
+    inputs = runner(model.SerializeToString())(*examples)[count:]
+    del graph.output[count:]
+    weights = (numpy_helper.to_array(kernels[node.input[1]]) for node in products)
+    return [node for node, x, w in zip(products, inputs, weights, strict=True) if _rounding_error(x, w) <= _MOST_ERROR]
+
+
+def _rounding_error(x: np.ndarray, kernel: np.ndarray) -> float:
+    """What 256 levels for all of `x` cost the median row of the product, against what tells the rows apart."""
+    if not (step := (x.max(initial=0) - x.min(initial=0)) / 255):
+        return 0.0
+    x = x.reshape(-1, x.shape[-1])[:_MOST_ROWS]
+    signal = x - np.median(x, 0) if len(x) >= _LEAST_ROWS else x
+    error, size = (np.median((rows @ kernel).std(1)) for rows in (np.rint(x / step) * step - x, signal))
+    return float(error / size) if size else np.inf
 
 
 @contextlib.contextmanager
@@ -93,7 +125,7 @@ def _store_the_rest(graph: onnx.GraphProto) -> None:
     names, first = {tensor.name for tensor in graph.initializer}, []
     rows: dict[str, tuple[str, str]] = {}
 
-    def add(op: str, inputs: list[str], output: str, **attributes: object) -> str:
+    def add(op: str, inputs: list[str], output: str, **attributes: Any) -> str:
         first.append(helper.make_node(op, inputs, [output], **attributes))
         return output
 
@@ -122,7 +154,9 @@ def _store_the_rest(graph: onnx.GraphProto) -> None:
             rows[output] = turned, add("Reshape", [scales, f"{output}_shape"], f"{output}_steps")
         if node.op_type == "Gather" and name in rows and not any(attribute.i for attribute in node.attribute):
             picked = [f"{output}_rows", f"{output}_steps"]
-            nodes += [helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)]
+            nodes += [
+                helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)
+            ]
             nodes.append(helper.make_node("Cast", picked[:1], [f"{output}_float"], to=onnx.TensorProto.FLOAT))
             node = helper.make_node("Mul", [f"{output}_float", picked[1]], [output])
         nodes.append(node)

@@ -27,7 +27,7 @@ def lowered(called: Any, inputs: Sequence[Node]) -> list[Node]:
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
     def read(var: Any) -> Node:
-        return graph.constant(np.asarray(var.val, var.aval.dtype)) if isinstance(var, core.Literal) else nodes[var]
+        return graph.constant(np.asarray(var.val, var.aval.dtype)) if hasattr(var, "val") else nodes[var]
 
     for eqn in jaxpr.eqns:
         nodes.update(zip(eqn.outvars, _equation(eqn, list(map(read, eqn.invars))), strict=True))

@@ -55,17 +55,18 @@ def _unequal(a: Node, b: Node) -> Node | None:
     return elementwise("Not", elementwise("Equal", a, b, dtype=bool)) if _is_usual(a, "bif") else None
 
 
-_OF_FLOATS = {"div": "Div", "pow": "Pow", "logistic": "Sigmoid"}
+_OF_FLOATS = {"pow": "Pow", "logistic": "Sigmoid"}
 _OF_FLOATS |= {name: name.title() for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos")}
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 ELEMENTWISE: dict[str, Callable[..., Node | None]] = {
     **{name: _plain(op, "f") for name, op in _OF_FLOATS.items()},
-    **{name: _plain(name.title(), "if") for name in ("add", "sub", "mul", "min", "neg", "abs")},
+    **{name: _plain(name.title(), "if") for name in ("add", "sub", "mul", "div", "min", "neg", "abs", "sign")},
     **{name: _plain(name.title(), "b") for name in ("and", "or", "not")},
     **{name: _plain(op, "if", bool) for name, op in _COMPARISONS.items()},
     "ne": _unequal,
     "max": _maximum,
+    "rem": lambda a, b: elementwise("Mod", a, b, fmod=1) if _is_usual(a, "if") else None,
     "select_n": _select,
     "integer_pow": _power,
     "square": functools.partial(_power, y=2),

@@ -148,5 +148,7 @@ class _Writer:
 
 def _reshape_target(before: graph.Shape, after: graph.Shape) -> Sequence[Any]:
     """With 0 for a free axis that stays and -1 for one other, most targets are constants."""
-    target = [n if graph.is_static([n]) else 0 if before[axis : axis + 1] == (n,) else -1 for axis, n in enumerate(after)]
+    target = [
+        n if graph.is_static([n]) else 0 if before[axis : axis + 1] == (n,) else -1 for axis, n in enumerate(after)
+    ]
     return target if target.count(-1) <= 1 else after
