@@ -143,15 +143,15 @@ def _to_stablehlo(program: Program) -> File:
 
 def _to_onnx(program: Program, quantize: str, threads: int | None) -> File:
     """The conversion is checked in floats. What eight bits then lose is for real inputs to tell."""
-    from robustlr.deploy._onnx import convert, int8
+    from robustlr.deploy._onnx import conversion, int8
 
     def file(model: Any) -> File:
         card = json.dumps(program.card | {"quantize": quantize}, separators=(",", ":"))
-        content = convert.serialized(model, {export_file.METADATA_KEY: card})
-        return File(content, convert.runner(content, threads))
+        content = conversion.serialized(model, {export_file.METADATA_KEY: card})
+        return File(content, conversion.runner(content, threads))
 
     params = balanced(program.params) if quantize == "int8" else program.params
-    model = convert.to_model(_within_limit(program.traced(params), 4))
+    model = conversion.to_model(_within_limit(program.traced(params), 4))
     if quantize == "none":
         return _checked(program, file(model))
     _checked(program, file(model))

@@ -17,7 +17,7 @@ from robustlr.deploy._tracing import BATCH, Axes
 from robustlr.optim import compact
 from robustlr.runtime import as_path
 from robustlr.store import digest, export_file
-from robustlr.weights import Folded, LoRA, LowRank, densify, fold, is_structured, layout_of, stands_in, survey
+from robustlr.weights import Folded, densify, fold, is_structured, merge_adapters, stands_in, survey
 
 
 def own_program(apply_fn: Callable[..., Any], params: PyTree, inputs: Any, axes: Axes | None) -> Program:
@@ -30,7 +30,7 @@ def own_program(apply_fn: Callable[..., Any], params: PyTree, inputs: Any, axes:
     def flat(params: PyTree, state: None, *arrays: jax.Array) -> Any:
         return apply_fn(params, *jax.tree.unflatten(structure, arrays))
 
-    merged = compact(jax.tree.map(_merged, params, is_leaf=is_structured))
+    merged = merge_adapters(compact(params))
     folded = fold(merged, survey(flat, merged, (None, *map(jnp.asarray, examples.values()))))
     weights = named_leaves({"params": folded}, is_structured).items()
     card = {
@@ -74,19 +74,6 @@ def load_params(export: str | os.PathLike[str], like: PyTree) -> PyTree:
 def _filled(like: PyTree, card: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTree:
     shapes = jax.tree.map(lambda w: jax.eval_shape(densify, w) if stands_in(w) else w, like, is_leaf=stands_in)
     return export_file.filled({"params": shapes}, export_file.stored_layouts(card), arrays)["params"]
-
-
-def _merged(weight: Any) -> Any:
-    """An adapter as a part of its base. A matrix of low rank stays one, with the adapter's rank added."""
-    if not isinstance(weight, LoRA):
-        return weight
-    base = weight.base
-    if not isinstance(base, LowRank) or weight._layout not in (None, layout_of(base)):
-        return weight.dense()
-    base, gains = compact(base), weight._gains()
-    first, last = jnp.hstack([base.U @ base.S, weight.scale * weight.A.T]), jnp.hstack([base.V, weight.B])
-    last = last if gains is None else gains[:, None] * last
-    return dataclasses.replace(base, U=first, S=jnp.eye(last.shape[1], dtype=base.S.dtype), V=last)
 
 
 def _named(apply_fn: Callable[..., Any], arguments: tuple[Any, ...]) -> dict[str, np.ndarray]:

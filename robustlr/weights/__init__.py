@@ -37,6 +37,7 @@ from robustlr.weights._lowrank import (
     layout_of,
     with_capacity,
 )
+from robustlr.weights._merge import merge_adapters
 from robustlr.weights._rewriter import Handler, intercept
 from robustlr.weights._scans import scan_counts
 from robustlr.weights._site import Site

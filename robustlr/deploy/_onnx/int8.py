@@ -5,7 +5,6 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,9 +12,9 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from robustlr.deploy._onnx import LEAST_QUANTIZED
-from robustlr.deploy._onnx.convert import runner
+from robustlr.deploy._onnx.conversion import names_read, runner
 
-_THIN = 32  # A product with no more inputs or outputs than this is as fast in floats.
+_THIN = 16  # A product with no more inputs or outputs than this is as fast in floats.
 _MOST_ERROR = 0.1  # Of a typical row of a product's result.
 _LEAST_ROWS, _MOST_ROWS = 8, 256
 
@@ -42,6 +41,7 @@ def quantized(model: onnx.ModelProto, examples: Sequence[np.ndarray]) -> onnx.Mo
             )
             model = onnx.load(path)
     _store_the_rest(model.graph)
+    _look_up_integers(model.graph)
     _tidy(model)
     return model
 
@@ -104,8 +104,7 @@ def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
 def _store_as_products_read(graph: onnx.GraphProto) -> None:
     """A tied table is stored transposed, where the quantiser sees it as a kernel. Its lookup transposes it back."""
     stored = {tensor.name: tensor for tensor in graph.initializer if _is_large(tensor) and len(tensor.dims) == 2}
-    kernels = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
-    turned, others = [], []
+    kernels, turned, others = _kernel_names(graph), [], []
     for node in graph.node:
         if node.op_type == "Transpose" and node.input[0] in stored.keys() - kernels and node.output[0] in kernels:
             table = stored[node.input[0]]
@@ -117,58 +116,66 @@ def _store_as_products_read(graph: onnx.GraphProto) -> None:
 
 
 def _store_the_rest(graph: onnx.GraphProto) -> None:
-    """Tables, convolutions' kernels and the other uses of a product's kernel, as integers times scales.
+    """The other large weights become integers times scales, which a runtime multiplies out as it opens the file.
 
-    The quantiser would give a table one scale, and a tied table a second copy. A runtime multiplies these out as it
-    opens the file, except for a table, of which only the rows that are looked up become floats.
+    The quantiser would give a table one scale, and a tied table a second copy.
     """
-    names, first = {tensor.name for tensor in graph.initializer}, []
-    rows: dict[str, tuple[str, str]] = {}
-
-    def add(op: str, inputs: list[str], output: str, **attributes: Any) -> str:
-        first.append(helper.make_node(op, inputs, [output], **attributes))
-        return output
-
-    columns: dict[str, tuple[str, str]] = {}
+    names, kernels, nodes = {tensor.name for tensor in graph.initializer}, _kernel_names(graph), []
     for index in reversed(range(len(graph.initializer))):
         if not _is_large(tensor := graph.initializer[index]):
             continue
-        name, integers, scales = tensor.name, f"{tensor.name}_quantized", f"{tensor.name}_scale"
-        if integers in names:
-            columns[name] = integers, scales
-        elif np.isfinite(array := numpy_helper.to_array(tensor)).all():
-            graph.initializer.extend(map(numpy_helper.from_array, _rounded(array), (integers, scales)))
-            if array.ndim == 2 and len(array) > 1:
-                rows[name] = integers, scales
-        else:
-            continue
-        add("Mul", [add("Cast", [integers], f"{name}_float", to=onnx.TensorProto.FLOAT), scales], name)
+        name, parts = tensor.name, (f"{tensor.name}_quantized", f"{tensor.name}_scale")  # As the quantiser names them.
+        if parts[0] not in names:
+            if not np.isfinite(array := numpy_helper.to_array(tensor)).all():
+                continue
+            graph.initializer.extend(map(numpy_helper.from_array, _rounded(array, name in kernels), parts))
+        nodes += _multiplied_out(*parts, name)
         del graph.initializer[index]
-    nodes = []
-    for node in graph.node:
-        name, output = node.input[0] if node.input else "", node.output[0]
-        if node.op_type == "Transpose" and name in columns:
-            integers, scales = columns[name]
-            graph.initializer.append(numpy_helper.from_array(np.array([-1, 1], np.int64), f"{output}_shape"))
-            turned = add("Transpose", [integers], f"{output}_rows", perm=[1, 0])
-            rows[output] = turned, add("Reshape", [scales, f"{output}_shape"], f"{output}_steps")
-        if node.op_type == "Gather" and name in rows and not any(attribute.i for attribute in node.attribute):
-            picked = [f"{output}_rows", f"{output}_steps"]
-            nodes += [
-                helper.make_node("Gather", [t, node.input[1]], [p]) for t, p in zip(rows[name], picked, strict=True)
-            ]
-            nodes.append(helper.make_node("Cast", picked[:1], [f"{output}_float"], to=onnx.TensorProto.FLOAT))
-            node = helper.make_node("Mul", [f"{output}_float", picked[1]], [output])
-        nodes.append(node)
-    _replace_nodes(graph, first + nodes)
+    _replace_nodes(graph, [*nodes, *graph.node])
 
 
-def _rounded(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A scale for each row of a table, or each output channel of a convolution."""
-    axis = next(axis for axis, n in enumerate(array.shape) if n > 1)
-    largest = np.abs(array).max(tuple(n for n in range(array.ndim) if n != axis), keepdims=True)
+def _rounded(array: np.ndarray, is_kernel: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A scale for each output of a product or a convolution, and for each row of a table."""
+    first = next(axis for axis, n in enumerate(array.shape) if n > 1)
+    largest = np.abs(array).max(-2 if is_kernel else tuple(range(first + 1, array.ndim)), keepdims=True)
     scales = np.where(largest > 0, largest / 127, 1).astype(np.float32)
     return np.rint(array / scales).astype(np.int8), scales
+
+
+def _multiplied_out(integers: str, scales: str, output: str) -> list[onnx.NodeProto]:
+    cast = helper.make_node("Cast", [integers], [f"{output}_float"], to=onnx.TensorProto.FLOAT)
+    return [cast, helper.make_node("Mul", [*cast.output, scales], [output])]
+
+
+def _look_up_integers(graph: onnx.GraphProto) -> None:
+    """Only the rows that are looked up become floats, so a table stays small in memory too."""
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Transpose"}
+    graph.initializer.append(numpy_helper.from_array(np.array([-1, 1], np.int64), "/column"))
+    nodes = []
+
+    def add(op: str, inputs: list[str], output: str) -> str:
+        nodes.append(helper.make_node(op, inputs, [output]))
+        return output
+
+    for node in graph.node:
+        is_lookup = node.op_type == "Gather" and not any(attribute.i for attribute in node.attribute)
+        stored = sources.get(node.input[0], node.input[0]) if is_lookup else None
+        integers, scales, output = f"{stored}_quantized", f"{stored}_scale", node.output[0]
+        if len(shapes.get(integers, ())) != 2 or (stored == node.input[0]) != (shapes[scales][1:] == [1]):
+            nodes.append(node)  # It is no table with a scale for each row.
+            continue
+        if stored != node.input[0]:
+            integers = add("Transpose", [integers], f"{output}_table")
+            scales = add("Reshape", [scales, "/column"], f"{output}_column")
+        rows = add("Gather", [integers, node.input[1]], f"{output}_rows")
+        steps = add("Gather", [scales, node.input[1]], f"{output}_steps")
+        nodes += _multiplied_out(rows, steps, output)
+    _replace_nodes(graph, nodes)
+
+
+def _kernel_names(graph: onnx.GraphProto) -> set[str]:
+    return {node.input[1] for node in graph.node if node.op_type == "MatMul"}
 
 
 def _tidy(model: onnx.ModelProto) -> None:
@@ -180,13 +187,8 @@ def _tidy(model: onnx.ModelProto) -> None:
             if node.op_type == "MatMulInteger":
                 del node.input[3:]
             node.ClearField("name")
-            read |= _reads(node)
+            read |= names_read(node)
             kept.append(node)
     _replace_nodes(graph, kept[::-1])
     graph.ClearField("value_info")
     model.ClearField("metadata_props")
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-    return set(node.input).union(*(_reads(inner) for body in bodies for inner in body.node))

@@ -1,7 +1,6 @@
 """From a traced model to an ONNX file, and to onnxruntime's function for that file."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -41,12 +40,22 @@ def runner(content: bytes, threads: int | None = None) -> Callable[..., Sequence
     return lambda *xs: session.run(None, {n: np.asarray(x, types[n]) for n, x in zip(types, xs, strict=True)})
 
 
-def _drop_unused_constants(body: Any) -> set[str]:
-    """onnxruntime would warn of each whenever it opens the file. The result is the names that `body` reads."""
-    read = {output.name for output in body.output}
-    for node in body.node:
-        read.update(node.input, *(_drop_unused_constants(each.g) for each in node.attribute if each.HasField("g")))
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """With those that its loop or its branches read."""
+    inner = (each for body in _bodies(node) for each in body.node)
+    outputs = (output.name for body in _bodies(node) for output in body.output)
+    return set(node.input).union(outputs, *map(names_read, inner))
+
+
+def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _drop_unused_constants(body: onnx.GraphProto) -> None:
+    """onnxruntime would warn of each whenever it opens the file."""
+    read = {output.name for output in body.output}.union(*map(names_read, body.node))
     for index in reversed(range(len(body.initializer))):
         if body.initializer[index].name not in read:
             del body.initializer[index]
-    return read
+    for inner in (inner for node in body.node for inner in _bodies(node)):
+        _drop_unused_constants(inner)
