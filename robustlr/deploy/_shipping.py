@@ -20,10 +20,7 @@ from robustlr.options import FORMATS, QUANTIZATIONS
 from robustlr.runtime import as_path
 from robustlr.weights import kernels, survey
 
-_KERNEL_BYTES = {
-    "none": 600,
-    "int8": 1100,
-}  # For its operators or its entries in a header, and those near it.
+_KERNEL_BYTES = {"none": 600, "int8": 1100}  # For its operators, or its entries in a header.
 _CARD_BYTES = 2000
 
 
