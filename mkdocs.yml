@@ -9,6 +9,7 @@ extra_css: [style.css]
 
 nav:
   - index.md
+  - compress.md
   - Train:
       - train.md
       - data.md

@@ -19,7 +19,7 @@ from tests.manual import NOTEBOOK, PAGES, blocks, execute
 
 LONG = "docs/multiindex.md", "docs/deploy.md", "docs/robustness.md"
 OF_THE_JOB = "tensorboard", "distributed", "coordinator", "processes", "process_id"
-CONFIGS = {"train": training.Config, "federate": training.FederateConfig}
+CONFIGS = {"train": training.Config, "federate": training.FederateConfig, "compress": training.CompressConfig}
 RELEASED = [
     line.split()
     for line in (ROOT / "tests/released_names.txt").read_text().splitlines()
@@ -68,7 +68,7 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 def test_every_command_has_valid_options():
     commands = re.findall(
-        r"^(?:\S*/)?robustlr ((?:train|federate|evaluate|predict|export)\b(?! --help).*)$",
+        r"^(?:\S*/)?robustlr ((?:compress|train|federate|evaluate|predict|export)\b(?! --help).*)$",
         "\n".join(PAGES.values()).replace("\\\n", ""),
         re.M,
     )

@@ -10,8 +10,8 @@ from robustlr.data._dataset import Split
 from robustlr.data._tokens import is_text, text_lengths
 
 _NARROWEST, _WIDTH_RATIO = 10, 1.6
-_MOST_WIDTHS = 3
-_LEAST_SAVING = 0.15  # The share of all tokens, padding included, that one more width must save.
+_MOST_WIDTHS = {False: 3, True: 6}  # By whether texts are divided finely.
+_LEAST_SAVING = {False: 0.15, True: 0.04}  # The share of all tokens, padding included, that one more width must save.
 
 
 class Batch(NamedTuple):
@@ -35,13 +35,14 @@ class Batch(NamedTuple):
         return Split(self.cut(split.x[self.rows]), self.cut(split.y[self.rows]))
 
 
-def training_batches(x: Any, size: int, seed: int) -> Callable[[int], Batch]:
+def training_batches(x: Any, size: int, seed: int, *, finely: bool = False) -> Callable[[int], Batch]:
     """Gives the batch of any step, from the seed and that step's number alone.
 
-    Each pass over the inputs `x` has `len(x) // size` batches, and shows no example twice.
+    Each pass over the inputs `x` has `len(x) // size` batches, and shows no example twice. `finely` gives texts
+    more widths, whose compilation a long run repays.
     """
     count = len(x) // size
-    widths = _padded_lengths(text_lengths(x)) if is_text(x) else None
+    widths = _padded_lengths(text_lengths(x), finely) if is_text(x) else None
 
     @functools.lru_cache(2)
     def one_pass(number: int) -> np.ndarray:
@@ -89,14 +90,15 @@ def width_ladder(longest: int) -> list[int]:
     return widths
 
 
-def _padded_lengths(lengths: np.ndarray) -> np.ndarray:
+def _padded_lengths(lengths: np.ndarray, finely: bool = False) -> np.ndarray:
     """Each text's width, among the few of the ladder that save the most padding."""
     widest, *narrower = width_ladder(int(lengths.max(initial=1)))
     padded = np.full(len(lengths), widest)
-    for _ in range(_MOST_WIDTHS - 1):
+    narrower = np.unique(np.quantile(lengths, np.linspace(0, 1, 100), method="higher")).tolist() if finely else narrower
+    for _ in range(_MOST_WIDTHS[finely] - 1):
         choices = (np.where(lengths <= width, np.minimum(padded, width), padded) for width in narrower)
         best = min(choices, key=np.sum, default=padded)
-        padded = best if best.sum() <= (1 - _LEAST_SAVING) * padded.sum() else padded
+        padded = best if best.sum() <= (1 - _LEAST_SAVING[finely]) * padded.sum() else padded
     return padded
 
 

@@ -20,7 +20,7 @@ class RecoveryOptions(Options):
         "its steps, or 0 for none (default: 1000; 200 for a language model)", low=0, common=True
     )
     batch_size: int = option("examples per step, over all devices (default: 32; 4 for a language model)")
-    learning_rate: float = option("the peak step, as a share of each array's own size", 0.01, positive=True, below=1)
+    learning_rate: float = option("the peak step, as a share of each array's own size", 0.003, positive=True, below=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -116,9 +116,7 @@ class FederateConfig(
     data: tuple[str, ...] = option(
         "a table of text, a folder of them, or what train reads; several are one client each", ("digits",), common=True
     )
-    model: str = option(
-        "for text, a BERT, RoBERTa or Llama-style model's Hugging Face id or folder; else as in train", common=True
-    )
+    model: str = option("for text, a pretrained model's Hugging Face id or folder; else as in train", common=True)
     preset: str | None = option("the FedSVD paper's settings", choices=("paper",), common=True)
     no_privacy: bool | None = option("train without noise, and with no guarantee", switch=True, common=True)
 

@@ -95,9 +95,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
     name = given.model or _default_model(rows)
     pretrained = not is_import_path(name) and (is_pretrained(name) if not rows.is_text else name not in ZOO)
     if rows.is_text and not pretrained:
-        raise ValueError(
-            f"Text needs a pretrained BERT, RoBERTa or Llama-style --model, such as {TEXT_ENCODER}; got {name!r}."
-        )
+        raise ValueError(f"Text needs a pretrained --model, such as {TEXT_ENCODER}; got {name!r}.")
     decoder = rows.is_text and read_architecture(name).is_decoder
     generates = rows.train.task == "language-model" or (rows.train.task == "multiple-choice" and decoder)
     if rows.is_text and rows.classes and not (stored or given.preset):

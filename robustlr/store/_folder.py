@@ -133,6 +133,14 @@ class RunFolder:
             raise ValueError(f"Every checkpoint in {str(self.checkpoints)!r} is damaged. Remove them to start again.")
         return None
 
+    def factorised_kernels(self) -> frozenset[str] | None:
+        """The paths of those in the newest checkpoint that can be read. None if there is none."""
+        for step in _numbered(self.checkpoints):
+            with contextlib.suppress(checkpoints.DamagedCheckpointError):
+                names = checkpoints.read(self.checkpoints / str(step)).layouts
+                return frozenset(name.removeprefix("params/") for name in names if name.startswith("params/"))
+        return None
+
     def is_finished(self, product: Path, read: Callable[[Path], object], say: Callable[[str], None]) -> bool:
         """Whether the run has its reports, and a model that reads back. A damaged one makes way for a new one."""
         try:

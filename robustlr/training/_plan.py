@@ -73,6 +73,7 @@ class Plan(RunPlan):
     teacher: EarlierRun | None = None
     ledger: privacy.Ledger | None = None
     product: str = "model"
+    factorised: frozenset[str] | None = None  # The kernels, where a checkpoint and not the default rule decides them.
     text: TextModel | None = None
 
     @functools.cached_property
@@ -154,7 +155,14 @@ class Plan(RunPlan):
                 layer = describe(usage, (min(rows, self.config.rank), min(columns, self.config.rank)))
             return describe(usage, tuple(ranks[layer.path])) if ranks and layer.rank and not frozen else layer
 
-        return list(map(decide, plan(self.usages, self.config.rank, None)))
+        where = None if (paths := self.factorised) is None else lambda layer: layer.path in paths
+        return list(map(decide, plan(self.usages, self.config.rank, where)))
+
+    def resuming(self, factorised: frozenset[str] | None) -> "Plan":
+        """The plan for a checkpoint with these kernels factorised."""
+        if factorised is None or factorised == {layer.path for layer in self.layers() if layer.rank}:
+            return self
+        return dataclasses.replace(self, factorised=factorised)
 
     def parameters(self, layers: list[Layer]) -> int:
         """The size of the whole model with these layers."""

@@ -12,7 +12,7 @@ from robustlr.store import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
-from robustlr.weights import factors_in, is_structured, kernels, unstack
+from robustlr.weights import factors_in, is_structured, kernels, other_work, unstack
 
 _PUBLIC = ["the validation and test rows", "the number of training rows", "their shape, range and classes"]
 
@@ -28,6 +28,7 @@ def make_report(
     layers = plan.layers({path: weight.S.shape[-2:] for path, weight in factors_in(params).items()})
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
+    other = other_work(plan.network.infer, params, (model_state, dataset.test.take(slice(1)).inputs()))
     spectra = _spectra(plan, jax.device_get(params))
     validation = kept_epoch(plan, history)["validation_accuracy"]
     if config.method == "svd-prune" and validation is not None:  # The epochs measured it before the truncation.
@@ -41,8 +42,8 @@ def make_report(
             "rate": 1 - parameters / plan.dense_parameters,
             "parameters": parameters,
             "dense_parameters": plan.dense_parameters,
-            "multiply_adds": sum(layer.multiply_adds for layer in layers),
-            "dense_multiply_adds": sum(layer.dense_multiply_adds for layer in layers),
+            "multiply_adds": other + sum(layer.multiply_adds for layer in layers),
+            "dense_multiply_adds": other + sum(layer.dense_multiply_adds for layer in layers),
             "factorized_rate": (
                 1 - sum(layer.parameters for layer in factorised) / sum(layer.dense_parameters for layer in factorised)
                 if factorised

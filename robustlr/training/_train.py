@@ -72,6 +72,7 @@ def train(
 
 def _finish(plan: Plan, run: OpenRun) -> None:
     config, (folder, progress, guarantee, secret) = plan.config, run
+    plan = plan.resuming(folder.factorised_kernels())
     _introduce(plan, progress)
     key = secret.key(decisive(vars(config)), guarantee.released) if guarantee and secret else plan.key("steps")
     state, history = fit(plan, folder, key, guarantee, progress)

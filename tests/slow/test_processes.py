@@ -32,13 +32,17 @@ def test_a_pretrained_model_is_calibrated_trained_and_loaded_again(tmp_path):
     assert accuracy == pytest.approx(report["clean_accuracy"]) and accuracy > 0.6
 
 
-def test_a_built_wheel_installs_and_trains_outside_the_checkout(tmp_path):
+def test_a_built_wheel_installs_trains_and_compresses_outside_the_checkout(tmp_path):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], env=clean)
     run([sys.executable, "-m", "venv", tmp_path / "env"], env=clean)
     run([tmp_path / "env/bin/pip", "install", "--no-compile", *tmp_path.glob("robustlr-*.whl")], env=clean)
     run([tmp_path / "env/bin/robustlr", "train", "--epochs", 2, "--out", "run"], cwd=tmp_path, env=clean)
     assert json.loads((tmp_path / "run/report.json").read_text())["clean_accuracy"] > 0.85
+    flags = "--model run --compression 0.9 --recover-steps 20 --out small"
+    run([tmp_path / "env/bin/robustlr", "compress", *flags.split()], cwd=tmp_path, env=clean)
+    report = json.loads((tmp_path / "small/report.json").read_text())
+    assert report["agreement"] > 0.9 and (tmp_path / "small" / report["file"]).is_file()
 
 
 def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tmp_path, monkeypatch, compile_quickly):

@@ -26,6 +26,7 @@ from robustlr.training._loop import CHECKPOINT_SECONDS, LOOK_EVERY
 from robustlr.weights import factored, factors_in
 
 _LOOKS = 5  # At the validation split.
+_LONG_RUN = 1000
 _WARMUP = 0.05
 _TEMPERATURE = 2.0  # For a classifier, which is nearly sure of its training examples.
 _LEAST_SIZE = 0.02  # A vector that is smaller, such as a bias of zeros, steps as if it had this size.
@@ -45,7 +46,8 @@ def recover(
     if first:
         progress.say(f"Resuming at step {first} of {steps}.")
     state, constants = devices.replicate((state, (plan.network.params, plan.network.state, plan.key("recovery"))))
-    step, batch_of = _step(plan, optimizer), training_batches(train.x, config.batch_size, config.seed)
+    step = _step(plan, optimizer)
+    batch_of = training_batches(train.x, config.batch_size, config.seed, finely=steps >= _LONG_RUN)
     looks = {math.ceil(steps * look / _LOOKS) for look in range(1, _LOOKS + 1)}
     began = saved = time.monotonic()
     with progress.bar(first, steps) as bar, hosts.noticing_termination() as stop:

@@ -59,7 +59,7 @@ def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: b
         >>> config = training.Config(model="convnet", method="dense", epochs=2, attack_examples=0)
         >>> dense = training.train(config, "runs/digits", progress=False)
         >>> config = training.CompressConfig(model="runs/digits", compression=0.5, recover_steps=0)
-        >>> training.compress(config, "runs/small", progress=False)["compression"]["rate"] >= 0.5  # doctest: +SKIP
+        >>> training.compress(config, "runs/small", progress=False)["compression"]["rate"] >= 0.5
         True
     """
     if not isinstance(config, CompressConfig):
