@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from experiments import summarize
+from experiments.compress import quality
 from experiments.deploy import streaming
 from experiments.elle import accuracy as elle
 from experiments.fedsvd import accuracy as fedsvd
@@ -317,3 +318,13 @@ def test_the_frontier_counts_a_warm_start_s_time_and_resumes_from_its_records_al
     monkeypatch.delattr(training, "train")
     frontier.main(arguments)
     assert (tmp_path / "digits.md").read_text() == table
+
+
+@pytest.mark.slow
+def test_compress_and_its_controls_have_one_size_and_ours_is_closest(tmp_path, capsys):
+    quality.main(["--scale", "smoke", "--out", str(tmp_path)])
+    records = {path.name.split("-seed")[0]: json.loads(path.read_text()) for path in tmp_path.glob("records/*.json")}
+    sizes = [record["parameters"] / record["dense"]["parameters"] for record in records.values()]
+    assert len(sizes) == 6 and 0.09 < min(sizes) <= max(sizes) <= 0.1
+    assert records["mlp-ours-0"]["divergence"] < records["mlp-svd-0"]["divergence"]
+    assert "Input whitening" in capsys.readouterr().out and (tmp_path / "quality.png").is_file()

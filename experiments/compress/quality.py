@@ -59,7 +59,10 @@ class Trial:
         return f"{self.name}-{method}-{steps}-seed{self.seed}-{digest(settings)}"
 
     def _config(self, steps: int) -> training.CompressConfig:
-        options = self.case.options | {"data": self.workspace.sources[self.case.dataset], "recover_steps": steps}
+        options: dict[str, Any] = self.case.options | {
+            "data": self.workspace.sources[self.case.dataset],
+            "recover_steps": steps,
+        }
         if self.case.trained:
             folder = self.workspace.folder(f"{self.name}-dense-seed{self.seed}")
             config = training.Config(data=options["data"], seed=self.seed, attack_examples=0, **self.case.trained)
@@ -81,7 +84,7 @@ class Trial:
         began = time.monotonic()
         options: dict[str, Any] = {"secret": None, "progress": True, "tensorboard": False}
         report = run_to_end("compress", config, folder, make_plan=compressing.make_plan, finish=finish, **options)
-        record = _of_report(report) | {"seconds": round(time.monotonic() - began)}
+        record: Record = _of_report(report) | {"seconds": round(time.monotonic() - began)}
         record["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if self.case.other_text:
             plan = compressing.make_plan(config)

@@ -73,8 +73,15 @@ def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]]
             axes.axhline(unit * np.mean(values), color="0.2", linestyle="--", label="dense")
             continue
         colour = plots.OURS if method.startswith("ours") else plots.PEERS
-        style = {"color": colour, "markerfacecolor": colour if steps else "white", "markersize": 8}
-        axes.plot([methods.index(method)] * len(values), unit * np.array(values), "o", **style)
+        fill = colour if steps else "white"
+        axes.plot(
+            [methods.index(method)] * len(values),
+            unit * np.array(values),
+            "o",
+            color=colour,
+            markerfacecolor=fill,
+            markersize=8,
+        )
     for fill, name in (("white", "no recovery"), ("0.3", "recovered")):
         axes.plot([], [], "o", color="0.3", markerfacecolor=fill, label=name)
     axes.set_xticks(range(len(methods)), [_NAMES[method] for method in methods], rotation=35, ha="right")

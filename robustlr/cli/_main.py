@@ -107,7 +107,7 @@ def _export(run: str, out: str | None = None, format: list[str] | None = None, *
     paths = training.export(run, out, formats=format, **options)
     lines = [f"{name:15}{path} ({epath.Path(path).stat().length / 1e6:.2f} MB)" for name, path in paths.items()]
     if "onnx" in paths and (options.get("quantize") or quantization_of(run)) == "int8":
-        lines.append("The ONNX file's weights are int8." + " The other formats keep floats." * (len(paths) > 1))
+        lines.append("The ONNX file's large weights are int8." + " The other formats keep floats." * (len(paths) > 1))
     if format is None and "onnx" not in paths:
         lines.append("onnx           needs an extra: pip install '.[onnx]'")
     return "\n".join(

@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
     resumes = "The same command again resumes."
     compress = command(
         "compress",
-        "--model MODEL --data DATA (--compression X | --megabytes X) [options]",
+        "--model MODEL [--data DATA] (--compression X | --megabytes X) [options]",
         "make a trained model small",
         f"Make a trained model small, with no need of labels, export it and measure that file. {resumes}",
     )

@@ -42,7 +42,10 @@ class Budget:
 
     @property
     def least(self) -> int:
-        return self.size(dict.fromkeys(self._menus(), (1, 1)))
+        return self.size(self.least_ranks())
+
+    def least_ranks(self) -> dict[str, Ranks]:
+        return dict.fromkeys(self._menus(), (1, 1))
 
     def size(self, ranks: Mapping[str, Ranks]) -> int:
         """The whole model's, with these kernels at these ranks."""

@@ -69,7 +69,7 @@ class Dataset:
     @property
     def has_labels(self) -> bool:
         """Whether a model can be scored on it. A language model's text is its own label."""
-        return self.target is not None or bool((self.test.y != UNLABELLED).any())
+        return self.test.y.dtype.kind == "f" or bool((self.test.y != UNLABELLED).any())
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -116,7 +116,9 @@ def _for_texts(model: Trained, files: Sequence[Path], options: PredictOptions) -
     if task.generates:
         prompts = [prompt for entry in entries for prompt in entry.x[0]]
         groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
-        written = tuple(text for group in groups for text in model.generate(group, tokens=options.tokens))
+        room = model.text.parse_architecture.most_tokens if model.text else 0
+        tokens = options.tokens if options.is_given("tokens") else min(options.tokens, room // 2)
+        written = tuple(text for group in groups for text in model.generate(group, tokens=tokens))
         return Predictions(names, np.zeros((len(names), 0), np.float32), (), notes, task, written)
     logits = []
     for x in (model.tokenize(*entry.x) for entry in entries):

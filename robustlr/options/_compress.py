@@ -20,18 +20,12 @@ class RecoveryOptions(Options):
         "its steps, or 0 for none (default: 1000; 200 for a language model)", low=0, common=True
     )
     batch_size: int = option("examples per step, over all devices (default: 32; 4 for a language model)")
-    learning_rate: float = option("the peak step, as a share of each array's own size", 0.003, positive=True, below=1)
+    learning_rate: float = option("the peak step, as a share of each array's own size", 0.002, positive=True, below=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CompressConfig(DataOptions, RecoveryOptions, SolverOptions):
-    """The options of `robustlr compress`, one field for each flag.
-
-    Examples:
-        >>> from robustlr import training
-        >>> training.CompressConfig(model="runs/digits", megabytes=0.05).quantize
-        'none'
-    """
+class CompressOptions(DataOptions):
+    """Calibration and data."""
 
     model: str = option(
         "a trained model: a Hugging Face id, a folder, package.module:function, or a finished run", common=True
@@ -56,6 +50,17 @@ class CompressConfig(DataOptions, RecoveryOptions, SolverOptions):
     public_data: bool | None = option("declare that --data holds none of a private run's protected rows", switch=True)
     run: str | None = option("the finished run that --model names")
     width: float | None = option("that of a finished run's model", positive=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompressConfig(CompressOptions, RecoveryOptions, SolverOptions):
+    """The options of `robustlr compress`, one field for each flag.
+
+    Examples:
+        >>> from robustlr import training
+        >>> training.CompressConfig(model="runs/digits", megabytes=0.05).quantize
+        'none'
+    """
 
     def _check(self) -> None:
         super()._check()

@@ -11,6 +11,9 @@ _MOST_PERPLEXITY_RATIO = 1.25
 _LEAST_AGREEMENT = 0.9
 _MOST_UNEXPLAINED = 0.1
 
+_FEW_EXAMPLES = 100
+_MOST_INT8_BYTES = 2.5  # For each parameter. A file with more is mostly floats or overhead.
+
 Figures = dict[str, Any]
 
 
@@ -32,10 +35,16 @@ def recovery_status(row: dict[str, Any], steps: int) -> str:
 
 
 def headline(report: dict[str, Any]) -> str:
-    (key, name), size = quality(report), report["compression"]
+    (key, name), size, count = quality(report), report["compression"], report["examples"]["test"]
     change = f"{name} {_shown(key, report[key])}"
     change += f", from {_shown(key, report['dense'][key])}" if report["dense"].get(key) is not None else ""
+    if key == "divergence" and report["metrics"]:
+        after, before = report["metrics"][0], report["dense"]["metrics"][0]
+        change = f"{after['name']} {metric_value(after['value'])}, from {metric_value(before['value'])}"
+    change += f", on only {count} test examples" if count < _FEW_EXAMPLES and key != "perplexity" else ""
     smaller = f"{size['dense_bytes'] / size['bytes']:.1f} times smaller"
+    smaller += " than its dense form" if size["earlier_parameters"] else ""
+    smaller = "no smaller" if size["dense_bytes"] < 1.05 * size["bytes"] else smaller
     if has_lost_much(report):
         return f"This model has lost much: {change}. It is {smaller}; remove less, or give more --recover-steps."
     return f"The model is {smaller}, with {change}."
@@ -75,11 +84,14 @@ def side_by_side(report: dict[str, Any]) -> list[tuple[str, ...]]:
 
 
 def method(report: dict[str, Any]) -> str:
-    runtime = "onnxruntime" if report["file"].endswith(".onnx") else "JAX"
-    kinds = (
-        "The small model is int8 and the dense one float" if report["config"]["quantize"] == "int8" else "Both float"
-    )
-    return f"{report['examples']['test']:,} test examples. {kinds}; timed in {runtime}."
+    size, runtime = report["compression"], "onnxruntime" if report["file"].endswith(".onnx") else "JAX"
+    text = f"On {report['examples']['test']:,} test examples, and timed in {runtime}."
+    if report["config"]["quantize"] == "int8":
+        helped = size["bytes"] <= _MOST_INT8_BYTES * size["parameters"]
+        text += " The small model is int8." if helped else " Its arrays are so small that int8 saves little or nothing."
+    if earlier := size["earlier_parameters"]:
+        text += f" The model came as {earlier:,} parameters in factors, which the dense column has multiplied out."
+    return text
 
 
 def compression_summary(report: dict[str, Any]) -> str:

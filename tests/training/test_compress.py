@@ -83,11 +83,11 @@ def test_a_run_that_resumes_ends_with_the_same_weights(home):
 
 
 def test_without_labels_a_size_in_megabytes_is_met_and_a_great_loss_is_the_first_line(home, capsys):
-    flags = "--model dense --data bare.npz --megabytes 0.006 --recover-steps 0 --out tiny"
+    flags = "--model dense --data bare.npz --megabytes 0.004 --recover-steps 0 --out tiny"
     assert main(["compress", *flags.split()]) == 0
     report = report_of("tiny")
     assert report["clean_accuracy"] is None and report["agreement"] < 0.9
-    assert (home / "tiny" / report["file"]).stat().st_size <= 6000
+    assert 3400 < (home / "tiny" / report["file"]).stat().st_size <= 4000
     assert capsys.readouterr().out.startswith("This model has lost much: agreement")
     with pytest.raises(ValueError, match="An attack needs labels"):
         training.evaluate_runs("tiny")
@@ -123,7 +123,12 @@ def test_a_private_run_is_refused_on_its_own_rows_and_keeps_its_guarantee_on_pub
     assert not (home / "leak").exists()
     assert compress("kept", **options, data="bare.npz", public_data=True)["privacy"] == private["privacy"]
     with pytest.raises(ValueError, match="would void its guarantee"):
-        compress("leak", **options | {"model": "kept"}, data="rows.npz", public_data=True)
+        compress("leak", **options | {"model": "kept"}, data="copy.npz", public_data=True)
+
+
+def test_a_model_that_came_as_factors_is_never_made_larger():
+    with pytest.raises(ValueError, match=r"small already: it has 8\d\d of its dense form's 3,610.*above 0\.7"):
+        compress("larger", model="small", compression=0.5)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +158,10 @@ def test_a_regression_keeps_its_units():
     report = compress("values-small", model="values", compression=0.6, recover_steps=50)
     assert report["dense"]["metrics"][0]["value"] == pytest.approx(dense["metrics"][0]["value"], abs=1e-4)
     assert report["metrics"][0]["value"] > 0.95 and report["divergence"] < 0.02 and report["agreement"] is None
+    np.savez("inputs.npz", x=x)
+    assert compress("values-bare", model="values", data="inputs.npz", compression=0.6, recover_steps=0)["metrics"] == []
+    with pytest.raises(ValueError, match="test on what it learnt from"):
+        compress("nothing", model="values", data="./values.npz", compression=0.6, seed=1)
 
 
 @pytest.mark.slow
@@ -193,3 +202,26 @@ def test_a_federated_text_run_is_merged_and_compressed(home):
     federated = training.federate(config, "federated", progress=False)
     report = compress("merged", model="federated", compression=0.3, recover_steps=0)
     assert report["dense"]["clean_accuracy"] == federated["clean_accuracy"] and report["agreement"] >= 0.9
+
+
+@pytest.mark.slow
+def test_a_private_federated_run_is_refused_on_its_rows_from_anywhere_and_on_a_copy(home, monkeypatch):
+    write_rows(home / "secret", train=reviews(120), dev=reviews(20, seed=1))
+    config = training.FederateConfig(model=checkpoint(home / "base"), data="secret", epsilon=6, clients=2, rounds=1)
+    training.federate(config, "sites", progress=False)
+    monkeypatch.chdir(shutil.copytree("secret", home / "copied"))
+    for source in (".", "../secret/train.jsonl"):
+        with pytest.raises(ValueError, match="would void its guarantee. Give other inputs"):
+            compress("leak", model="../sites", data=source, public_data=True, compression=0.3)
+
+
+@pytest.mark.slow
+def test_the_report_of_an_int8_model_is_that_of_its_file_within_its_megabytes(home):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    training.train(training.Config(method="dense", epochs=2, attack_examples=0), "mlp", progress=False)
+    report = compress("int8", model="mlp", megabytes=0.1, quantize="int8", recover_steps=20)
+    file = home / "int8/export/model.onnx"
+    assert 0.09 < file.stat().st_size / 1e6 <= 0.1 and report["compression"]["parameters"] > 50_000
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"x": DIGITS.test.inputs()})
+    assert report["clean_accuracy"] == pytest.approx(np.mean(logits.argmax(-1) == DIGITS.test.y), abs=0.005)
+    assert report["agreement"] > 0.95

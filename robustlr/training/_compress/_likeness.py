@@ -58,7 +58,7 @@ class Likeness:
         own, dense, (distance, alike, answers, total, squares) = rows[:, :3], rows[:, 3:6], rows[:, 6:11].sum(0)
         task, figures = self._plan.task, dict.fromkeys(("divergence", "agreement", "cosine"))
         if has_logits(task):
-            figures |= {"divergence": distance / answers, "agreement": alike / answers}
+            figures |= {"divergence": np.maximum(distance, 0) / answers, "agreement": alike / answers}
         else:
             spread = squares - np.sum(rows[:, 11:].sum(0) ** 2) / answers
             figures |= {"divergence": distance / (spread or 1), "cosine": alike / answers if total > answers else None}

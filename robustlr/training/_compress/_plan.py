@@ -1,4 +1,4 @@
-"""A run of `compress` that is ready to start. Every mistake in its options is found here, before any long work."""
+"""A run of `compress` that is ready to start."""
 
 import dataclasses
 import functools
@@ -11,19 +11,16 @@ import numpy as np
 
 from robustlr._tree import PyTree
 from robustlr.compression import Budget, candidates
-from robustlr.data import PADDING, Dataset, Split, fingerprint, for_pixels, image_side, is_text, text_lengths
-from robustlr.deploy import FinishedRun, estimate_size, require_onnx
-from robustlr.models import READER_VERSION, Network
-from robustlr.options import CompressConfig, flag
+from robustlr.data import PADDING, Dataset, Split, fingerprint, for_pixels, is_text, text_lengths
+from robustlr.deploy import FinishedRun, estimate_size
+from robustlr.models import Network
+from robustlr.options import CompressConfig
 from robustlr.runtime import Devices
 from robustlr.store import RunPlan, digest, purpose_key
 from robustlr.tasks import Task
-from robustlr.training._compress._source import Source, open_source
+from robustlr.training._compress._source import Source
 
 _PURPOSES = "calibration", "recovery"
-_MOST_EXAMPLES = 512
-_LEAST_EXAMPLES = 64
-_ENTRIES = {"text": 2**14, "other": 2**24}  # Of all calibration examples together, as tokens or as numbers.
 _ENTRIES_AT_ONCE = {"text": 2**11, "language model": 2**10, "other": 2**20}
 
 
@@ -64,7 +61,7 @@ class Plan(RunPlan):
         return self.source.built | {
             "data": facts | self.task.facts(),
             "earlier_runs_sha256": {"run" if self.config.run else "model": weights},
-            "private_data": self.source.protection and self.source.protection["data"],
+            "protection": self.source.protection,
         }
 
     def private_rows(self) -> Iterable[bytes]:
@@ -89,7 +86,7 @@ class Plan(RunPlan):
         if width:
             order = order[np.argsort(2 * text_lengths(train.x)[order] <= width, kind="stable")]
         kind = "language model" if self.task.generates else "text" if width else "other"
-        size = count // math.ceil(count / max(_ENTRIES_AT_ONCE[kind] // _entries(train), 1))
+        size = count // math.ceil(count / max(_ENTRIES_AT_ONCE[kind] // entries_of(train), 1))
         batches = (train.take(order[start : start + size]).inputs() for start in range(0, count - size + 1, size))
         return [x[:, :width] if width else x for x in batches]
 
@@ -104,50 +101,9 @@ class Plan(RunPlan):
         """The parameters that may be kept. Under --megabytes it is an estimate, which the file itself then corrects."""
         config, budget = self.config, self.budget
         if config.compression is not None:
-            if (size := (1 - config.compression) * budget.dense) < budget.least:
-                most = math.floor(10_000 * (1 - budget.least / budget.dense)) / 10_000
-                raise ValueError(
-                    f"--compression must be at most {most} for this model, which keeps {budget.least:,} of its "
-                    f"{budget.dense:,} parameters even at rank 1; got {config.compression}."
-                )
-            return size
+            return (1 - config.compression) * budget.dense
         fixed, each = estimate_size(self.as_run(self.network.params), quantize=config.quantize)
-        if (size := (1e6 * (config.megabytes or 0) - fixed) / each) < budget.least:
-            raise ValueError(
-                f"--megabytes must be at least {math.ceil((fixed + each * budget.least) / 1e3) / 1e3:g} for this "
-                f"model; got {config.megabytes:g}." + " --quantize int8 may allow less." * (config.quantize == "none")
-            )
-        return size
-
-
-def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> Plan:
-    """`stored` is the run.json of a run that has begun."""
-    if config.quantize != "none":
-        require_onnx(f"--quantize {config.quantize}")
-    source, devices = open_source(config, stored["reading"] if stored else READER_VERSION), Devices(local=True)
-    config, dataset, task = source.config, source.dataset, source.task
-    if not len(dataset.validation):
-        raise ValueError("compress needs a validation split to judge its recovery by. Raise --validation.")
-    entries, rows = _entries(dataset.train), len(dataset.train)
-    usual = _ENTRIES["text" if task.reads_text else "other"] // entries
-    batch_size = min(4 if task.generates else 32, rows)
-    defaults = {
-        "calibration_examples": min(max(usual, _LEAST_EXAMPLES), _MOST_EXAMPLES, rows),
-        "recover_steps": 200 if task.generates else 1000,
-        "batch_size": max(batch_size // devices.count, 1) * devices.count,
-        "augment": "shift-flip" if image_side(dataset) >= 24 else "none",
-    }
-    config = config.filled(defaults).settled()
-    for name in ("calibration_examples", "batch_size"):
-        if (count := getattr(config, name)) > rows:
-            raise ValueError(f"{flag(name)} must be at most the {rows:,} training examples, got {count:,}.")
-    if config.batch_size % devices.count:
-        raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
-    if config.augment != "none" and len(dataset.input_shape) != 3:
-        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
-    plan = Plan(config, source, devices)
-    plan.size  # noqa: B018  # Refuses a size that cannot be reached.
-    return plan
+        return max((1e6 * (config.megabytes or 0) - fixed) / each, budget.least)
 
 
 def _width(split: Split) -> int | None:
@@ -155,5 +111,5 @@ def _width(split: Split) -> int | None:
     return math.ceil(np.quantile(text_lengths(split.x), 0.95)) if is_text(split.x) else None
 
 
-def _entries(split: Split) -> int:
+def entries_of(split: Split) -> int:
     return _width(split) or math.prod(split.x.shape[1:])

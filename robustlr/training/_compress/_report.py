@@ -33,6 +33,7 @@ def make_report(plan: Plan, params: PyTree, small: Shipment) -> dict[str, Any]:
             "dense_parameters": plan.budget.dense,
             "multiply_adds": sum(layer["multiply_adds"] for layer in listed),
             "dense_multiply_adds": sum(layer["dense_multiply_adds"] for layer in listed),
+            "earlier_parameters": plan.source.folded,
             "bytes": len(small.content),
             "dense_bytes": len(dense.content),
         },

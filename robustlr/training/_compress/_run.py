@@ -24,12 +24,13 @@ from robustlr.store import (
     save_text_files,
 )
 from robustlr.training._compress._likeness import Likeness
-from robustlr.training._compress._plan import Plan, make_plan
+from robustlr.training._compress._plan import Plan
+from robustlr.training._compress._planning import make_plan
 from robustlr.training._compress._recovery import recover
 from robustlr.training._compress._report import make_report
 from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import is_run
-from robustlr.training._compress._start import first_model
+from robustlr.training._compress._start import first_model, fits
 from robustlr.weights import factors_in
 
 First = Callable[[Plan, Likeness, Progress], tuple[PyTree, list[dict[str, Any]]]]
@@ -66,6 +67,9 @@ def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: b
         raise TypeError(f"config must be a robustlr.training.CompressConfig, got {type(config).__name__}.")
     if hosts.count() > 1:
         raise ValueError("compress runs on the devices of one host. Start it without joining the others.")
+    begun = RunFolder(out).read_json("run.json")
+    if config.model and begun and begun["config"].get("run") == config.model and not is_run(config.model):
+        raise ValueError(f"The run {config.model!r} is no longer there. Say where it is now with --model.")
     if config.model and is_run(config.model):
         config = dataclasses.replace(config, model=None, run=config.model)  # type: ignore[arg-type]
     return run_to_end(
@@ -93,14 +97,12 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
     kept = 0
     history: list[dict[str, Any]] = []
     if plan.config.recover_steps and factors_in(params):
-        if plan.config.quantize != "none" and not folder.checkpoints.exists():
-            shipped(plan, params)  # A model that cannot be quantised is refused before the long work.
         recovered, history = recover(plan, params, folder, likeness, progress)
         before, after = (figures["divergence"] for figures in (start, history[-1]["validation"]))
-        if after is not None and after <= (math.inf if before is None else before):
+        if after is not None and after <= (math.inf if before is None else before) and fits(plan, recovered):
             params, kept = recovered, plan.config.recover_steps
         else:
-            progress.say("Recovery made the model worse, so it is kept as it was before. Try a lower --learning-rate.")
+            progress.say("Recovery gave no better model of this size, so the one from before is kept.")
     if not folder.model.exists():
         save_model(folder.model, params, state)
     params = restore_model(folder.model, params, state)[0]  # The report is of the model as it reads back.

@@ -9,6 +9,7 @@ import numpy as np
 from robustlr._tree import PyTree
 from robustlr.data import is_text, text_lengths
 from robustlr.deploy import Shipment, ship
+from robustlr.ode import is_fixed
 from robustlr.training._compress._plan import Plan
 
 _SECONDS = 1.0
@@ -18,12 +19,17 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 3, 100
 def shipped(plan: Plan, params: PyTree, quantize: str | None = None, format: str | None = None) -> Shipment:
     """ONNX where its extra is installed. A model that ONNX cannot hold ships as safetensors, unless it is quantised."""
     run, quantize = plan.as_run(params), quantize or plan.config.quantize
+    if not is_fixed(plan.config.solver or "rk4"):
+        if quantize != "none":
+            raise ValueError("--quantize needs ONNX, which cannot hold an adaptive ODE solver. Leave it out.")
+        format = "safetensors"
     try:
         return ship(run, quantize=quantize, format=format)
     except ValueError as error:
+        reason = str(error).partition(" Nothing was")[0]
         if quantize != "none" or format == "safetensors":
-            raise
-        warnings.warn(f"{str(error).partition(' Nothing was')[0]} It ships as safetensors.", stacklevel=2)
+            raise ValueError(reason + " Leave out --quantize, which needs ONNX." * (quantize != "none")) from error
+        warnings.warn(f"{reason} It ships as safetensors.", stacklevel=2)
         return ship(run, format="safetensors")
 
 

@@ -1,10 +1,13 @@
 """Opens the model that is to be compressed, and reads the data as its inputs."""
 
 import dataclasses
+import os
 from typing import Any, NamedTuple
 
-from robustlr.data import READING, Dataset, Reading, exists, for_pixels, holds_pictures
-from robustlr.deploy import FinishedRun, open_run
+import jax
+
+from robustlr.data import READING, Columns, Dataset, Reading, exists, for_pixels, has_label_column, holds_pictures
+from robustlr.deploy import FinishedRun, example_input, open_run
 from robustlr.models import (
     Network,
     TextModel,
@@ -30,7 +33,7 @@ from robustlr.tasks import (
     trained_text_model,
 )
 from robustlr.training._compress._private import Protection, check_public
-from robustlr.weights import densify
+from robustlr.weights import densify, factors_in, fold, survey
 
 _UNKNOWN = dict.fromkeys(("preprocessing", "input_shape", "bounds", "classes", "target"))
 
@@ -42,6 +45,7 @@ class Source(NamedTuple):
         config: With what a finished run decides.
         built: What run.json needs to build the model and to read its data again.
         protection: Set if the model was trained under a privacy budget.
+        folded: The parameters that it ships with, if it came as factors.
     """
 
     config: CompressConfig
@@ -51,6 +55,7 @@ class Source(NamedTuple):
     built: dict[str, Any]
     text: TextModel | None = None
     protection: Protection | None = None
+    folded: int | None = None
 
 
 def is_run(name: str) -> bool:
@@ -122,23 +127,44 @@ def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
     """Its own data is split as it was in training, so that the test examples stay unseen."""
     description, before = run.description, run.description["config"]
     sources = [before["data"]] if isinstance(before["data"], str) else before["data"]
-    protection = check_public(config, description, RunFolder(config.run or "").read_json("report.json"), sources)
+    protection = check_public(config, RunFolder(config.run or ""), sources)
     if not config.data and (len(sources) > 1 or not exists(sources[0])):
         raise ValueError(f"The data of {config.run!r} was {', '.join(sources)}. Name inputs that are here with --data.")
     config = config.filled({"data": sources[0]})
     split = {name: before[name] for name in ("seed", "validation") if name in before}
-    if own := config.data in sources:
+    if own := os.path.realpath(config.data) in map(os.path.realpath, sources):
         for name in (name for name in split if config.is_given(name) and getattr(config, name) != split[name]):
             raise ValueError(f"--{name} would split the data of {config.run!r} anew, and test on what it learnt from.")
     reading = {name: before.get(name) for name in (*READING, *TEXT_READING)} if own else {}
     config = config.filled(split | reading | {name: before[name] for name in MODEL_OPTIONS})
     built = {name: description[name] for name in ("architecture", "reading", "model_seed")}
     built["label"] = before.get("label") or description.get("label")  # A table need not have that column.
-    params = densify(run.params)
+    params, extra = densify(run.params), dict[str, Any](protection=protection, folded=_folded_size(run))
     if run.text:
-        return _of_text(config, dataclasses.replace(run.text, params=params), built)._replace(protection=protection)
+        columns = description["data"]["preprocessing"]["columns"]
+        config = config.filled(_columns_at_hand(config, columns, built["label"]))
+        source = _of_text(config, dataclasses.replace(run.text, params=params), built)
+        recipe = source.dataset.preprocessing or {}
+        dataset = dataclasses.replace(source.dataset, preprocessing=recipe | {"columns": recipe["columns"] or columns})
+        return source._replace(dataset=dataset, **extra)
     if config.task not in (None, run.task.name):
         raise ValueError(f"--task is {config.task}, but that of {config.run!r} is {run.task.name}. Leave it out.")
     dataset = load_for_model(config, description["data"], built["label"])
     network = dataclasses.replace(run.network, params=params, state=run.state)
-    return Source(config, dataset, run.task, network, built, None, protection)
+    return Source(config, dataset, run.task, network, built)._replace(**extra)
+
+
+def _folded_size(run: FinishedRun) -> int | None:
+    if not factors_in(run.params):
+        return None
+    usages = survey(run.network.infer, run.params, (run.state, example_input(run.description["data"])))
+    return sum(leaf.size for leaf in jax.tree.leaves(fold(run.params, usages)))
+
+
+def _columns_at_hand(config: CompressConfig, texts: list[str], label: str | None) -> dict[str, Any]:
+    """A text run's own columns, as far as the data has them."""
+
+    def has(name: str) -> bool:
+        return exists(config.data) and has_label_column(config.data, Columns(label=name, encoding=config.encoding))
+
+    return {"text": texts if texts and all(map(has, texts)) else None, "label": label if label and has(label) else None}

@@ -1,6 +1,6 @@
 """The small model before any recovery, and the curve of quality against size."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 from robustlr._tree import PyTree, replace_leaves
@@ -9,10 +9,11 @@ from robustlr.runtime import Progress
 from robustlr.training._compress._likeness import Likeness, has_logits
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import shipped
-from robustlr.weights import Ranks, unstack
+from robustlr.weights import unstack
 
 _CURVE = 0.5, 1, 2, 4  # Its sizes, as multiples of the one that was asked for.
-_MOST_TRIES = 5
+_MOST_TRIES = 6
+_FULL = 0.96  # The share of --megabytes at which the search ends.
 
 
 def analysed(plan: Plan, progress: Progress, **options: Any) -> Analysis:
@@ -26,26 +27,19 @@ def analysed(plan: Plan, progress: Progress, **options: Any) -> Analysis:
 def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyTree, list[dict[str, Any]]]:
     """The parameters, and the validation figures of a few sizes at which the kernels are only cut."""
     budget = plan.budget
-    if plan.size >= budget.dense and not _excess(plan, plan.network.params):
+    if plan.size >= budget.dense and fits(plan, plan.network.params):
         progress.say("The dense model fits already, so nothing is removed.")
         return plan.network.params, []
     progress.say(f"Weighing {len(budget.usages)} kernels on {sum(map(len, plan.calibration)):,} examples.")
     analysis = analysed(plan, progress)
     worths = analysis.worths()
 
-    def at(ranks: dict[str, Ranks]) -> PyTree:
-        factors = analysis.factors(ranks)
+    def at(size: float) -> PyTree:
+        factors = analysis.factors(budget.ranks(worths, size))
         return replace_leaves(unstack(plan.network.params, factors), factors)
 
     size = min(plan.size, budget.dense - 1)
-    for _ in range(_MOST_TRIES):
-        params = at(ranks := budget.ranks(worths, size))
-        if not (excess := _excess(plan, params)):
-            break
-        size = max(math.floor(budget.size(ranks) * (1 - 1.5 * excess - 0.002)), budget.least)
-    else:
-        least = math.ceil(1e3 * (plan.config.megabytes or 0) / (1 - excess)) / 1e3
-        raise ValueError(f"This model's file does not get below {least:g} MB. Raise --megabytes, with a new --out.")
+    params, size = _filling(plan, at, size) if plan.config.megabytes else (at(size), size)
     progress.say("Measuring other sizes, for the report's curve.")
     sizes = (size * multiple for multiple in _CURVE if budget.least <= size * multiple < budget.dense)
     others = (budget.ranks(worths, other) for other in sizes)
@@ -53,8 +47,20 @@ def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyT
     return params, curve
 
 
-def _excess(plan: Plan, params: PyTree) -> float:
-    """The share of the model's file that is over --megabytes. A model that cannot have that file is refused here."""
-    if plan.config.megabytes is None:
-        return 0.0
-    return max(1 - 1e6 * plan.config.megabytes / len(shipped(plan, params).content), 0.0)
+def fits(plan: Plan, params: PyTree) -> bool:
+    """Whether the model's file is within --megabytes, if they are given."""
+    return plan.config.megabytes is None or len(shipped(plan, params).content) <= 1e6 * plan.config.megabytes
+
+
+def _filling(plan: Plan, at: Callable[[float], PyTree], size: float) -> tuple[PyTree, float]:
+    """A model whose file is a little within --megabytes, and its size. The search begins at `size`."""
+    limit, budget = 1e6 * (plan.config.megabytes or 0), plan.budget
+    low, high, best = float(budget.least), budget.dense - 1.0, None
+    for _ in range(_MOST_TRIES):
+        share = len(shipped(plan, params := at(size)).content) / limit
+        low, high, best = (size, high, (params, size)) if share <= 1 else (low, size, best)
+        if _FULL <= share <= 1 or low == high:
+            break
+        guess = size * (1 + _FULL) / 2 / share
+        size = guess if low < guess < high else (low + high) / 2
+    return best or (at(budget.least), budget.least)

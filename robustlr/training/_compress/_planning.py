@@ -1,0 +1,83 @@
+"""Turns the options of `compress` into a plan. Every mistake in them is found here, before any long work."""
+
+import math
+from typing import Any
+
+import jax
+
+from robustlr.data import image_side
+from robustlr.deploy import require_onnx
+from robustlr.models import READER_VERSION
+from robustlr.options import CompressConfig, flag
+from robustlr.runtime import Devices
+from robustlr.training._compress._plan import Plan, entries_of
+from robustlr.training._compress._shipped import shipped
+from robustlr.training._compress._source import open_source
+from robustlr.weights import initialize
+
+_LEAST_EXAMPLES, _MOST_EXAMPLES = 64, 512
+_ENTRIES = {"text": 2**14, "other": 2**24}  # Of all calibration examples together, as tokens or as numbers.
+
+
+def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the run.json of a run that has begun."""
+    if config.quantize != "none":
+        require_onnx(f"--quantize {config.quantize}")
+    source, devices = open_source(config, stored["reading"] if stored else READER_VERSION), Devices(local=True)
+    config, dataset, task = source.config, source.dataset, source.task
+    if not len(dataset.validation):
+        raise ValueError("compress needs a validation split to judge its recovery by. Raise --validation.")
+    rows, usual = len(dataset.train), _ENTRIES["text" if task.reads_text else "other"] // entries_of(dataset.train)
+    defaults = {
+        "calibration_examples": min(max(usual, _LEAST_EXAMPLES), _MOST_EXAMPLES, rows),
+        "recover_steps": 200 if task.generates else 1000,
+        "batch_size": max(min(4 if task.generates else 32, rows) // devices.count, 1) * devices.count,
+        "augment": "shift-flip" if image_side(dataset) >= 24 else "none",
+    }
+    config = config.filled(defaults).settled()
+    for name in ("calibration_examples", "batch_size"):
+        if (count := getattr(config, name)) > rows:
+            raise ValueError(f"{flag(name)} must be at most the {rows:,} training examples, got {count:,}.")
+    if config.batch_size % devices.count:
+        raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
+    if config.augment != "none" and len(dataset.input_shape) != 3:
+        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
+    plan = Plan(config, source, devices)
+    if not stored:
+        _check_parameters(plan)
+        _check_file(plan)
+    return plan
+
+
+def _check_parameters(plan: Plan) -> None:
+    config, budget, folded = plan.config, plan.budget, plan.source.folded
+    if budget.least == budget.dense:
+        raise ValueError("No kernel of this model can be factorised. In Python, robustlr.layers tells why.")
+    if plan.size < budget.least:
+        most = math.floor(10_000 * (1 - budget.least / budget.dense)) / 10_000
+        raise ValueError(
+            f"--compression must be at most {most} for this model, which keeps {budget.least:,} of its "
+            f"{budget.dense:,} parameters even at rank 1; got {config.compression}."
+        )
+    if folded is not None and plan.size >= folded:
+        remedy = f"--compression above {math.ceil(1000 * (1 - folded / budget.dense)) / 1000}"
+        raise ValueError(
+            f"{config.run!r} is that small already: it has {folded:,} of its dense form's {budget.dense:,} parameters. "
+            f"Give {remedy if config.compression else 'fewer --megabytes'}, or ship it with `robustlr export`."
+        )
+
+
+def _check_file(plan: Plan) -> None:
+    """Converts the model at rank 1, which shows whether it can be quantised, and its least size."""
+    config, network, paths = plan.config, plan.network, plan.budget.least_ranks()
+    if config.megabytes is None and config.quantize == "none":
+        return
+    model = network.infer, network.params, network.state, plan.calibration[0][:1]
+    ones: dict[str, Any] = dict.fromkeys(("rank", "capacity"), lambda layer: 1)
+    least = len(
+        shipped(plan, initialize(jax.random.key(0), *model, **ones, where=lambda each: each.path in paths)).content
+    )
+    if config.megabytes is not None and least > 1e6 * config.megabytes:
+        raise ValueError(
+            f"--megabytes must be at least {math.ceil(least / 100) / 1e4:g} for this model; got {config.megabytes:g}."
+        )
