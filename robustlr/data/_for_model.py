@@ -2,43 +2,21 @@
 
 import collections
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from robustlr._checks import check_integer, check_number
+from robustlr.data._any_source import read_any
 from robustlr.data._assemble import checked_together, class_indices, divided, meanings
-from robustlr.data._cells import column_name
-from robustlr.data._columns import choose_columns, choose_features
 from robustlr.data._dataset import UNLABELLED, Dataset, Split
-from robustlr.data._features import _VERSION, read_unlabelled
-from robustlr.data._folders import Example, left_out, picture_shards, read_folder
-from robustlr.data._idx import is_idx
-from robustlr.data._inputs import is_words
-from robustlr.data._labels import plain_label
-from robustlr.data._listed import _lists
-from robustlr.data._listed import _tables as tables_among
-from robustlr.data._listing import Listing, list_pictures
-from robustlr.data._lists import PictureList, is_mark
-from robustlr.data._load import _are_filed, _are_strays, _tables, exists, holds_pictures, read_source
-from robustlr.data._lookup import Lookup, are_stores, folder_part, part_told
-from robustlr.data._marks import survey
-from robustlr.data._npz import _check_size, is_archive_of_arrays, is_npz, read_arrays
-from robustlr.data._numbers import number
+from robustlr.data._labels import PRETRAINING_CLASSES, numbered, spelling
 from robustlr.data._pictures import for_pixels
-from robustlr.data._source import PARTS, Quantity, Reading, Shard, Target, data_files, one_part, some
-from robustlr.data._table_files import Files, code_page, data_tables, lacks_labels, read_tables
-from robustlr.data._tables import first_columns, read_table, table_kind
-from robustlr.data._tfds import PREFIX
-from robustlr.options import MARKS
-from robustlr.runtime import as_path
+from robustlr.data._source import Quantity, Reading, Shard, Target, some
 
 _FEWEST_EXAMPLES = 8
-_PRETRAINING_CLASSES = 1000  # Sets of this size, such as ImageNet, name their folders by codes in the model's order.
 
 
 def read_for_model(
@@ -73,7 +51,7 @@ def read_for_model(
     shape, classes = None if input_shape is None else tuple(input_shape), None if classes is None else tuple(classes)
     stored = reading.stored or (for_pixels(shape, pixels is not False) if shape else None)
     reading = dataclasses.replace(reading, stored=stored, quantity=_quantity(reading, classes, target))
-    shards, labelled = _read(source, reading, classes or (), [usual_label, target])
+    shards, labelled = read_any(source, reading, classes or (), [usual_label, target])
     if (count := sum(len(np.atleast_1d(shard.y)) for shard in shards)) < _FEWEST_EXAMPLES and shards[0].x.ndim > 1:
         raise ValueError(
             f"{str(source)!r} must have at least {_FEWEST_EXAMPLES} examples, some to fit the model on and others to "
@@ -114,189 +92,6 @@ def _are_numbers(shard: Shard) -> bool:
     return shard.classes is None and not shard.preprocessing and shard.y.dtype.kind in "iuf"
 
 
-# Which reader a source needs.
-
-
-def _read(
-    source: str | os.PathLike[str], reading: Reading, classes: Sequence[str], labels: list[str | None]
-) -> tuple[list[Shard], bool]:
-    """The shards, and whether they have labels. `labels` are the columns in which a table may have them."""
-    is_named = source == "digits" or (isinstance(source, str) and source.startswith(PREFIX))
-    if is_named or reading.label is not None or not exists(source):
-        return read_source(source, reading), True
-    path, kind = as_path(source), (reading.stored or {}).get("kind")
-    if archives := _archives(path):
-        shards = _bare_arrays(path, archives, reading)
-        return shards or read_source(source, reading), not shards
-    if path.is_dir() and data_files(path, is_idx):
-        return read_source(source, reading), True
-    if path.is_dir() and kind != "table" and (found := _read_pictures(list_pictures(path), reading, classes)):
-        return found
-    if kind == "table" and path.is_dir() and not _tables(path):
-        raise ValueError(f"This model takes a table, and {str(path)!r} holds none. Give one with the model's columns.")
-    tables = _tables(path) if path.is_dir() or table_kind(path) else []
-    if not tables or (kind != "table" and holds_pictures(os.fspath(source), reading)):
-        return read_source(source, reading), True
-    if kind == "picture":
-        raise ValueError(
-            f"This model takes pictures, and {str(path)!r} holds a table that names none. Give the pictures' folder, "
-            "or an .npz file."
-        )
-    features = [feature["name"] for feature in (reading.stored or {}).get("features", ())]
-    columns = [name for name in map(column_name, filter(None, [*labels, "label"])) if name not in features]
-    if label := next((name for name in columns if _has_labels(tables, name, reading.encoding)), None):
-        return read_source(source, dataclasses.replace(reading, label=label)), True
-    return _bare_rows(tables, features, columns, reading), False
-
-
-def _archives(path: Path) -> Files:
-    if not path.is_dir():
-        return [(path, set())] if not table_kind(path) and (is_npz(path) or is_archive_of_arrays(path)) else []
-    files = data_files(path, is_npz)
-    return [] if files and _are_strays(path, files) else files
-
-
-def _read_pictures(listing: Listing, reading: Reading, classes: Sequence[str]) -> tuple[list[Shard], bool] | None:
-    """None if there are no pictures, or they only lie beside the tables that are the data."""
-    if not listing.pictures:
-        return None
-    folder, count = listing.folder, _count_classes(listing.pictures, classes)
-    tables = tables_among(listing)
-    lists = _lists(folder, tables, Lookup(listing.pictures), reading, needed=count < 2) if tables else []
-    if not (reading.stored or _are_filed(folder, listing, reading) or any(not each.numbered for each in lists)):
-        return None
-    if count > 1 or any(map(_offers_labels, lists)):
-        return read_source(folder, reading), True
-    return (read_folder(listing, reading), True) if count else (_bare_pictures(listing, reading), False)
-
-
-def _offers_labels(listed: PictureList) -> bool:
-    """Whether it has a column of labels, or one of 0 and 1 for each class."""
-    if listed.known_label() or len(listed.others) < 2:
-        return bool(listed.others)
-    cells = next(listed.table.blocks(listed.others))[1].text.to_pylist()
-    return 2 * sum(is_mark(cell or "") for cell in cells) > len(cells)
-
-
-def _count_classes(pictures: list[str], classes: Sequence[str]) -> int:
-    """How many classes the folders stand for. A lone folder is one only if the model has a class of its name."""
-    sizes = collections.Counter(os.path.dirname(name) for name in pictures)
-    known = {_spelling(step) for folder in sizes for step in folder.split("/")} & set(map(_spelling, classes))
-    inner = _unwrapped(list(sizes))
-    names = {steps[0] for steps in inner.values() if steps}
-    if all(map(part_told, names)):
-        names = {next((step for step in steps if not part_told(step)), "") for steps in inner.values()} - {""}
-    if len(known) > 1 and len(sizes) > 1:
-        return len(known)
-    if len(names) > 1 and not are_stores(names):
-        loose = sum(size for folder, size in sizes.items() if not inner[folder])
-        return len(names) if 2 * loose < len(pictures) else 0
-    named = sum(size for folder, size in sizes.items() if _spelling(os.path.basename(folder)) in known)
-    return int(2 * named > len(pictures))
-
-
-def _unwrapped(folders: list[str]) -> dict[str, list[str]]:
-    """The steps of each folder's path, less those that all share."""
-    paths = {folder: folder.split("/") if folder else [] for folder in folders}
-    levels = zip(*filter(None, paths.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return {folder: steps[shared:] for folder, steps in paths.items()}
-
-
-def _has_labels(files: Files, label: str, encoding: str | None) -> bool:
-    """A column that is empty throughout holds none."""
-    having = (
-        file for file, _ in data_tables(files, {label}, encoding) if label in first_columns(file, {label}, encoding)
-    )
-    return not all(lacks_labels(read_table(file, {label}, encoding=encoding), {"test"}, label, True) for file in having)
-
-
-# Sources with no labels.
-
-
-def _bare(part: str | None, x: Any, origin: str, preprocessing: dict[str, Any] | None, notes: Sequence[str]) -> Shard:
-    return Shard(part, x, np.full(x.shape[:1], UNLABELLED, np.int32), origin, None, preprocessing, tuple(notes))
-
-
-def _bare_arrays(source: Path, files: Files, reading: Reading) -> list[Shard]:
-    """None of them, if any file has labels."""
-    reading.check_only("arrays")
-    _check_size(source, [file for file, _ in files])
-    shards = []
-    for file, parts in files:
-        arrays, names = read_arrays(file)
-        if any(name.startswith("y") for name in arrays):
-            return []
-        if not (inputs := [name for name in arrays if name.startswith("x")]):
-            raise ValueError(
-                f"{str(file)!r} must hold the inputs as the array x, or as x_train and x_test; got "
-                f"{', '.join(names) or 'none'}. Save them with numpy.savez(file, x=inputs)."
-            )
-        unused = [name for name in names if name.lower() not in arrays]
-        note = "The arrays have no y, so there are no labels." + f" Left out: {some(unused)}." * bool(unused)
-        for name in sorted(inputs):
-            part = one_part(file, parts) if name == "x" else PARTS[name.removeprefix("x_")]
-            shards.append(_bare(part, arrays[name], f"{name} of {str(file)!r}", None, [note]))
-    return shards
-
-
-def _bare_pictures(listing: Listing, reading: Reading) -> list[Shard]:
-    reading.check_only("a folder of pictures", "image_size", "stream", "ignore", "encoding")
-    listing.check_none_is_lost()
-    inner = _unwrapped(list(set(map(os.path.dirname, listing.pictures))))
-    parts = {folder: folder_part("/".join(steps))[0] for folder, steps in inner.items()}
-    examples = [Example(name, "0", parts[os.path.dirname(name)]) for name in listing.pictures]
-    strays = [example.name for example in examples if not example.part] if "train" in parts.values() else []
-    notes = (
-        "No folders or table give the pictures classes, so there are no labels.",
-        *left_out(strays, "as in no split's folder", reading),
-        *left_out(listing.others, "as no pictures", reading),
-    )
-    return picture_shards(listing.folder, [each for each in examples if each.part or not strays], reading, notes)
-
-
-def _bare_rows(files: Files, features: list[str], labels: list[str], reading: Reading) -> list[Shard]:
-    reading.check_only("a table", "ignore", "include", "decimal", "encoding")
-    chosen = data_tables(files, features, reading.encoding)
-    preprocessing, notes = (reading.stored, []) if reading.stored else _plain_numbers(chosen, labels[0], reading)
-    lacking = f"No column {labels[0]} holds labels" if labels else "No column holds labels"
-    notes = [f"{lacking}, so there are none. --label names their column.", *notes]
-    xs = []
-    for file, _ in chosen:
-        _, x, told = read_unlabelled(file, preprocessing, encoding=reading.encoding, decimal=reading.decimal)
-        xs.append(x)
-        notes += told
-    if others := [file.name for file, parts in files if (file, parts) not in chosen]:
-        notes.append(f"Left out, as no rows or in another format: {some(others)}.")
-    return [
-        _bare(one_part(file, parts), x, f"the rows of {str(file)!r}", preprocessing, notes)
-        for (file, parts), x in zip(chosen, xs, strict=True)
-    ]
-
-
-def _plain_numbers(files: Files, label: str, reading: Reading) -> tuple[dict[str, Any], list[str]]:
-    """The `preprocessing` that gives a model each column as it is, and notes."""
-    tables = read_tables([file for file, _ in files], (), reading.encoding, private=False)
-    for table in tables:
-        numbered = table.columns == list(map(str, range(len(table.columns))))  # As pandas names them.
-        if not numbered and all(any(number(name, mark) is not None for mark in MARKS) for name in table.columns):
-            raise ValueError(f"{str(table.path)!r} has no header. Add a first line that names the columns.")
-    first, rows = tables[0], [np.ones(len(table), bool) for table in tables]
-    names, notes = choose_columns(first, tables, None, rows, label, reading)
-    features = choose_features(tables, names, [survey(table, names) for table in tables], None, reading.decimal)
-    if words := [feature["name"] for feature in features if is_words(feature)]:
-        raise ValueError(
-            f"{str(first.path)!r} has words in {some(words):.200}, and the model does not say how to read them. Write "
-            "them as the numbers that it was trained on, leave them out with --ignore, or name the labels with --label."
-        )
-    preprocessing = {"kind": "table", "version": _VERSION, "features": features, "delimiter": first.delimiter}
-    preprocessing |= {"encoding": code_page(tables), "new_words": False}
-    return preprocessing, [f"The inputs are these columns, in this order: {some(names, 8)}.", *notes]
-
-
-# Splits and labels.
-
-
 def _with_train(shards: list[Shard]) -> list[Shard]:
     """Held-out parts are data enough for a trained model: a lone one is split, and of two the test part stays."""
     parts = meanings([shard.part for shard in shards])
@@ -328,7 +123,7 @@ def _on_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
     own, notes = dataset.classes, dataset.notes
     used = np.unique(np.concatenate([dataset.train.y, dataset.validation.y, dataset.test.y])).tolist()
     # MNIST's 0 to 9 count its own classes, and are not the first ten of ImageNet.
-    foreign = len(own) < _PRETRAINING_CLASSES <= len(classes) and own == _numbered(len(own))
+    foreign = len(own) < PRETRAINING_CLASSES <= len(classes) and own == numbered(len(own))
     places = [UNLABELLED] * len(own) if foreign else _by_name(own, classes)
     if unknown := [own[label] for label in used if places[label] == UNLABELLED]:
         guessed = None if foreign else _by_place(own, classes, named=len(unknown) < len(used))
@@ -351,25 +146,17 @@ def _by_name(own: tuple[str, ...], classes: tuple[str, ...]) -> list[int]:
     found = collections.defaultdict(list)
     for place, name in enumerate(classes):
         found["exact", name].append(place)
-        found["alike", _spelling(name)].append(place)
-    options = ((found["exact", name] or found["alike", _spelling(name)]) for name in own)
+        found["alike", spelling(name)].append(place)
+    options = ((found["exact", name] or found["alike", spelling(name)]) for name in own)
     return [places[0] if len(places) == 1 else UNLABELLED for places in options]
 
 
 def _by_place(own: tuple[str, ...], classes: tuple[str, ...], *, named: bool) -> list[int] | None:
     """The classes' indices, where one side only numbers them. `named` says that some labels are classes' names."""
-    indices = _numbered(len(classes))
-    if len(own) == len(classes) and (indices in (own, classes) or len(own) >= _PRETRAINING_CLASSES):
+    indices = numbered(len(classes))
+    if len(own) == len(classes) and (indices in (own, classes) or len(own) >= PRETRAINING_CLASSES):
         return list(range(len(own)))
     return list(map(int, own)) if not named and set(own) <= set(indices) else None
-
-
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(map(str, range(count)))
-
-
-def _spelling(name: str) -> str:
-    return plain_label(name.removeprefix("LABEL_").replace("_", " ")).casefold()
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -9,6 +9,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping
 
+# A classifier this large, such as ImageNet's, is there to be replaced. Its own data names the classes by codes.
+PRETRAINING_CLASSES = 1000
 MOST_CLASSES = 2**16
 LONGEST_LABEL = 1000  # Characters.
 
@@ -101,3 +103,12 @@ def _likeness(form: str) -> str | float:
         return float(form.replace(",", "."))
     text = unicodedata.normalize("NFKC", form).casefold().replace("\u2019", "'")
     return re.sub(r"(?<=[^\W\d_])[-_](?=[^\W\d_])", " ", text).rstrip(".") or text
+
+
+def spelling(name: str) -> str:
+    """A class's name without the differences of case, and of `_` for a space."""
+    return plain_label(name.removeprefix("LABEL_").replace("_", " ")).casefold()
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))

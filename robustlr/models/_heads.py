@@ -7,16 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from robustlr.data import plain_label
+from robustlr.data import PRETRAINING_CLASSES, numbered, spelling
 
 Names = tuple[str, ...]
 Rows = list[int | None]  # For each class, its row of the trained classifier, if it has one.
-
-_PRETRAINING_CLASSES = 1000  # A classifier this large, such as ImageNet's, is there to be replaced.
-
-
-def numbered(count: int) -> Names:
-    return tuple(map(str, range(count)))
 
 
 def names_in(config: Mapping[str, Any]) -> Names:
@@ -44,9 +38,9 @@ def matching_rows(own: Names, wanted: Sequence[str]) -> Rows:
     if tuple(wanted) == own:
         return list(range(len(own)))
     rows: Rows = [None] * len(wanted)
-    for spelling in (str, _plain):
+    for spelt in (str, spelling):
         ours, theirs = (Counter(map(spelling, names)) for names in (wanted, own))
-        places = {spelling(name): row for row, name in enumerate(own)}
+        places = {spelt(name): row for row, name in enumerate(own)}
         for index, key in enumerate(map(spelling, wanted)):
             if rows[index] is None and ours[key] == theirs[key] == 1:
                 rows[index] = places[key]
@@ -72,7 +66,7 @@ def kept_rows(source: str, own: Names, wanted: int | Sequence[str]) -> Rows:
     if _by_place(own, wanted):
         warn(f"{classifier}. These are taken to be {_listed(wanted)}, in this order. If not, name them alike.")
         return list(range(len(own)))
-    if len(own) < _PRETRAINING_CLASSES:
+    if len(own) < PRETRAINING_CLASSES:
         new = [name for name, row in zip(wanted, rows, strict=True) if row is None]
         warn(f"{classifier}. It starts anew for {_listed(new)}. If these are the same classes, name them alike.")
         return rows
@@ -91,12 +85,7 @@ def warn(message: str) -> None:
 def _by_place(own: Names, wanted: Sequence[str]) -> bool:
     """Whether there are as many classes, which one side only numbers, or which are those of the pretraining."""
     unnamed = numbered(len(own)) in (own, tuple(wanted))
-    return len(own) == len(wanted) and (unnamed or len(own) >= _PRETRAINING_CLASSES)
-
-
-def _plain(name: str) -> str:
-    """As the data's readers see it, and without the differences of case and of `_` for a space."""
-    return plain_label(name.removeprefix("LABEL_").replace("_", " ")).casefold()
+    return len(own) == len(wanted) and (unnamed or len(own) >= PRETRAINING_CLASSES)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr.data import numbered
 from robustlr.models._gpt2 import whole_module
-from robustlr.models._heads import names_in, numbered, own_classes
+from robustlr.models._heads import names_in, own_classes
 from robustlr.models._hub import has_file, optional_json, read_json, read_tensors
 from robustlr.models._peft_config import AdapterConfig
 from robustlr.models._peft_export import OWN_CONFIG, OWN_HEAD, WEIGHTS, WRAPPER

@@ -12,11 +12,12 @@ from flax import nnx
 
 from robustlr._checks import check_choice, check_integer, check_number
 from robustlr._tree import PyTree
+from robustlr.data import numbered
 from robustlr.models._architectures import checked_architecture
 from robustlr.models._attention import Architecture, Dropout, Tokens
 from robustlr.models._generation import continuations
 from robustlr.models._gpt2 import as_linear_layers
-from robustlr.models._heads import Names, Rows, fits, kept_rows, numbered, warn
+from robustlr.models._heads import Names, Rows, fits, kept_rows, warn
 from robustlr.models._hub import has_file, read_json, read_shapes, read_weights, weight_files
 from robustlr.models._sentence import Embedding, read_embedding
 from robustlr.models._settings import READER_VERSION, file_of, well_formed

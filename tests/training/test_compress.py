@@ -126,6 +126,13 @@ def test_a_private_run_is_refused_on_its_own_rows_and_keeps_its_guarantee_on_pub
         compress("leak", **options | {"model": "kept"}, data="copy.npz", public_data=True)
 
 
+def test_a_stored_run_of_the_first_format_opens_with_its_answers():
+    run = ROOT / "tests/stored/compress-1"
+    answers = np.asarray(training.load(run)(DIGITS.test.inputs())).argmax(-1)
+    assert np.mean(answers == DIGITS.test.y) == pytest.approx(report_of(run)["clean_accuracy"], abs=0.003)
+    assert compression_summary(report_of(run)).startswith("The model is")
+
+
 def test_a_model_that_came_as_factors_is_never_made_larger():
     with pytest.raises(ValueError, match=r"small already: it has 8\d\d of its dense form's 3,610.*above 0\.7"):
         compress("larger", model="small", compression=0.5)
@@ -166,7 +173,7 @@ def test_a_regression_keeps_its_units():
 
 @pytest.mark.slow
 def test_a_stored_low_rank_run_and_a_module_of_ones_own_compress():
-    assert compress("stored", model=ROOT / "tests/stored/run-1", compression=0.8, recover_steps=0)["agreement"] > 0.9
+    assert compress("stored", model=ROOT / "tests/stored/run-1", compression=0.5, recover_steps=0)["agreement"] > 0.9
     report = compress("own", model=HIDDEN, data="bare.npz", classes=10, compression=0.3, recover_steps=0)
     assert report["divergence"] < 0.01 and training.predict("own", "bare.npz").logits.shape == (300, 10)
 
@@ -197,7 +204,7 @@ def test_a_language_model_reports_its_perplexity_and_generates(home):
 @pytest.mark.slow
 def test_a_federated_text_run_is_merged_and_compressed(home):
     rows = write_rows(home / "rows", train=reviews(120), dev=reviews(20, seed=1))
-    options = {"no_privacy": True, "clients": 2, "rounds": 10, "learning_rate": 0.05, "optimizer": "adamw"}
+    options = {"no_privacy": True, "clients": 2, "rounds": 10, "learning_rate": 0.05, "optimizer": "adam"}
     config = training.FederateConfig(model=checkpoint(home / "encoder"), data=rows, **options)
     federated = training.federate(config, "federated", progress=False)
     report = compress("merged", model="federated", compression=0.3, recover_steps=0)

@@ -1,10 +1,13 @@
 """Turns the options of `compress` into a plan. Every mistake in them is found here, before any long work."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
+import numpy as np
 
+from robustlr.compression import Budget
 from robustlr.data import image_side
 from robustlr.deploy import require_onnx
 from robustlr.models import READER_VERSION
@@ -15,6 +18,7 @@ from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import open_source
 from robustlr.weights import initialize
 
+_RATE_BY_WIDTH, _MOST_RATE = 1.5, 0.02
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 64, 512
 _ENTRIES = {"text": 2**14, "other": 2**24}  # Of all calibration examples together, as tokens or as numbers.
 
@@ -46,7 +50,15 @@ def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> P
     if not stored:
         _check_parameters(plan)
         _check_file(plan)
-    return plan
+    return dataclasses.replace(plan, config=config.filled({"learning_rate": _learning_rate(plan.budget)}))
+
+
+def _learning_rate(budget: Budget) -> float:
+    """Adam moves a row's entries together, so a wider model needs smaller steps. So does a larger window."""
+    layouts = [usage.layout for usage in budget.usages.values()]
+    widths = [min(layout.n_in, layout.n_out) * math.prod(layout.window) ** 0.5 for layout in layouts]
+    width = np.average(widths, weights=[math.prod(layout.shape) for layout in layouts])
+    return float(f"{min(_RATE_BY_WIDTH / width, _MOST_RATE):.2g}")
 
 
 def _check_parameters(plan: Plan) -> None:

@@ -105,10 +105,21 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
 
     def step(state: PyTree, dense: PyTree, model_state: PyTree, key: jax.Array, index: int, x: jax.Array) -> Any:
         params, optimizer_state = state
-        x = as_inputs(augment(jax.random.fold_in(key, index), x, plan.config.augment))
+        augment_key, blend_key = jax.random.split(jax.random.fold_in(key, index))
+        x = as_inputs(augment(augment_key, x, plan.config.augment))
+        x = x if task.reads_text else _blended(blend_key, x)
         teacher = outputs(dense, model_state, x)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), loss
 
     return jax.jit(step, donate_argnums=0, out_shardings=plan.devices.replicated)
+
+
+def _blended(key: jax.Array, x: jax.Array) -> jax.Array:
+    """Each input with up to half of its neighbour mixed in (Beyer et al., 2022).
+
+    The dense model is nearly sure of what it was trained on, so its answers to these tell far more.
+    """
+    shares = jax.random.uniform(key, (len(x),) + (1,) * (x.ndim - 1), x.dtype, 0, 0.5)
+    return x + shares * (jnp.roll(x, 1, 0) - x)

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from robustlr.data import READING, Columns, Dataset, Reading, exists, for_pixels, has_label_column, holds_pictures
+from robustlr.data import (
+    READING,
+    Columns,
+    Dataset,
+    Reading,
+    exists,
+    for_pixels,
+    has_label_column,
+    holds_pictures,
+    numbered,
+)
 from robustlr.deploy import FinishedRun, example_input, open_run
 from robustlr.models import (
     Network,
@@ -97,8 +107,8 @@ def _of_text(config: CompressConfig, model: TextModel, built: dict[str, Any]) ->
 
 def _of_function(config: CompressConfig, built: dict[str, Any]) -> Source:
     """Its outputs are left as they are, so a regression's are in the target's units."""
-    numbered = config.classes and config.classes > 1 and tuple(map(str, range(config.classes)))
-    dataset = load_for_model(config, _UNKNOWN | {"classes": numbered or None})
+    classes = numbered(config.classes) if config.classes and config.classes > 1 else None
+    dataset = load_for_model(config, _UNKNOWN | {"classes": classes})
     if not dataset.has_labels and not config.classes:
         raise ValueError("--data has no labels, so say how many outputs the model has, as with --classes 10.")
     task = Classification(dataset.classes) if dataset.classes else Regression(target=dataset.target or "y")
