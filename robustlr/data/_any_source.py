@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from robustlr.data._bare import bare_arrays, bare_pictures, bare_rows
+from robustlr.data._bare import bare_arrays, bare_pictures, bare_rows, unwrapped
 from robustlr.data._cells import column_name
 from robustlr.data._folders import read_folder
 from robustlr.data._idx import is_idx
@@ -91,7 +90,7 @@ def _count_classes(pictures: list[str], classes: Sequence[str]) -> int:
     """How many classes the folders stand for. A lone folder is one only if the model has a class of its name."""
     sizes = collections.Counter(os.path.dirname(name) for name in pictures)
     known = {spelling(step) for folder in sizes for step in folder.split("/")} & set(map(spelling, classes))
-    inner = _unwrapped(list(sizes))
+    inner = unwrapped(list(sizes))
     names = {steps[0] for steps in inner.values() if steps}
     if all(map(part_told, names)):
         names = {next((step for step in steps if not part_told(step)), "") for steps in inner.values()} - {""}
@@ -102,14 +101,6 @@ def _count_classes(pictures: list[str], classes: Sequence[str]) -> int:
         return len(names) if 2 * loose < len(pictures) else 0
     named = sum(size for folder, size in sizes.items() if spelling(os.path.basename(folder)) in known)
     return int(2 * named > len(pictures))
-
-
-def _unwrapped(folders: list[str]) -> dict[str, list[str]]:
-    """The steps of each folder's path, less those that all share."""
-    paths = {folder: folder.split("/") if folder else [] for folder in folders}
-    levels = zip(*filter(None, paths.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return {folder: steps[shared:] for folder, steps in paths.items()}
 
 
 def _has_labels(files: Files, label: str, encoding: str | None) -> bool:

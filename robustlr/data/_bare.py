@@ -51,7 +51,7 @@ def bare_arrays(source: Path, files: Files, reading: Reading) -> list[Shard]:
 def bare_pictures(listing: Listing, reading: Reading) -> list[Shard]:
     reading.check_only("a folder of pictures", "image_size", "stream", "ignore", "encoding")
     listing.check_none_is_lost()
-    inner = _unwrapped(list(set(map(os.path.dirname, listing.pictures))))
+    inner = unwrapped(list(set(map(os.path.dirname, listing.pictures))))
     parts = {folder: folder_part("/".join(steps))[0] for folder, steps in inner.items()}
     examples = [Example(name, "0", parts[os.path.dirname(name)]) for name in listing.pictures]
     strays = [example.name for example in examples if not example.part] if "train" in parts.values() else []
@@ -100,3 +100,11 @@ def _plain_numbers(files: Files, label: str, reading: Reading) -> tuple[dict[str
     preprocessing = {"kind": "table", "version": _VERSION, "features": features, "delimiter": first.delimiter}
     preprocessing |= {"encoding": code_page(tables), "new_words": False}
     return preprocessing, [f"The inputs are these columns, in this order: {some(names, 8)}.", *notes]
+
+
+def unwrapped(folders: list[str]) -> dict[str, list[str]]:
+    """The steps of each folder's path, less those that all share."""
+    paths = {folder: folder.split("/") if folder else [] for folder in folders}
+    levels = zip(*filter(None, paths.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return {folder: steps[shared:] for folder, steps in paths.items()}
