@@ -1,5 +1,6 @@
 """Reads arrays, pictures and tables that have no labels."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path

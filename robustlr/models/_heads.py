@@ -39,9 +39,9 @@ def matching_rows(own: Names, wanted: Sequence[str]) -> Rows:
         return list(range(len(own)))
     rows: Rows = [None] * len(wanted)
     for spelt in (str, spelling):
-        ours, theirs = (Counter(map(spelling, names)) for names in (wanted, own))
+        ours, theirs = (Counter(map(spelt, names)) for names in (wanted, own))
         places = {spelt(name): row for row, name in enumerate(own)}
-        for index, key in enumerate(map(spelling, wanted)):
+        for index, key in enumerate(map(spelt, wanted)):
             if rows[index] is None and ours[key] == theirs[key] == 1:
                 rows[index] = places[key]
     # Numbers are places, and no names: two of them say nothing about a classifier with ten.

@@ -57,6 +57,7 @@ def test_linear_classifiers_get_their_exact_robust_accuracy(norm, classes, shape
     st.sampled_from([0.0, 0.03, 0.3, 1.0]),
     st.sampled_from([(1.0, 0.0), (1000.0, 0.0), (1.0, -100.0), (1e-6, 0.0)]),
 )
+@pytest.mark.slow
 def test_no_radius_or_scale_of_the_logits_inflates_the_figure(norm, eps, change):
     params, x, y = digits()
     exact, (scale, shift) = exact_radii(params, x, y, norm) > eps, change

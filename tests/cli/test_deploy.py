@@ -50,6 +50,7 @@ def test_photos_get_a_pretrained_model_and_thumbnails_do_not(photos):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_streamed_run_that_meets_a_damaged_file_resumes_to_the_weights_of_one_in_memory(
     photos, tmp_path, monkeypatch
 ):

@@ -36,6 +36,7 @@ def files():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_autoattack_is_added_to_the_report_and_not_repeated(capsys):
     before = report()
     assert status("runs/a --limit 40") == 0

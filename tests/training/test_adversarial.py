@@ -123,6 +123,7 @@ def test_a_figure_from_pgd_never_beats_one_from_apgd():
     assert _monitor.best_epoch(run, history[::2])["epoch"] == 3
 
 
+@pytest.mark.slow
 def test_too_heavy_a_penalty_is_reported_as_a_collapse(tmp_path):
     options = {"model": "convnet", "width": 0.25, "method": "dense", "learning_rate": 0.1, "eps": 0.5}
     report = train(BASE, tmp_path, penalty="elle", penalty_weight=1e6, **options)

@@ -109,6 +109,7 @@ def test_evaluate_a_warm_start_and_a_teacher_take_a_compressed_run(home):
     assert after == before
 
 
+@pytest.mark.slow
 def test_a_private_run_is_refused_on_its_own_rows_and_keeps_its_guarantee_on_public_ones(home):
     parts = {"x_train": DIGITS.train.x[300:], "y_train": DIGITS.train.y[300:]}
     np.savez("rows.npz", **parts, x_test=DIGITS.test.x, y_test=DIGITS.test.y)

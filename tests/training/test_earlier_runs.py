@@ -68,6 +68,7 @@ def test_adversarial_training_of_the_head_alone_leaves_the_rest_bit_for_bit(sour
         train(tmp_path / "run", warm_start=shutil.copytree(tmp_path / "run", tmp_path / "other"), **options)
 
 
+@pytest.mark.slow
 def test_compression_counts_frozen_layers_and_decay_leaves_them_alone(tmp_path):
     options = {"model": f"{MODELS}:stack", "freeze": ("Dense_0", "BatchNorm"), "compression": 0.25, "weight_decay": 0.5}
     report = train(tmp_path, epochs=2, regularize_ends=True, **options)

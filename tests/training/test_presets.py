@@ -111,6 +111,7 @@ def test_a_conflict_names_its_cause(tmp_path, capsys, monkeypatch, options, mess
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_robust_preset_learns_and_shrinks_its_capacities_as_soon_as_the_ranks_settle(tmp_path):
     config = training.Config(
         model=MODEL, preset="robust", start="scratch", compression=0.25, loss_exponent=0.6, epochs=2
@@ -124,6 +125,7 @@ def test_the_robust_preset_learns_and_shrinks_its_capacities_as_soon_as_the_rank
     assert first["capacities"] == first["ranks"]
 
 
+@pytest.mark.slow
 def test_a_preset_s_run_reaches_its_size_and_resumes_and_a_warm_start_keeps_that_size(tmp_path):
     config = training.Config(model=MODEL, preset="compress", compression=0.25, epochs=2, attack_examples=0)
     report = training.train(config, tmp_path, progress=False)

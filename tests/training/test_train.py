@@ -60,7 +60,7 @@ def test_the_report_describes_the_model_that_loads(run, request):
     model, test, size = training.load(folder), data.load("digits").test, report["compression"]
     assert report == json.loads((folder / "report.json").read_text())
     assert (report["format_version"], report["privacy"], report["environment"]["devices"]) == (1, None, DEVICES)
-    assert report["clean_accuracy"] == np.mean(np.argmax(model(test.x), -1) == test.y) > 0.6
+    assert report["clean_accuracy"] == np.mean(np.asarray(model(test.x)).argmax(-1) == test.y) > 0.6
     assert size["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.params))
     assert size["dense_parameters"] == sum(leaf.size for leaf in jax.tree.leaves(robustlr.densify(model.params)))
     assert size["rate"] == 1 - size["parameters"] / size["dense_parameters"]
