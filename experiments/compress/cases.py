@@ -44,7 +44,7 @@ _CPU = {
         {"model": "distilbert/distilgpt2", "compression": 0.3, "recover_steps": 250},
         other_text="sst2",
     ),
-    "resnet18": Case("ResNet-18 on UC Merced, 10x", "ucmerced", {"compression": 0.9, "recover_steps": 1000}, _RESNET),
+    "resnet18": Case("ResNet-18 on UC Merced, 10x", "ucmerced", {"compression": 0.9, "recover_steps": 1600}, _RESNET),
     "dinov2": Case(
         "DINOv2-small on photos, half removed",
         "photos",

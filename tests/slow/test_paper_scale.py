@@ -50,7 +50,7 @@ def weightless(*arguments, **options):
 
 def assert_traces(monkeypatch, options, side=32, **flags):
     dataset = blank_dataset(classes=10, side=side)
-    monkeypatch.setattr(_network, "create", weightless)
+    monkeypatch.setattr(_network, "untrained", weightless)
     monkeypatch.setattr(_planning, "load_task", lambda *_: (dataset, Classification(dataset.classes)))
     monkeypatch.setattr(_planning, "channel_statistics", lambda _: (0.5, 0.25))
     plan = _planning.make_plan(training.Config(**options))

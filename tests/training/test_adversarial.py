@@ -61,7 +61,7 @@ def test_the_best_epoch_is_kept_and_a_run_resumed_between_replays_repeats_it(tmp
     monitor, rows = report["monitor"], metrics(tmp_path / "whole")
     assert (monitor["kept_epoch"], monitor["overfitted_epochs"], monitor["verdict"]) == (2, [3, 4], "overfitted")
     model, validation = training.load(tmp_path / "whole"), data.load("digits").validation
-    accuracy = np.mean(np.argmax(model(validation.x), -1) == validation.y)
+    accuracy = np.mean(np.asarray(model(validation.x)).argmax(-1) == validation.y)
     assert accuracy == report["validation_accuracy"] == rows[1]["validation_accuracy"] != rows[3]["validation_accuracy"]
     assert rows[1]["penalty"] > 0 and rows[1]["penalty_weight"] > 0 and rows[1]["checkup"]["pgd"] > 0.2
     page = (tmp_path / "whole" / "report.html").read_text()

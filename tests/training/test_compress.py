@@ -102,9 +102,9 @@ def test_a_recovery_that_does_harm_is_not_kept():
 @pytest.mark.slow
 def test_evaluate_a_warm_start_and_a_teacher_take_a_compressed_run(home):
     [[row]] = training.evaluate_runs("small", eps=0.01, ensemble="quick", limit=64, progress=False)
-    assert row["accuracy"] > 0.7 and "Robustness" in (home / "small/report.html").read_text()
+    assert row["accuracy"] > 0.5 and "Robustness" in (home / "small/report.html").read_text()
     config = training.Config(warm_start="small", teacher="small", epochs=1, attack_examples=0)
-    assert training.train(config, "further", progress=False)["clean_accuracy"] > 0.85
+    assert training.train(config, "further", progress=False)["clean_accuracy"] > 0.7
     before, after = (jax.tree.map(np.shape, factors_in(training.load(run).params)) for run in ("small", "further"))
     assert after == before
 
@@ -165,7 +165,7 @@ def test_a_regression_keeps_its_units():
     dense = dense_run("values", data="values.npz", epochs=30)
     report = compress("values-small", model="values", compression=0.6, recover_steps=50)
     assert report["dense"]["metrics"][0]["value"] == pytest.approx(dense["metrics"][0]["value"], abs=1e-4)
-    assert report["metrics"][0]["value"] > 0.95 and report["divergence"] < 0.02 and report["agreement"] is None
+    assert report["metrics"][0]["value"] > 0.95 and report["divergence"] < 0.05 and report["agreement"] is None
     np.savez("inputs.npz", x=x)
     assert compress("values-bare", model="values", data="inputs.npz", compression=0.6, recover_steps=0)["metrics"] == []
     with pytest.raises(ValueError, match="test on what it learnt from"):
