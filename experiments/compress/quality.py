@@ -47,11 +47,10 @@ class Trial:
                 measure = functools.partial(self._pruned if method == "pruning" else self._factorised, method, steps)
                 if record := workspace.recorded(self._name(method, steps), measure):
                     found.append({"method": method, "steps": steps, "seed": self.seed} | record)
-        if self.case.int8:
-            workspace = dataclasses.replace(self.workspace, work=self.workspace.work and "ours" in methods)
-            steps = self.case.options["recover_steps"]
-            record = workspace.recorded(self._name("int8", steps), self._quantised) or {"rows": []}
-            found += [{"seed": self.seed} | row for row in record["rows"]]
+        workspace = dataclasses.replace(self.workspace, work=self.workspace.work and "ours" in methods)
+        for steps in sorted({0, self.case.options["recover_steps"]}) if self.case.int8 else ():
+            record = workspace.recorded(self._name("int8", steps), functools.partial(self._quantised, steps))
+            found += [{"seed": self.seed} | row for row in (record["rows"] if record else ())]
         return found
 
     def _name(self, method: str, steps: int) -> str:
@@ -108,9 +107,8 @@ class Trial:
             record["other_perplexity"] = own["perplexity"]
         return record
 
-    def _quantised(self) -> Record:
+    def _quantised(self, steps: int) -> Record:
         """Ours and the dense model by the same route, timed in turns."""
-        steps = self.case.options["recover_steps"]
         plan = compressing.make_plan(self._config(steps))
         small = open_run(self.workspace.folder(self._name("ours", steps))).params
         files = [compressing.shipped(plan, params, "int8") for params in (small, plan.network.params)]
