@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Budget:
         return self.size(self.least_ranks())
 
     def least_ranks(self) -> dict[str, Ranks]:
-        return dict.fromkeys(self._menus(), (1, 1))
+        return dict.fromkeys(self._menus, (1, 1))
 
     def size(self, ranks: Mapping[str, Ranks]) -> int:
         """The whole model's, with these kernels at these ranks."""
@@ -54,7 +55,7 @@ class Budget:
 
     def ranks(self, worths: Mapping[str, np.ndarray], size: float) -> dict[str, Ranks]:
         """Those that lose least at `size`, which must be `least` or more. Kernels that stay dense are left out."""
-        menus = self._menus()
+        menus = self._menus
         losses = {path: _losses(worths[path], menu.ranks) for path, menu in menus.items()}
 
         def at(price: float, paths: Sequence[str] | None = None) -> dict[str, Ranks]:
@@ -79,6 +80,7 @@ class Budget:
         paths = list(fitting(at))
         return fitting(lambda price: at(price, paths)) if paths else {}
 
+    @functools.cached_property
     def _menus(self) -> dict[str, _Menu]:
         menus = {path: self._menu(usage) for path, usage in self.usages.items()}
         return {path: menu for path, menu in menus.items() if len(menu.costs)}
