@@ -80,13 +80,8 @@ def compress(
     taken = read_batches(batches)
     inputs = alike(taken)[0].inputs
     budget = candidates(apply_fn, params, inputs, measure=measure, where=where)
-    if (size := (1 - compression) * budget.dense) < budget.least:
-        most = math.floor(10_000 * (1 - budget.least / budget.dense)) / 10_000
-        raise ValueError(
-            f"compression must be at most {most} for this model, which keeps {budget.least:,} of its {budget.dense:,} "
-            f"{measure.replace('_', '-')} even at rank 1; got {compression}. robustlr.layers tells what stays dense."
-        )
-    if size >= budget.dense:
+    budget.check_reaches(compression)
+    if (size := (1 - compression) * budget.dense) >= budget.dense:
         return params
     analysis = analyse(key, Signal(apply_fn, outputs), params, taken, budget.usages)
     factors = analysis.factors(budget.ranks(analysis.worths(), size))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robustlr.weights import Ranks, Usage
+from robustlr.weights import Costs, Ranks, Usage
 
 MEASURES = "parameters", "multiply_adds"
 _BISECTIONS = 60
@@ -50,13 +50,27 @@ class Budget:
 
     def size(self, ranks: Mapping[str, Ranks]) -> int:
         """The whole model's, with these kernels at these ranks."""
-        usages = self.usages
-        return self.dense - sum(self._dense_cost(usages[p]) - int(self._cost(usages[p], *r)) for p, r in ranks.items())
+        return self.dense - sum(self._saved(self.usages[path], own) for path, own in ranks.items())
+
+    def check_reaches(self, compression: float, name: str = "compression") -> None:
+        if (1 - compression) * self.dense < self.least:
+            most = math.floor(10_000 * (1 - self.least / self.dense)) / 10_000
+            raise ValueError(
+                f"{name} must be at most {most} for this model, which keeps {self.least:,} of its {self.dense:,} "
+                f"{self.measure.replace('_', '-')} even at rank 1; got {compression}. robustlr.layers tells what "
+                "stays dense."
+            )
 
     def ranks(self, worths: Mapping[str, np.ndarray], size: float) -> dict[str, Ranks]:
         """Those that lose least at `size`, which must be `least` or more. Kernels that stay dense are left out."""
         menus = self._menus
         losses = {path: _losses(worths[path], menu.ranks) for path, menu in menus.items()}
+        if self.measure == "multiply_adds":  # A stack runs at its largest rank, so a lower one would save nothing.
+            stacks = collections.defaultdict(list)
+            for path, loss in losses.items():
+                stacks[self.usages[path].whole].append(loss)
+            means = {whole: np.mean(each, 0) for whole, each in stacks.items()}
+            losses = {path: means[self.usages[path].whole] for path in losses}
 
         def at(price: float, paths: Sequence[str] | None = None) -> dict[str, Ranks]:
             totals = {path: losses[path] + price * menus[path].costs for path in paths or menus}
@@ -89,25 +103,23 @@ class Budget:
         layout = usage.layout
         sides = [np.arange(1, n + 1) for n in (layout.n_in, layout.n_out)]
         ranks = np.stack(np.meshgrid(*sides) if layout.window else [min(sides, key=len)] * 2, -1).reshape(-1, 2)
-        costs, dense_cost = self._cost(usage, *ranks.T), self._dense_cost(usage)
-        cheaper = (costs < dense_cost) & (_parameters(usage, *ranks.T) < math.prod(usage.shape))
-        work = self.speed * self.dense / max(sum(each.multiply_adds() for each in self.usages.values()), 1)
-        costs = np.maximum(costs, work * usage.multiply_adds(*ranks.T, folded=True))
-        return _Menu(ranks[cheaper], costs[cheaper], max(dense_cost, work * usage.multiply_adds()))
+        shipped, dense = _costs(usage, *ranks.T), _dense_costs(usage)
+        cost, dense_cost = getattr(shipped, self.measure), getattr(dense, self.measure)
+        cheaper = (cost < dense_cost) & (shipped.parameters < dense.parameters)
+        work = self.speed * self.dense / max(sum(each.multiply_adds for each in self.usages.values()), 1)
+        costs = np.maximum(cost, work * shipped.multiply_adds)
+        return _Menu(ranks[cheaper], costs[cheaper], max(dense_cost, work * dense.multiply_adds))
 
-    def _cost(self, usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> np.ndarray:
-        if self.measure == "parameters":
-            return _parameters(usage, rank_in, rank_out)
-        return np.asarray(usage.multiply_adds(rank_in, rank_out, folded=True))
-
-    def _dense_cost(self, usage: Usage) -> int:
-        return math.prod(usage.shape) if self.measure == "parameters" else usage.multiply_adds()
+    def _saved(self, usage: Usage, ranks: Ranks) -> int:
+        return int(getattr(_dense_costs(usage), self.measure) - getattr(_costs(usage, *ranks), self.measure))
 
 
-def _parameters(usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> np.ndarray:
-    layout = usage.layout
-    core = math.prod(layout.window) * rank_in * rank_out if layout.window else 0
-    return np.asarray(layout.n_in * rank_in + core + layout.n_out * rank_out)
+def _costs(usage: Usage, rank_in: np.ndarray | int, rank_out: np.ndarray | int) -> Costs:
+    return usage.costs(rank_in, rank_out, folds=(not usage.layout.window, False))
+
+
+def _dense_costs(usage: Usage) -> Costs:
+    return Costs(usage.multiply_adds, math.prod(usage.shape))
 
 
 def _losses(worth: np.ndarray, ranks: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from robustlr.data._dataset import (
     public_view,
 )
 from robustlr.data._for_model import read_for_model
-from robustlr.data._labels import PRETRAINING_CLASSES, numbered, plain_label, spelling
+from robustlr.data._labels import PRETRAINING_CLASSES, numbered, places_by_name, plain_label
 from robustlr.data._listing import printable
 from robustlr.data._load import exists, holds_pictures, load, read_source
 from robustlr.data._pictures import for_pixels

@@ -1,6 +1,5 @@
 """Reads pictures, arrays and tables as the inputs of a model that exists already, with their labels if it can."""
 
-import collections
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from robustlr._checks import check_integer, check_number
 from robustlr.data._any_source import read_any
 from robustlr.data._assemble import checked_together, class_indices, divided, meanings
 from robustlr.data._dataset import UNLABELLED, Dataset, Split
-from robustlr.data._labels import PRETRAINING_CLASSES, numbered, spelling
+from robustlr.data._labels import PRETRAINING_CLASSES, numbered, places_by_name
 from robustlr.data._pictures import for_pixels
 from robustlr.data._source import Quantity, Reading, Shard, Target, some
 
@@ -124,7 +123,7 @@ def _on_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
     used = np.unique(np.concatenate([dataset.train.y, dataset.validation.y, dataset.test.y])).tolist()
     # MNIST's 0 to 9 count its own classes, and are not the first ten of ImageNet.
     foreign = len(own) < PRETRAINING_CLASSES <= len(classes) and own == numbered(len(own))
-    places = [UNLABELLED] * len(own) if foreign else _by_name(own, classes)
+    places = [UNLABELLED if foreign or place is None else place for place in places_by_name(classes, own)]
     if unknown := [own[label] for label in used if places[label] == UNLABELLED]:
         guessed = None if foreign else _by_place(own, classes, named=len(unknown) < len(used))
         if guessed is None:
@@ -137,18 +136,6 @@ def _on_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
         notes += (f"The labels {_quoted([own[n] for n in used])} are taken to be {meant}. If not, name them alike.",)
     indices = np.array(places, np.int32)
     return _changed(dataset, lambda split: Split(split.x, indices[split.y]), classes=classes, notes=notes)
-
-
-def _by_name(own: tuple[str, ...], classes: tuple[str, ...]) -> list[int]:
-    """For each of `own`, the class of that name, or else the only one that is spelt alike."""
-    if own == classes:
-        return list(range(len(own)))
-    found = collections.defaultdict(list)
-    for place, name in enumerate(classes):
-        found["exact", name].append(place)
-        found["alike", spelling(name)].append(place)
-    options = ((found["exact", name] or found["alike", spelling(name)]) for name in own)
-    return [places[0] if len(places) == 1 else UNLABELLED for places in options]
 
 
 def _by_place(own: tuple[str, ...], classes: tuple[str, ...], *, named: bool) -> list[int] | None:

@@ -7,7 +7,7 @@ the marks that programs write for a missing value.
 import collections
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 # A classifier this large, such as ImageNet's, is there to be replaced. Its own data names the classes by codes.
 PRETRAINING_CLASSES = 1000
@@ -108,6 +108,20 @@ def _likeness(form: str) -> str | float:
 def spelling(name: str) -> str:
     """A class's name without the differences of case, and of `_` for a space."""
     return plain_label(name.removeprefix("LABEL_").replace("_", " ")).casefold()
+
+
+def places_by_name(classes: Sequence[str], labels: Sequence[str]) -> list[int | None]:
+    """For each label, the class of that name, or else the only one that is spelt alike."""
+    if tuple(labels) == tuple(classes):
+        return list(range(len(classes)))
+    found: list[int | None] = [None] * len(labels)
+    for spelt in (str, spelling):
+        ours, theirs = (collections.Counter(map(spelt, names)) for names in (labels, classes))
+        places = {spelt(name): place for place, name in enumerate(classes)}
+        for index, key in enumerate(map(spelt, labels)):
+            if found[index] is None and ours[key] == theirs[key] == 1:
+                found[index] = places[key]
+    return found
 
 
 def numbered(count: int) -> tuple[str, ...]:

@@ -1,13 +1,12 @@
 """Finds the user's classes among those of a checkpoint's trained classifier."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from robustlr.data import PRETRAINING_CLASSES, numbered, spelling
+from robustlr.data import PRETRAINING_CLASSES, numbered, places_by_name
 
 Names = tuple[str, ...]
 Rows = list[int | None]  # For each class, its row of the trained classifier, if it has one.
@@ -35,17 +34,10 @@ def own_classes(source: str, names: Names, count: int) -> Names:
 
 def matching_rows(own: Names, wanted: Sequence[str]) -> Rows:
     """The rows that certainly mean the `wanted` classes: those of the same name, or the only one spelt alike."""
-    if tuple(wanted) == own:
-        return list(range(len(own)))
-    rows: Rows = [None] * len(wanted)
-    for spelt in (str, spelling):
-        ours, theirs = (Counter(map(spelt, names)) for names in (wanted, own))
-        places = {spelt(name): row for row, name in enumerate(own)}
-        for index, key in enumerate(map(spelt, wanted)):
-            if rows[index] is None and ours[key] == theirs[key] == 1:
-                rows[index] = places[key]
     # Numbers are places, and no names: two of them say nothing about a classifier with ten.
-    return [None] * len(wanted) if own == numbered(len(own)) and len(own) != len(wanted) else rows
+    if own == numbered(len(own)) and len(own) != len(wanted):
+        return [None] * len(wanted)
+    return places_by_name(own, wanted)
 
 
 def fits(own: Names, wanted: Sequence[str]) -> bool:

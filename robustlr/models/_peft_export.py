@@ -45,7 +45,7 @@ def save_adapter(folder: str | os.PathLike[str], model: TextModel, params: PyTre
     Raises:
         ValueError: If a kernel is factorised, or has changed without an adapter.
     """
-    originals = named_leaves(model.params, is_structured)
+    originals = _pretrained(model)
     for path, leaf in named_leaves(params, is_structured).items():
         if path in originals and not path.startswith("head/"):
             _check_is_adapted_or_unchanged(path, leaf, originals[path])
@@ -57,7 +57,7 @@ def save_difference(folder: str | os.PathLike[str], model: TextModel, params: Py
     folder, family = as_path(folder), model.parse_architecture.family
     if is_taken(folder):
         raise ValueError(f"folder must be new, but {str(folder)!r} exists. Choose another, or remove it.")
-    leaves, originals = named_leaves(params, is_structured), named_leaves(model.params, is_structured)
+    leaves, originals = named_leaves(params, is_structured), _pretrained(model)
     if leaves.keys() != originals.keys():
         raise ValueError("params must be all of this model's parameters. Join trained ones with robustlr.combine.")
     head = {path: densify(leaves.pop(path)) for path in originals if path.startswith("head/")}
@@ -112,6 +112,16 @@ def save_difference(folder: str | os.PathLike[str], model: TextModel, params: Py
     _write(folder, files)
 
 
+def _pretrained(model: TextModel) -> dict[str, Any]:
+    """The checkpoint's arrays, to which a reader will add the adapter, whatever `model.params` have become."""
+    if model._pretrained is None:
+        raise ValueError(
+            "This model is a run's own, so there is no checkpoint that an adapter could be added to. Adapt one from "
+            "load_text_model, or store the whole params with Orbax or flax.serialization."
+        )
+    return named_leaves(model._pretrained)
+
+
 def _check_is_adapted_or_unchanged(path: str, leaf: Any, original: Any) -> None:
     factorised = is_structured(leaf.base if isinstance(leaf, LoRA) else leaf)
     if factorised or not (isinstance(leaf, LoRA) or _is_unchanged(leaf, original)):
@@ -123,16 +133,14 @@ def _check_is_adapted_or_unchanged(path: str, leaf: Any, original: Any) -> None:
 
 
 def _is_unchanged(leaf: Any, original: Any) -> bool:
-    original = original.base if isinstance(original, LoRA) else original
     return not is_structured(leaf) and (leaf is original or np.array_equal(leaf, original))
 
 
 def _change(path: str, leaf: Any, original: Any) -> _Change | None:
-    original = original.base if isinstance(original, LoRA) else original
     if _is_unchanged(leaf, original):
         return None
     if not path.endswith("/kernel"):
-        raise ValueError(f"{path!r} has changed, but an adapter holds only changes to kernels, and the head.")
+        raise ValueError(f"{path!r} is adapted or has changed, but the file holds only linear layers and the head.")
     magnitude = np.asarray(leaf.magnitude) if isinstance(leaf, DoRA) else None
     if not isinstance(leaf, LoRA):
         return _difference(np.asarray(densify(leaf), float).T, original, magnitude)
@@ -153,7 +161,7 @@ def _side_by_side(parts: list[tuple[_Change | None, Any]]) -> _Change:
     stack, scale = {change.A.tobytes(): change.A for change in changes}, changes[0].scale
     rows, magnitudes = [], []
     for change, original in parts:
-        kernel = np.asarray(original.base if isinstance(original, LoRA) else original)
+        kernel = np.asarray(original)
         blocks = {name: np.zeros((kernel.shape[1], len(A))) for name, A in stack.items()}
         if change:
             blocks[change.A.tobytes()] = change.B * (change.scale / scale)

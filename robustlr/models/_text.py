@@ -63,6 +63,7 @@ class TextModel:
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
     _files: TextFiles = dataclasses.field(repr=False)
     _reading: int = dataclasses.field(repr=False)
+    _pretrained: PyTree = dataclasses.field(default=None, repr=False)  # What `source` holds, if it was read.
 
     def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None) -> jax.Array:
         return self._compiled(self.params, self.tokenize(texts, pairs))
@@ -228,7 +229,7 @@ def read_text_model(
     params = fill(key, source, a.family, model.params, tensors, head, rows)
     if reading > 1:
         check_nothing_left(source, tensors, head, a.tied)
-    return dataclasses.replace(model, params=params)
+    return dataclasses.replace(model, params=params, _pretrained=params)
 
 
 def text_model_from_files(

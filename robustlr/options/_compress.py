@@ -19,7 +19,7 @@ class RecoveryOptions(Options):
     recover_steps: int = option(
         "its steps, or 0 for none (default: 1000; 200 for a language model)", low=0, common=True
     )
-    batch_size: int = option("examples per step, over all devices (default: 32; 4 for a language model)")
+    batch_size: int = option("examples per step, over all devices (default: 32; 1024 tokens for a language model)")
     learning_rate: float = option(
         "the peak step, as a share of each array's own size (default: 1.5 / the model's width, up to 0.02)",
         positive=True,

@@ -49,7 +49,9 @@ class DataOptions(LabelOptions, TextColumnOptions, TableOptions, RunOptions):
     )
     task: str = option("classification, regression or language-model (default: what the data and the model suggest)")
     max_tokens: int | None = option(
-        f"longer texts are cut, and running text goes in windows of this length (default: {USUAL_TOKENS})", low=8
+        f"longer texts are cut, and running text goes in windows of this length (default: {USUAL_TOKENS}; a language "
+        "model's own limit, up to 2048)",
+        low=8,
     )
     ignore: tuple[str, ...] | None = option("columns that are no features")
     include: tuple[str, ...] | None = option("columns that are features, though they look like ids")

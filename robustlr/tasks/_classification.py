@@ -22,9 +22,9 @@ class Classification(Task):
 
     name: ClassVar[str] = "classification"
 
-    def introduction(self) -> str:
+    def advice(self) -> str:
         numeric = len(self.classes) > _FEW_CLASSES and all(re.match(r"\W*\d", name) for name in self.classes)
-        return super().introduction() + " For a quantity, give plain numbers and --task regression." * numeric
+        return "For a quantity, give plain numbers and --task regression." * numeric
 
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(outputs.astype(jnp.float32), y)
@@ -59,8 +59,8 @@ class TextClassification(Classification):
 
     reads_text: ClassVar[bool] = True
 
-    def introduction(self) -> str:
-        return Task.introduction(self)
+    def advice(self) -> str:
+        return ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ class Features(Task):
     name: ClassVar[str] = "features"
 
     def introduction(self) -> str:
-        return "for a model that gives features."
+        return "for a model that gives features"
 
     def score(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.zeros((3, len(outputs)))

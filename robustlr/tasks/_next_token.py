@@ -24,7 +24,7 @@ class NextToken(Task):
     generates: ClassVar[bool] = True
 
     def introduction(self) -> str:
-        return "for a language model."
+        return "for a language model"
 
     def require_logits(self, what: str) -> None:
         pass

@@ -62,7 +62,10 @@ class Regression(Task):
         return super().facts() | {"target": {"name": self.target, "mean": self.mean, "std": self.std}}
 
     def introduction(self) -> str:
-        return f"for regression on {self.target}. If its numbers stand for classes, give --task classification."
+        return f"for regression on {self.target}"
+
+    def advice(self) -> str:
+        return "If its numbers stand for classes, give --task classification."
 
     def require_classes(self, what: str) -> None:
         raise ValueError(

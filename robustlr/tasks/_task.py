@@ -53,7 +53,11 @@ class Task(abc.ABC):
 
     def introduction(self) -> str:
         """Ends the sentence that tells the user about the data."""
-        return f"in {len(self.classes)} classes."
+        return f"in {len(self.classes)} classes"
+
+    def advice(self) -> str:
+        """A sentence for a user who may have meant to train for another task, or none."""
+        return ""
 
     @property
     def outputs(self) -> int:

@@ -28,6 +28,9 @@ from robustlr.tasks._next_token import NextToken
 from robustlr.tasks._own_classes import places_among, with_classes
 from robustlr.tasks._task import Task
 
+_LEAST_WINDOWS = 16  # A short text gets shorter windows, so that there are about this many, and some in each file.
+_TOKEN_CHARACTERS = 4
+
 
 def names_text_model(name: str) -> bool:
     """Whether `--model name` is a checkpoint for text."""
@@ -124,7 +127,9 @@ def _columns(options: DataOptions) -> Columns:
 
 def _read_model(name: str, options: DataOptions, head: str, classes: Sequence[str] | None, reading: int) -> TextModel:
     model = read_text_model(model_key(options.seed), name, head=head, classes=classes, max_tokens=None, reading=reading)
-    return _cutting_at(model, options.max_tokens or min(model.max_tokens, USUAL_TOKENS))
+    # A language model that is cut to fit short windows falls apart at the positions beyond them.
+    usual = model.max_tokens if head == NextToken.name else min(model.max_tokens, USUAL_TOKENS)
+    return _cutting_at(model, options.max_tokens or usual)
 
 
 def _cutting_at(model: TextModel, tokens: int) -> TextModel:
@@ -146,6 +151,10 @@ def _for_language_model(options: DataOptions, model: TextModel) -> Dataset:
         pool = data.read_texts(options.data, _columns(options), labelled=False)
         tokens = next_token_inputs(model, *_texts(pool), end=True)
         return _of_rows(options, model, pool, Split(data.pack(tokens), next_token_targets(tokens)), ())
+    if options.max_tokens is None:
+        lengths = [len(text) // _TOKEN_CHARACTERS for text in texts.values()]
+        room = min(sum(lengths) // _LEAST_WINDOWS, min(lengths) // 2)
+        model = _cutting_at(model, min(model.max_tokens, max(room, USUAL_TOKENS)))
     windows = {part: token_windows(model, text) for part, text in texts.items()}
     train, validation, test = (Split(x, x) for x in data.divided_windows(options.data, windows, options.validation))
     note = f"Each example is a window of {model.max_tokens} tokens of running text."

@@ -64,12 +64,8 @@ def with_defaults(
     sized = config.compression is not None or "compression" in defaults
     unused = unused_options(config.method) + config.unused_by_model() + ["rank", "tolerance"] * sized
     config = config.filled({name: value for name, value in defaults.items() if name not in unused})
-    if config.augment != "none" and len(dataset.input_shape) != 3:
-        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
-    if config.batch_size > rows:
-        raise ValueError(f"--batch-size must be at most the {rows} training examples, got {config.batch_size}.")
     if config.adversarial:
-        steps = config.epochs * (rows // config.batch_size)
+        steps = config.epochs * max(rows // config.batch_size, 1)
         config = config.filled(_adversarial.defaults(config, dataset, steps, paper=config.preset == ELLE_PAPER))
     return config
 

@@ -28,6 +28,7 @@ from robustlr.store import has_stored_defaults, plan_ledger
 from robustlr.tasks import Task, default_model, default_text_model, load_task, names_text_model, readable
 from robustlr.training import _frozen
 from robustlr.training._baselines import check_kernels
+from robustlr.training._batch_checks import check_batches
 from robustlr.training._defaults import with_defaults
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._plan import Plan
@@ -66,7 +67,8 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         pretrained = bool(checkpoint or warm or text)
         config = with_defaults(config, dataset, pretrained=pretrained, inherited=inherited, own=own)
     config, devices = config.settled(), Devices()
-    _check_counts(config, len(dataset.train), devices)
+    check_batches(config.batch_size, config.augment, dataset, devices)
+    _check_steps(config, len(dataset.train))
 
     network = warm.network if warm else text_network(text) if text else _new_network(config, dataset, task, reading)
     architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else config.model
@@ -110,11 +112,9 @@ def _check_task(config: Config, task: Task) -> None:
         task.require_attackable(f"--preset {config.preset}, which trains against an attack,")
 
 
-def _check_counts(options: OptimizerOptions, rows: int, devices: Devices) -> None:
+def _check_steps(options: OptimizerOptions, rows: int) -> None:
     if (steps := options.epochs * (rows // options.batch_size)) > MOST_STEPS:
         raise ValueError(f"--epochs {options.epochs:,} makes {steps:,} steps, and a run may have {MOST_STEPS:,}.")
-    if options.batch_size % devices.count:
-        raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {options.batch_size}.")
 
 
 def _kernels_of(config: Config, network: Network, pair: np.ndarray) -> tuple[list[Usage], frozenset[str]]:

@@ -12,6 +12,7 @@ from robustlr.tasks import Task, load_fine_tuning, load_text
 from robustlr.training._earlier_run import EarlierRun
 
 _EPOCHS = 3
+_TOKENS_AT_ONCE = 2048
 _RATES = {"adamw": 1e-4, "muon": 1e-3, "sgd": 1e-2}
 _FACTORS_RATE = 3  # Times those. Truncation has moved the weights, and they have further to go.
 _WIDTH_OVER_RANK = 4
@@ -33,9 +34,10 @@ def read_text(
 
 def text_defaults(config: Config, dataset: Dataset, task: Task, model: TextModel) -> dict[str, Any]:
     """A language model's batch is small, as its logits are large."""
+    size = min(max(_TOKENS_AT_ONCE // dataset.input_shape[0], 1), 8) if task.generates else 32
     defaults = {
         "epochs": _EPOCHS,
-        "batch_size": min(max(8 if task.generates else 32, jax.device_count()), len(dataset.train)),
+        "batch_size": min(max(size, jax.device_count()), len(dataset.train)),
         "rank": max(model.parse_architecture.width // _WIDTH_OVER_RANK, 1),
         "tolerance": 0.02,
         "beta": 0.003,

@@ -102,7 +102,7 @@ def _introduce(plan: Plan, progress: Progress) -> None:
     kind = f"up to {dataset.input_shape[0]} tokens" if plan.text else f"shape {dataset.input_shape}"
     progress.say(
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
-        f"{len(dataset.test):,} test examples of {kind}, {plan.task.introduction()}"
+        f"{len(dataset.test):,} test examples of {kind}, {plan.task.introduction()}. {plan.task.advice()}".rstrip()
     )
     for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
         progress.say(note)

@@ -43,5 +43,5 @@ from robustlr.weights._scans import scan_counts
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Stacked, Structured, densify, is_structured, stands_in, unstack
 from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
-from robustlr.weights._usages import Usage, kernels, survey
+from robustlr.weights._usages import Costs, Usage, kernels, survey
 from robustlr.weights._work import other_work

@@ -1,7 +1,6 @@
 """Factorised kernels in their cheapest form for inference, which needs no orthonormal bases."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._lowrank import Factors, factors_in, layout_of
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Structured, is_structured
-from robustlr.weights._usages import Usage, kernels
+from robustlr.weights._usages import Costs, Folds, Usage, kernels
 
 
 @jax.tree_util.register_dataclass
@@ -63,9 +62,9 @@ def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
     return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
 
 
-def folded_costs(weight: Factors, usage: Usage) -> tuple[int, int]:
-    """The multiply-adds and the parameters that `fold` leaves a kernel with."""
-    return _costs(weight, usage, _folds(weight, usage))
+def folded_costs(weight: Factors, usage: Usage) -> Costs:
+    """Those that `fold` leaves a kernel with."""
+    return usage.costs(*weight.S.shape[-2:], folds=_folds(weight, usage))
 
 
 @precise
@@ -77,21 +76,13 @@ def _folded(weight: Factors, usage: Usage) -> Any:
     return Folded(first, core, last, layout_of(weight), str(usage.dtype))
 
 
-def _folds(weight: Factors, usage: Usage) -> tuple[bool, bool]:
-    """Whether each basis is multiplied into the core. All slices of a stack must have the same form."""
+def _folds(weight: Factors, usage: Usage) -> Folds:
+    """The cheapest form. All slices of a stack must have the same form."""
     choices = (True, True), (True, False), (False, True), (False, False)
-    costs = {choice: _costs(weight, usage, choice) for choice in choices}
+    costs = {choice: usage.costs(*weight.S.shape[-2:], folds=choice) for choice in choices}
     if not layout_of(weight).window:
-        return True, usage.stack is None and costs[True, True][1] <= costs[True, False][1]
+        return True, usage.stack is None and costs[True, True].parameters <= costs[True, False].parameters
     if usage.stack is not None:
         return False, False
-    return min((choice for choice in choices if costs[choice][1] <= costs[False, False][1]), key=costs.__getitem__)
-
-
-def _costs(weight: Factors, usage: Usage, folds: tuple[bool, bool]) -> tuple[int, int]:
-    layout, (rank_in, rank_out) = layout_of(weight), weight.S.shape[-2:]
-    first, last = 0 if folds[0] else layout.n_in * rank_in, 0 if folds[1] else rank_out * layout.n_out
-    core = math.prod(layout.window) * (layout.n_in if folds[0] else rank_in) * (layout.n_out if folds[1] else rank_out)
-    uses = zip(usage.sites, usage.positions, strict=True)
-    work = sum(before * first + after * (last + (0 if site.lookup else core)) for site, (before, after) in uses)
-    return work, first + core + last
+    no_larger = (choice for choice in choices if costs[choice].parameters <= costs[False, False].parameters)
+    return min(no_larger, key=costs.__getitem__)

@@ -3,15 +3,18 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from robustlr._checks import check_integer, is_concrete
 from robustlr._tree import PyTree
+from robustlr.weights._adapters import LoRA
 from robustlr.weights._layout import Shape
 from robustlr.weights._lowrank import Ranks, active_ranks, count_parameters, factors_in
+from robustlr.weights._structured import is_structured
 from robustlr.weights._usages import Usage, kernels, survey
 from robustlr.weights._work import other_work
 
@@ -28,7 +31,7 @@ class Layer:
         n_out: Its output channels.
         rank: The ranks of its input and output sides, equal for a matrix. None if it is dense.
         parameters: Its size at that rank.
-        multiply_adds: Its cost on the given inputs at that rank.
+        multiply_adds: Its cost on the given inputs at that rank, or at the largest in its stack.
         dense_parameters: The size of the dense kernel.
         dense_multiply_adds: The cost of the dense kernel.
         reason: Why it stays dense. None if it is factorised, or could be.
@@ -76,7 +79,8 @@ def layers(
 
     Args:
         apply_fn: The model, `apply_fn(params, *inputs)`, wrapped by `factored` or not.
-        params: Dense or factorised parameters, or their shapes. Factors count at their active rank.
+        params: Dense or factorised parameters, or their shapes. Factors count at their active rank, with their core.
+            Adapters do not count.
         *inputs: Arrays or shapes. Pass one example to count per example.
         rank: If given, the result shows what `factorize` would make of dense parameters at this rank.
         where: The kernels to factorise, as in `factorize`.
@@ -94,9 +98,10 @@ def layers(
         c       8x8    -     64          64             it is the last layer
     """
     usages = survey(apply_fn, params, inputs)
+    bases = jax.tree.map(lambda w: w.base if isinstance(w, LoRA) else w, params, is_leaf=is_structured)
     ranks = {
         path: _pair(np.asarray(active_ranks(w)).tolist() if is_concrete(w) else w.S.shape[-2:])
-        for path, w in factors_in(params).items()
+        for path, w in factors_in(bases).items()
     }
     if ranks:
         by_path = kernels(usages)
@@ -108,9 +113,23 @@ def layers(
         ]
     else:
         listed = plan(usages, rank, where)
+    listed = _with_padding(listed, kernels(usages))
     if work := other_work(apply_fn, params, inputs):
         listed.append(Layer("(other products)", (), (), 0, 0, None, 0, 0, work, work, "they have no kernel", "other"))
     return _Table(listed)
+
+
+def _with_padding(listed: Sequence[Layer], usages: Mapping[str, Usage]) -> list[Layer]:
+    """Each slice of a stack costs what the largest ranks among them do."""
+    largest: dict[str, Any] = {}
+    for layer in (layer for layer in listed if layer.rank):
+        whole = usages[layer.path].whole
+        largest[whole] = tuple(map(max, largest.get(whole, (0, 0)), layer.rank or ()))
+
+    def padded(layer: Layer, usage: Usage) -> Layer:
+        return dataclasses.replace(layer, multiply_adds=usage.costs(*largest[usage.whole]).multiply_adds)
+
+    return [padded(layer, usages[layer.path]) if layer.rank else layer for layer in listed]
 
 
 def plan(usages: Sequence[Usage], rank: Rank | None, where: Where) -> list[Layer]:
@@ -160,7 +179,7 @@ def reasons_for(layers: Sequence[Layer]) -> str:
 def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = None) -> Layer:
     layout, size = usage.layout, math.prod(usage.shape)
     parameters = size if ranks is None else count_parameters(layout, *ranks)
-    dense_cost = usage.multiply_adds()
+    dense_cost = usage.multiply_adds
     return Layer(
         path=usage.path,
         shape=usage.shape,
@@ -170,7 +189,7 @@ def describe(usage: Usage, ranks: Ranks | None = None, *, reason: str | None = N
         rank=ranks,
         parameters=parameters,
         dense_parameters=size,
-        multiply_adds=dense_cost if ranks is None else usage.multiply_adds(*ranks),
+        multiply_adds=dense_cost if ranks is None else usage.costs(*ranks).multiply_adds,
         dense_multiply_adds=dense_cost,
         reason=reason,
         kind="table" if usage.is_table else "convolution" if any(site.geometry for site in usage.sites) else "matrix",

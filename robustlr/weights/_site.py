@@ -149,23 +149,28 @@ def convolution_use(eqn: JaxprEqn, x: jax.Array, view: View, *, path: str | None
 
 
 def lookup_use(eqn: JaxprEqn, indices: jax.Array, view: View, *, path: str, repeats: int) -> Use | None:
-    """Reads a `gather`; None unless it takes whole rows of a table along one axis."""
+    """Reads a `gather`; None unless it takes whole rows of a matrix.
+
+    An array whose rows are themselves matrices holds experts, which have nothing to share.
+    """
     p = eqn.params
-    axes = p["dimension_numbers"]
-    if len(axes.start_index_map) != 1 or axes.collapsed_slice_dims != axes.start_index_map or len(view.shape) < 2:
-        return None
-    inputs = list(axes.start_index_map)
+    axes, sizes, lookup = p["dimension_numbers"], p["slice_sizes"], Lookup(p["mode"], p["fill_value"])
+    inputs = [axis for axis, size in enumerate(view.shape) if sizes[axis] != size]
     outputs = [axis for axis in range(len(view.shape)) if axis not in inputs]
-    if axes.operand_batching_dims or any(p["slice_sizes"][axis] != view.shape[axis] for axis in outputs):
+    if len(inputs) != 1 or sizes[inputs[0]] != 1 or inputs[0] not in axes.start_index_map or axes.operand_batching_dims:
+        return None
+    # Under `vmap`, `table[i]` has a start for the columns too, which is clamped to zero.
+    clamps = len(axes.start_index_map) == 1 or lookup.mode != lax.GatherScatterMode.FILL_OR_DROP
+    if not clamps or not outputs or sum(sizes[axis] > 1 for axis in outputs) > 1:
         return None
 
     def restore(y: jax.Array) -> jax.Array:
-        y = y.reshape(*y.shape[:-1], *(view.shape[axis] for axis in outputs))
+        y = y.reshape(*y.shape[:-1], *(n for axis, n in enumerate(sizes) if axis not in axes.collapsed_slice_dims))
         return jnp.moveaxis(y, range(indices.ndim - 1, y.ndim), axes.offset_dims)
 
     layout, table = Layout.of(view, window=(), inputs=inputs, outputs=outputs), eqn.invars[0].aval
-    lookup = Lookup(p["mode"], p["fill_value"])
-    return Use(Site(path, layout, None, None, repeats, table.dtype, None, None, lookup=lookup), indices, restore)  # type: ignore[attr-defined]
+    site = Site(path, layout, None, None, repeats, table.dtype, None, None, lookup=lookup)  # type: ignore[attr-defined]
+    return Use(site, lax.index_in_dim(indices, axes.start_index_map.index(inputs[0]), indices.ndim - 1), restore)
 
 
 def _numerics(eqn: JaxprEqn) -> tuple[Any, Any, Any]:

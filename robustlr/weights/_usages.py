@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,11 +19,19 @@ from robustlr.weights._structured import densify, slice_path
 
 _OBSTACLES = {
     "scan": "a scan carries it, or slices it along another axis than the first",
-    "gather": "it is indexed in another way than by whole rows",
+    "gather": "it is indexed in another way than by the whole rows of a matrix",
     "dot_general": "it is the input of another kernel, or a product is batched along another axis than its first",
     "while": "it is used inside a while loop",
     "cond": "it is used inside a conditional",
 }
+
+
+Folds = tuple[bool, bool]  # Whether the input basis, and the output basis, are multiplied into the core.
+
+
+class Costs(NamedTuple):
+    multiply_adds: Any
+    parameters: Any
 
 
 @dataclasses.dataclass
@@ -61,7 +69,7 @@ class Usage:
     def is_kernel(self) -> bool:
         """False for vectors, and for biases and position tables of any shape."""
         if self.sites:
-            return len(self.shape) > 1
+            return len(self.layout.shape) > 1
         uses = set(self.other_uses) - {"scan", SLICED}
         shape = self.shape[1:] if uses and uses != set(self.other_uses) else self.shape  # One layer of a stack.
         return sum(n > 1 for n in shape) > 1 and not (uses and uses <= {"add", "broadcast_in_dim"})
@@ -71,21 +79,24 @@ class Usage:
         """That of its first use. A table's rows are its inputs, however else it is used."""
         return min(self.sites, key=lambda site: not site.lookup).layout if self.sites else Layout.standard(self.shape)
 
-    def multiply_adds(self, rank_in: Any = None, rank_out: Any = None, *, folded: bool = False) -> Any:
-        """The cost of all uses, dense or at these ranks. Looking a row up is free.
+    @property
+    def multiply_adds(self) -> int:
+        """The cost of all its uses as a dense kernel. Looking a row up is free."""
+        uses = zip(self.sites, self.positions, strict=True)
+        return sum(after * math.prod(site.layout.shape) for site, (_, after) in uses if not site.lookup)
 
-        With `folded`, a matrix's core has been multiplied into a basis.
-        """
-        layout, total = self.layout, 0
+    def costs(self, rank_in: Any, rank_out: Any, *, folds: Folds = (False, False)) -> Costs:
+        """Those of its factors at these ranks, which may be arrays."""
+        layout = self.layout
+        first, last = 0 if folds[0] else layout.n_in * rank_in, 0 if folds[1] else rank_out * layout.n_out
+        sides = (layout.n_in if folds[0] else rank_in) * (layout.n_out if folds[1] else rank_out)
+        core, work = math.prod(layout.window) * sides, 0
         for site, (before, after) in zip(self.sites, self.positions, strict=True):
-            if rank_in is None:
-                total += 0 if site.lookup else after * math.prod(site.layout.shape)
-                continue
-            core = 0 if folded and not layout.window else math.prod(layout.window) * rank_in * rank_out
-            # Tucker's input basis acts before the stride, so on every input position.
-            inputs = 0 if site.lookup else before if layout.window else after
-            total += inputs * layout.n_in * rank_in + after * (core + rank_out * layout.n_out)
-        return total
+            if site.lookup:  # It reads rows of the first factor that is left.
+                work += after * (last if folds[0] else core + last)
+            else:  # Tucker's input basis acts before the stride, so on every input position.
+                work += (before if layout.window else after) * first + after * (core + last)
+        return Costs(work, first + core + last)
 
     @property
     def obstacle(self) -> str | None:

@@ -175,6 +175,15 @@ def test_a_budget_of_multiply_adds_is_met():
     assert 0.4 < share <= 0.5
 
 
+def test_a_stack_meets_a_budget_of_multiply_adds_at_the_rank_that_it_runs_at():
+    def model(w, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, w)[0]
+
+    budget = candidates(model, normal(6, 64, 64), [normal(1, 64)], measure="multiply_adds")
+    worths = {path: 0.9 ** np.arange(64.0) * (1000 if path == "0" else 1) for path in budget.usages}
+    assert list(budget.ranks(worths, 0.3 * budget.dense).values()) == [(int(0.3 * 64 / 2),) * 2] * 6
+
+
 X = normal(9, 16)
 
 

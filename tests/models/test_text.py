@@ -162,3 +162,10 @@ def test_what_is_no_adapter_is_not_saved_as_one(folders, tmp_path):
         with pytest.raises(ValueError, match=f"{message}.*robustlr.adapt"):
             models.save_adapter(tmp_path / "adapter", model, params)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_adapter_is_a_difference_from_the_checkpoint_and_not_from_the_model_at_hand(folders, tmp_path):
+    model = models.load_text_model(KEY, folders["distilbert"])
+    tuned = dataclasses.replace(model, params=jax.tree.map(lambda leaf: np.asarray(leaf) + 0.1, model.params))
+    with pytest.raises(ValueError, match="has changed without one"):
+        models.save_adapter(tmp_path / "adapter", tuned, trained(tuned))

@@ -141,3 +141,29 @@ def test_what_has_no_meaning_for_text_is_refused(options, message, classifier, t
     with pytest.raises(ValueError, match=message):
         training.train(training.Config(**{"model": "bert", "data": "rows"} | options), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("lines", "given", "window"), [(2000, None, 600), (1200, None, 412), (500, None, 256), (2000, 50, 50)]
+)
+def test_a_language_model_is_fitted_at_all_its_positions_unless_the_text_is_short(tmp_path, lines, given, window):
+    model = checkpoint(tmp_path / "model", "llama", max_position_embeddings=600)
+    (book := tmp_path / "book.txt").write_text("the film is very good\n" * lines)
+    config = training.CompressConfig(model=str(model), data=str(book), compression=0.3, max_tokens=given)
+    plan = training.compressing.make_plan(config)
+    tuned = tasks.load_fine_tuning(DataOptions(data=str(book), max_tokens=given), str(model))[0]
+    assert plan.calibration[0].shape[1] == plan.source.text.max_tokens == tuned.input_shape[0] == window
+
+
+def test_a_run_that_began_with_shorter_windows_keeps_them(tmp_path):
+    model = checkpoint(tmp_path / "model", "llama", max_position_embeddings=600)
+    (book := tmp_path / "book.txt").write_text("the film is very good\n" * 2000)
+    options = {"model": str(model), "data": str(book), "compression": 0.3}
+    stored = training.compressing.make_plan(training.CompressConfig(**options, max_tokens=256)).describe()
+    assert training.compressing.make_plan(training.CompressConfig(**options), stored).describe() == stored
+
+
+def test_a_runs_own_model_has_no_checkpoint_to_save_an_adapter_for(classifier, tmp_path):
+    model = training.load("classifier").text
+    with pytest.raises(ValueError, match="no checkpoint that an adapter could be added to"):
+        models.save_adapter(tmp_path / "adapter", model, model.params)

@@ -1,5 +1,6 @@
 """Kernels that a scan takes from one array, beside the same model with its loop written out."""
 
+import dataclasses
 import functools
 
 import jax
@@ -47,7 +48,8 @@ def test_training_equals_that_of_separate_layers_at_ranks_of_their_own():
     params, outputs, listed = train(scanned, DENSE)
     apart, expected, separately = train(unrolled, DENSE | {"w": list(DENSE["w"])})
     assert_close([robustlr.densify(params)["w"], outputs], [jnp.stack(robustlr.densify(apart)["w"]), expected])
-    assert listed == [layer for layer in separately if layer.rank]
+    padded = {"multiply_adds": max(layer.multiply_adds for layer in separately)}
+    assert listed == [dataclasses.replace(layer, **padded) for layer in separately if layer.rank]
     assert [w.S.shape for w in params["w"].layers] == [(2, 2), (3, 3), (4, 4)]
 
 

@@ -29,6 +29,7 @@ TIED = {"table": normal(30, 12) / 3, "a": normal(12, 14) / 3, "b": normal(14, 12
 MODELS = {
     "tied": (tied, TIED, TOKENS),
     "columns": (lambda w, tokens: jnp.take(w, tokens, axis=1), normal(12, 30), TOKENS),
+    "one by one": (jax.vmap(jax.vmap(lambda w, i: w[i], (None, 0)), (None, 0)), normal(30, 12), TOKENS),  # Equinox
     "experts": (experts, {"up": normal(3, 12, 14) / 3, "down": normal(3, 11, 14) / 3}, normal(5, 3, 12)),
     "scanned experts": (scanned_experts, normal(2, 3, 12, 12) / 3, normal(3, 5, 12)),
 }
@@ -70,7 +71,7 @@ def test_dlrt_finds_a_target_of_its_rank(name):
 
 def test_an_index_out_of_range_gives_what_the_dense_table_gives():
     def model(w, tokens):
-        return w[tokens], jnp.take(w, tokens, axis=0)
+        return w[tokens], jnp.take(w, tokens, axis=0), jax.vmap(lambda i: w[i])(tokens)
 
     tokens = jnp.array([-1, 99])
     weight = robustlr.factorize(model, TIED["table"], tokens, rank=3, where=everything)
@@ -98,3 +99,27 @@ def test_compact_without_a_state_drops_only_the_spare_capacity():
     small = robustlr.optim.compact(params)
     assert (params["a"].S.shape, small["a"].S.shape) == ((6, 6), (3, 3))
     assert_close(robustlr.densify(small), robustlr.densify(params))
+
+
+def test_experts_that_are_picked_by_index_are_no_table():
+    def model(w, x):
+        return jnp.einsum("bd,bdh->bh", x, w[x[:, :4].argmax(-1)])
+
+    (layer, _) = robustlr.layers(model, normal(4, 12, 12), normal(5, 12), where=everything)
+    assert layer.kind == "matrix" and "whole rows of a matrix" in layer.reason
+
+
+def test_a_stack_costs_what_it_runs_at_and_a_stack_of_vectors_counts_once():
+    def model(p, x):
+        return jax.lax.scan(lambda x, p: (x @ p["w"] * (x @ p["gate"])[:, None], None), x, p)[0]
+
+    dense, x = {"w": normal(3, 12, 12), "gate": normal(3, 12)}, normal(1, 12)
+    ranks = dict.fromkeys(("rank", "capacity"), lambda layer: 4 if layer.path == "w/1" else 1)
+    params = robustlr.factorize(model, dense, x, **ranks)
+    assert sum(layer.multiply_adds for layer in robustlr.layers(model, params, x)) == 3 * (2 * 12 * 4 + 4 * 4 + 12)
+
+
+def test_factors_under_an_adapter_are_listed_as_factors():
+    params = robustlr.factorize(tied, TIED, TOKENS, rank=3)
+    adapted = robustlr.adapt(KEY, tied, params, TOKENS, rank=2, where="a|b")
+    assert robustlr.layers(tied, adapted, TOKENS) == robustlr.layers(tied, params, TOKENS)

@@ -3,6 +3,7 @@
 from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._planning import make_plan
+from robustlr.training._compress._recovery import temperature, varied
 from robustlr.training._compress._run import compress, finish
 from robustlr.training._compress._shipped import milliseconds, shipped, usual_inputs
 from robustlr.training._compress._start import analysed

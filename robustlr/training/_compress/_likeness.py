@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,13 +35,30 @@ def asked(task: Task, x: jax.Array) -> jax.Array:
     return x != PADDING if task.generates else jnp.ones(len(x), bool)
 
 
+class _Rows(NamedTuple):
+    """What each example tells of two models.
+
+    Attributes:
+        own, dense: Their `Scores`.
+        distance, alike: Sums over the example's `answers`.
+        outputs: The dense model's, if they are no logits.
+    """
+
+    own: Any
+    dense: Any
+    distance: Any
+    alike: Any
+    answers: Any
+    outputs: Any
+
+
 class Likeness:
     """Measures models on one split. The dense model runs once, unless its outputs are too large to keep."""
 
     def __init__(self, plan: Plan, split: Split) -> None:
         self._plan, self._split = plan, split
         self._batches = scoring_batches(split.x, min(plan.config.batch_size, len(split)))
-        self._outputs = jax.jit(factored(plan.outputs))
+        self._outputs = jax.jit(factored(plan.source.outputs))
         self._dense: dict[int, np.ndarray] = {}
 
     def of_params(self, params: PyTree) -> dict[str, Any]:
@@ -54,40 +71,39 @@ class Likeness:
         `divergence` is the mean KL divergence or, for outputs that are no logits, the squared error over the dense
         outputs' variance. `agreement` is the share of equal answers, and `cosine` that between features.
         """
-        rows = in_order(self._batches, (self._rows(index, model) for index in range(len(self._batches))))
-        own, dense, (distance, alike, answers, total, squares) = rows[:, :3], rows[:, 3:6], rows[:, 6:11].sum(0)
-        task, figures = self._plan.task, dict.fromkeys(("divergence", "agreement", "cosine"))
-        if has_logits(task):
+        compared = [self._compared(index, model) for index in range(len(self._batches))]
+        rows = jax.tree.map(lambda *parts: in_order(self._batches, parts).astype(float), *compared)
+        distance, alike, answers = rows.distance.sum(), rows.alike.sum(), rows.answers.sum()
+        figures = dict.fromkeys(("divergence", "agreement", "cosine"))
+        if rows.outputs is None:
             figures |= {"divergence": np.maximum(distance, 0) / answers, "agreement": alike / answers}
         else:
-            spread = squares - np.sum(rows[:, 11:].sum(0) ** 2) / answers
-            figures |= {"divergence": distance / (spread or 1), "cosine": alike / answers if total > answers else None}
+            figures["divergence"] = distance / (answers * rows.outputs.var(0).sum() or 1)
+            figures["cosine"] = alike / answers if rows.outputs.shape[1] > 1 else None
         finite = {name: float(v) if v is not None and np.isfinite(v) else None for name, v in figures.items()}
-        return self._by_labels(own) | finite, self._by_labels(dense)
+        return self._by_labels(rows.own) | finite, self._by_labels(rows.dense)
 
     def _by_labels(self, scores: np.ndarray) -> dict[str, Any]:
         if not self._plan.dataset.has_labels:
             return {"clean_accuracy": None, "perplexity": None, "class_accuracy": [], "metrics": []}
         return self._plan.task.figures(Scores(*scores.T), self._split.y)
 
-    def _rows(self, index: int, model: Model) -> np.ndarray:
+    def _compared(self, index: int, model: Model) -> _Rows:
         examples, network = self._batches[index].of(self._split), self._plan.network
         x = as_inputs(examples.x)
         dense = self._dense[index] if index in self._dense else self._outputs(network.params, network.state, x)
         if dense.nbytes * len(self._batches) <= _MOST_KEPT:
             self._dense[index] = np.asarray(dense)
-        return np.asarray(_compare(self._plan.task, model(x), dense, x, examples.y), float)
+        return jax.device_get(_compare(self._plan.task, model(x), dense, x, examples.y))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compare(task: Task, own: jax.Array, dense: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    """A row for each example: both models' scores, and the sums that `Likeness.of` takes apart."""
-    own, mask = own.astype(jnp.float32), asked(task, x)
+def _compare(task: Task, own: jax.Array, dense: jax.Array, x: jax.Array, y: jax.Array) -> _Rows:
+    own, mask, outputs = own.astype(jnp.float32), asked(task, x), None
     if has_logits(task):
-        sums = [divergences(own, dense), own.argmax(-1) == dense.argmax(-1), mask, mask, mask]
+        distance, alike = divergences(own, dense), own.argmax(-1) == dense.argmax(-1)
     else:
-        norms = jnp.linalg.norm(own, axis=-1) * jnp.linalg.norm(dense, axis=-1)
-        cosine, width = jnp.sum(own * dense, -1) / jnp.where(norms > 0, norms, 1), mask * dense.shape[-1]
-        sums = [jnp.sum((own - dense) ** 2, -1), cosine, mask, width, jnp.sum(dense**2, -1), *dense.T]
-    by_example = [jnp.where(mask, each, 0).reshape(len(x), -1).sum(1) for each in sums]
-    return jnp.stack([*task.score(own, y), *task.score(dense, y), *by_example], 1)
+        norms, outputs = jnp.linalg.norm(own, axis=-1) * jnp.linalg.norm(dense, axis=-1), dense
+        distance, alike = jnp.sum((own - dense) ** 2, -1), jnp.sum(own * dense, -1) / jnp.where(norms > 0, norms, 1)
+    distance, alike, answers = (jnp.where(mask, each, 0).reshape(len(x), -1).sum(1) for each in (distance, alike, mask))
+    return _Rows(task.score(own, y).T, task.score(dense, y).T, distance, alike, answers, outputs)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,8 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.compression import Budget, candidates
-from robustlr.data import PADDING, Dataset, Split, fingerprint, for_pixels, is_text, text_lengths
+from robustlr.compression import Budget
+from robustlr.data import Dataset, fingerprint, for_pixels
 from robustlr.deploy import FinishedRun, estimate_size
 from robustlr.models import Network
 from robustlr.options import CompressConfig
@@ -21,7 +20,6 @@ from robustlr.tasks import Task
 from robustlr.training._compress._source import Source
 
 _PURPOSES = "calibration", "recovery"
-_ENTRIES_AT_ONCE = {"text": 2**11, "language model": 2**10, "other": 2**20}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Plan(RunPlan):
     config: CompressConfig
     source: Source
     devices: Devices
+    calibration: list[np.ndarray]
+    budget: Budget
     ledger: None = None
     product: str = "model"
 
@@ -73,29 +73,6 @@ class Plan(RunPlan):
         text = text and dataclasses.replace(text, params=params)
         return FinishedRun(description, self.network, params, self.network.state, text)
 
-    def outputs(self, params: PyTree, state: PyTree, x: jax.Array) -> jax.Array:
-        """The model's, in float32. A language model's are zero for padding."""
-        outputs = self.network.infer(params, state, x).astype("float32")
-        return outputs * (x != PADDING)[..., None] if self.task.generates else outputs
-
-    @functools.cached_property
-    def calibration(self) -> list[np.ndarray]:
-        """Training inputs in batches of one shape. Texts are the longer ones, which waste less on padding."""
-        train, count = self.dataset.train, self.config.calibration_examples
-        order, width = np.random.default_rng(self.config.seed).permutation(len(train)), _width(train)
-        if width:
-            order = order[np.argsort(2 * text_lengths(train.x)[order] <= width, kind="stable")]
-        kind = "language model" if self.task.generates else "text" if width else "other"
-        size = count // math.ceil(count / max(_ENTRIES_AT_ONCE[kind] // entries_of(train), 1))
-        batches = (train.take(order[start : start + size]).inputs() for start in range(0, count - size + 1, size))
-        return [x[:, :width] if width else x for x in batches]
-
-    @functools.cached_property
-    def budget(self) -> Budget:
-        inputs = self.network.state, self.calibration[0]
-        found = candidates(self.outputs, self.network.params, inputs)
-        return dataclasses.replace(found, speed=self.config.speed)
-
     @functools.cached_property
     def size(self) -> float:
         """The parameters that may be kept. Under --megabytes it is an estimate, which the file itself then corrects."""
@@ -104,12 +81,3 @@ class Plan(RunPlan):
             return (1 - config.compression) * budget.dense
         fixed, each = estimate_size(self.as_run(self.network.params), quantize=config.quantize)
         return max((1e6 * (config.megabytes or 0) - fixed) / each, budget.least)
-
-
-def _width(split: Split) -> int | None:
-    """The tokens that hold nearly every text; None for other inputs."""
-    return math.ceil(np.quantile(text_lengths(split.x), 0.95)) if is_text(split.x) else None
-
-
-def entries_of(split: Split) -> int:
-    return _width(split) or math.prod(split.x.shape[1:])

@@ -7,50 +7,49 @@ from typing import Any
 import jax
 import numpy as np
 
-from robustlr.compression import Budget
+from robustlr.compression import Budget, candidates
 from robustlr.data import image_side
 from robustlr.deploy import require_onnx
-from robustlr.models import READER_VERSION
-from robustlr.options import CompressConfig, flag
+from robustlr.options import CompressConfig
 from robustlr.runtime import Devices
-from robustlr.training._compress._plan import Plan, entries_of
+from robustlr.training._batch_checks import check_batches
+from robustlr.training._compress._calibration import calibration_batches, usual_count
+from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import open_source
 from robustlr.weights import initialize
 
 _RATE_BY_WIDTH, _MOST_RATE = 1.5, 0.02
-_LEAST_EXAMPLES, _MOST_EXAMPLES = 64, 512
-_ENTRIES = {"text": 2**14, "other": 2**24}  # Of all calibration examples together, as tokens or as numbers.
+_TOKENS = 1024  # Of a language model's batch.
 
 
 def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> Plan:
     """`stored` is the run.json of a run that has begun."""
     if config.quantize != "none":
         require_onnx(f"--quantize {config.quantize}")
-    source, devices = open_source(config, stored["reading"] if stored else READER_VERSION), Devices(local=True)
+    source, devices = open_source(config, stored), Devices(local=True)
     config, dataset, task = source.config, source.dataset, source.task
     if not len(dataset.validation):
         raise ValueError("compress needs a validation split to judge its recovery by. Raise --validation.")
-    rows, usual = len(dataset.train), _ENTRIES["text" if task.reads_text else "other"] // entries_of(dataset.train)
+    rows, size = len(dataset.train), min(max(_TOKENS // dataset.input_shape[0], 1), 4) if task.generates else 32
     defaults = {
-        "calibration_examples": min(max(usual, _LEAST_EXAMPLES), _MOST_EXAMPLES, rows),
+        "calibration_examples": usual_count(source),
         "recover_steps": 200 if task.generates else 1000,
-        "batch_size": max(min(4 if task.generates else 32, rows) // devices.count, 1) * devices.count,
+        "batch_size": max(min(size, rows) // devices.count, 1) * devices.count,
         "augment": "shift-flip" if image_side(dataset) >= 24 else "none",
     }
     config = config.filled(defaults).settled()
-    for name in ("calibration_examples", "batch_size"):
-        if (count := getattr(config, name)) > rows:
-            raise ValueError(f"{flag(name)} must be at most the {rows:,} training examples, got {count:,}.")
-    if config.batch_size % devices.count:
-        raise ValueError(f"--batch-size must be a multiple of the {devices.count} devices, got {config.batch_size}.")
-    if config.augment != "none" and len(dataset.input_shape) != 3:
-        raise ValueError(f"--augment {config.augment} needs images, got examples of shape {dataset.input_shape}.")
-    plan = Plan(config, source, devices)
+    check_batches(config.batch_size, config.augment, dataset, devices)
+    calibration = calibration_batches(source, config.calibration_examples, config.seed)
+    budget = candidates(source.outputs, source.network.params, (source.network.state, calibration[0]))
+    if budget.least == budget.dense:
+        raise ValueError("No kernel of this model can be factorised. In Python, robustlr.layers tells why.")
+    config = config.filled({"learning_rate": _learning_rate(budget)})
+    plan = Plan(config, source, devices, calibration, dataclasses.replace(budget, speed=config.speed))
     if not stored:
         _check_parameters(plan)
         _check_file(plan)
-    return dataclasses.replace(plan, config=config.filled({"learning_rate": _learning_rate(plan.budget)}))
+    return plan
 
 
 def _learning_rate(budget: Budget) -> float:
@@ -63,14 +62,8 @@ def _learning_rate(budget: Budget) -> float:
 
 def _check_parameters(plan: Plan) -> None:
     config, budget, folded = plan.config, plan.budget, plan.source.folded
-    if budget.least == budget.dense:
-        raise ValueError("No kernel of this model can be factorised. In Python, robustlr.layers tells why.")
-    if plan.size < budget.least:
-        most = math.floor(10_000 * (1 - budget.least / budget.dense)) / 10_000
-        raise ValueError(
-            f"--compression must be at most {most} for this model, which keeps {budget.least:,} of its "
-            f"{budget.dense:,} parameters even at rank 1; got {config.compression}."
-        )
+    if config.compression is not None:
+        budget.check_reaches(config.compression, "--compression")
     if folded is not None and plan.size >= folded:
         remedy = f"--compression above {math.ceil(1000 * (1 - folded / budget.dense)) / 1000}"
         raise ValueError(

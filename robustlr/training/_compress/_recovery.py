@@ -18,8 +18,10 @@ from robustlr.data import as_inputs, training_batches
 from robustlr.reports import recovery_status
 from robustlr.runtime import Progress, hosts
 from robustlr.store import RunFolder
+from robustlr.tasks import Task
 from robustlr.training._augment import augment
 from robustlr.training._baselines import with_orthonormal_bases
+from robustlr.training._compress._blending import blend_numbers, blend_texts
 from robustlr.training._compress._likeness import Likeness, asked, divergences, has_logits
 from robustlr.training._compress._plan import Plan
 from robustlr.training._loop import CHECKPOINT_SECONDS, LOOK_EVERY
@@ -28,7 +30,6 @@ from robustlr.weights import factored, factors_in
 _LOOKS = 5  # At the validation split.
 _LONG_RUN = 1000
 _WARMUP = 0.05
-_TEMPERATURE = 2.0  # For a classifier, which is nearly sure of its training examples.
 _LEAST_SIZE = 0.02  # A vector that is smaller, such as a bias of zeros, steps as if it had this size.
 
 
@@ -94,32 +95,36 @@ def _optimizer(plan: Plan) -> optax.GradientTransformation:
     return optax.apply_if_finite(inner, steps)
 
 
+def varied(plan: Plan, key: jax.Array, step: int, x: jax.Array) -> jax.Array:
+    """Stored training examples as that step, counted from 1, sees them. A classifier's texts are blended once seen."""
+    augment_key, blend_key = jax.random.split(jax.random.fold_in(key, step))
+    x = as_inputs(augment(augment_key, x, plan.config.augment))
+    if not plan.task.reads_text:
+        return blend_numbers(blend_key, x)
+    seen = step > len(plan.dataset.train) // plan.config.batch_size
+    return x if plan.task.generates else jnp.where(seen, blend_texts(blend_key, x), x)
+
+
+def temperature(task: Task) -> float:
+    """A classifier is nearly sure of its training examples, so its answers are softened."""
+    return 1.0 if task.generates else 2.0
+
+
 def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
-    task, outputs = plan.task, factored(plan.outputs)
+    task, outputs = plan.task, factored(plan.source.outputs)
 
     def distance(student: jax.Array, teacher: jax.Array, x: jax.Array) -> jax.Array:
         if not has_logits(task):
             return jnp.mean(jnp.square(student - teacher))
-        temperature = 1.0 if task.generates else _TEMPERATURE
-        return jnp.mean(divergences(student / temperature, teacher / temperature), where=asked(task, x))
+        heat = temperature(task)
+        return jnp.mean(divergences(student / heat, teacher / heat), where=asked(task, x))
 
     def step(state: PyTree, dense: PyTree, model_state: PyTree, key: jax.Array, index: int, x: jax.Array) -> Any:
         params, optimizer_state = state
-        augment_key, blend_key = jax.random.split(jax.random.fold_in(key, index))
-        x = as_inputs(augment(augment_key, x, plan.config.augment))
-        x = x if task.reads_text else _blended(blend_key, x)
+        x = varied(plan, key, index, x)
         teacher = outputs(dense, model_state, x)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), loss
 
     return jax.jit(step, donate_argnums=0, out_shardings=plan.devices.replicated)
-
-
-def _blended(key: jax.Array, x: jax.Array) -> jax.Array:
-    """Each input with up to half of its neighbour mixed in (Beyer et al., 2022).
-
-    The dense model is nearly sure of what it was trained on, so its answers to these tell far more.
-    """
-    shares = jax.random.uniform(key, (len(x),) + (1,) * (x.ndim - 1), x.dtype, 0, 0.5)
-    return x + shares * (jnp.roll(x, 1, 0) - x)

@@ -35,7 +35,8 @@ from robustlr.weights import factors_in
 
 First = Callable[[Plan, Likeness, Progress], tuple[PyTree, list[dict[str, Any]]]]
 
-_VALIDATION_EXAMPLES = {True: 8, False: 256}  # By whether it is a language model.
+_VALIDATION_EXAMPLES = 256
+_VALIDATION_TOKENS = 2048  # In their place, for a language model.
 
 
 def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Any]:
@@ -81,7 +82,8 @@ def _validation_likeness(plan: Plan) -> Likeness:
     """On a random part of the validation split, small enough to look at often."""
     validation = plan.dataset.validation
     order = np.random.default_rng(plan.config.seed).permutation(len(validation))
-    return Likeness(plan, validation.take(np.sort(order[: _VALIDATION_EXAMPLES[plan.task.generates]])))
+    count = math.ceil(_VALIDATION_TOKENS / validation.x.shape[1]) if plan.task.generates else _VALIDATION_EXAMPLES
+    return Likeness(plan, validation.take(np.sort(order[:count])))
 
 
 def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
@@ -135,7 +137,7 @@ def _introduce(plan: Plan, progress: Progress) -> None:
     progress.say(
         f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
         f"{len(dataset.test):,} test examples, {'' if dataset.has_labels else 'without labels, '}"
-        f"{plan.task.introduction().partition('. ')[0].rstrip('.')}."
+        f"{plan.task.introduction()}."
     )
     for note in dataset.notes:
         progress.say(note)

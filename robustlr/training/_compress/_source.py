@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from robustlr._tree import PyTree
 from robustlr.data import (
+    PADDING,
     READING,
     Columns,
     Dataset,
@@ -19,6 +21,7 @@ from robustlr.data import (
 )
 from robustlr.deploy import FinishedRun, example_input, open_run
 from robustlr.models import (
+    READER_VERSION,
     Network,
     TextModel,
     build,
@@ -67,12 +70,19 @@ class Source(NamedTuple):
     protection: Protection | None = None
     folded: int | None = None
 
+    def outputs(self, params: PyTree, state: PyTree, x: jax.Array) -> jax.Array:
+        """The model's, in float32. A language model's are zero for padding."""
+        outputs = self.network.infer(params, state, x).astype("float32")
+        return outputs * (x != PADDING)[..., None] if self.task.generates else outputs
+
 
 def is_run(name: str) -> bool:
     return not is_import_path(name) and (as_path(name) / "run.json").is_file()
 
 
-def open_source(config: CompressConfig, reading: int) -> Source:
+def open_source(config: CompressConfig, stored: dict[str, Any] | None) -> Source:
+    """`stored` is the run.json of a run that has begun, whose model and texts are read as they were then."""
+    reading = stored["reading"] if stored else READER_VERSION
     if not (config.run or is_import_path(config.model)) and not _is_checkpoint(config.model):
         raise ValueError(f"model {config.model!r} is untrained. Train it with `robustlr train`, and name that run.")
     if not is_import_path(config.model or "") or config.run:
@@ -86,7 +96,9 @@ def open_source(config: CompressConfig, reading: int) -> Source:
     if is_import_path(config.model):
         return _of_function(config, built)
     if names_text_model(config.model):
-        return _of_text(config, trained_text_model(config.model, config, reading), built)
+        model = trained_text_model(config.model, config, reading)
+        tokens = stored["data"]["preprocessing"]["max_tokens"] if stored else model.max_tokens
+        return _of_text(config, dataclasses.replace(model, max_tokens=tokens), built)
     return _of_image_checkpoint(config, built)
 
 

@@ -18,7 +18,7 @@ _FULL = 0.96  # The share of --megabytes at which the search ends.
 
 def analysed(plan: Plan, progress: Progress, **options: Any) -> Analysis:
     network, usages = plan.network, plan.budget.usages
-    signal = Signal(plan.outputs, "logits" if has_logits(plan.task) else "values")
+    signal = Signal(plan.source.outputs, "logits" if has_logits(plan.task) else "values")
     batches = [Batch.of((network.state, x)) for x in plan.calibration]
     with progress.share_bar(len(usages) * (len(batches) + 1)) as bar:
         return analyse(plan.key("calibration"), signal, network.params, batches, usages, bar.update, **options)
