@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RECOVERIES = "none", "short", "full"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Case:
     Attributes:
         dataset: Its name in --data.
         options: For `CompressConfig`, without the data. `trained` takes the place of their model.
+        recoveries: The steps of the `"short"` one and the `"full"` one, if it has them.
         trained: The options of a dense run that is trained first.
         other_text: For a language model, the name of a text of another kind.
         peer: Whether Torch-Pruning has a go too.
@@ -22,33 +24,50 @@ class Case:
     title: str
     dataset: str
     options: dict[str, Any]
+    recoveries: dict[str, int]
     trained: dict[str, Any] | None = None
     other_text: str | None = None
     peer: bool = True
     int8: bool = False
 
+    def steps(self) -> dict[str, int]:
+        return {"none": 0} | self.recoveries
+
 
 _RESNET = {"model": "timm/resnet18.a1_in1k", "method": "dense", "epochs": 10}
 
-# The steps fill the stated minutes on 2 cores.
+# A full recovery fills the stated minutes on 2 cores.
 _CPU = {
     "distilbert-4": Case(
-        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75, "recover_steps": 1500}
+        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75}, {"short": 200, "full": 2000}
     ),
     "distilbert-10": Case(
-        "DistilBERT on SST-2, 10x", "sst2", {"model": DISTILBERT, "compression": 0.9, "recover_steps": 2000}, int8=True
+        "DistilBERT on SST-2, 10x",
+        "sst2",
+        {"model": DISTILBERT, "compression": 0.9},
+        {"short": 200, "full": 3000},
+        int8=True,
     ),
     "distilgpt2": Case(
         "distilgpt2 on WikiText-2, 30% removed",
         "wikitext2",
-        {"model": "distilbert/distilgpt2", "compression": 0.3, "recover_steps": 250},
+        {"model": "distilbert/distilgpt2", "compression": 0.3},
+        {"short": 40, "full": 400},
         other_text="sst2",
     ),
-    "resnet18": Case("ResNet-18 on UC Merced, 10x", "ucmerced", {"compression": 0.9, "recover_steps": 1600}, _RESNET),
+    "resnet18": Case(
+        "ResNet-18 on UC Merced, 10x",
+        "ucmerced",
+        {"compression": 0.9},
+        {"short": 200, "full": 1600},
+        _RESNET,
+        int8=True,
+    ),
     "dinov2": Case(
         "DINOv2-small on photos, half removed",
         "photos",
-        {"model": "facebook/dinov2-small", "compression": 0.5, "recover_steps": 0},
+        {"model": "facebook/dinov2-small", "compression": 0.5},
+        {},
         peer=False,
     ),
 }
@@ -56,7 +75,8 @@ _SMOKE = {
     "mlp": Case(
         "A small net on the digits",
         "digits",
-        {"compression": 0.9, "recover_steps": 20},
+        {"compression": 0.9},
+        {"full": 20},
         {"model": "mlp", "method": "dense", "epochs": 2},
         peer=False,
     )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 from torch import nn
@@ -20,11 +21,10 @@ from torch_pruning.pruner.importance import GroupHessianImportance, GroupTaylorI
 
 from experiments.compress.twins import Twin, as_tensor, twin_of
 from experiments.harness.records import Record
-from robustlr.data import PADDING, as_inputs, training_batches
+from robustlr.data import PADDING, training_batches
 from robustlr.training import compressing
 
 _WARMUP = 0.05
-_TEMPERATURE = 2.0  # For a classifier.
 _TRIAL = 0.03  # Of the recovery's time.
 _FIRST_RATE = {"text": 3e-4, "other": 1e-3}
 _RATE_FACTOR = 3.0
@@ -62,12 +62,12 @@ def pruned(plan: compressing.Plan, *, seconds: float | None) -> Pruned:
     """A model of at most `plan.size` parameters, which has recovered for `seconds`."""
     torch.manual_seed(plan.config.seed)
     dense, seconds = twin_of(plan), seconds or 0.0
-    fisher, likeness = _fisher(plan, dense), _validation(plan)
+    fisher, likeness, inputs = _fisher(plan, dense), _validation(plan), _inputs(plan)
     trials: list[Record] = []
 
     def tried(recipe: Recipe, start: Twin, rate: float) -> float:
         student = copy.deepcopy(start)
-        _recover(plan, student, dense, rate, _TRIAL * seconds)
+        _recover(plan, inputs, student, dense, rate, _TRIAL * seconds)
         divergence = likeness.of(student.logits)[0]["divergence"]
         trials.append(recipe._asdict() | {"learning_rate": rate if seconds else None, "divergence": divergence})
         return math.inf if divergence is None else divergence
@@ -82,7 +82,7 @@ def pruned(plan: compressing.Plan, *, seconds: float | None) -> Pruned:
     least, recipe, student = min(best, candidate(best[1]._replace(importance="taylor")), key=operator.itemgetter(0))
     if seconds:
         rate = _best_rate(lambda rate: tried(recipe, student, rate), rate, least)
-    steps, taken = _recover(plan, student, dense, rate, seconds)
+    steps, taken = _recover(plan, inputs, student, dense, rate, seconds)
     facts = {"parameters": student.size(), "steps_taken": steps, "recovery_seconds": round(taken, 2)}
     settings = recipe._asdict() | {"learning_rate": rate if seconds else None}
     return Pruned(student.logits, facts | settings | {"trials": trials, "torch_pruning": version("torch-pruning")})
@@ -121,7 +121,7 @@ def _recipes(plan: compressing.Plan, dense: Twin) -> list[Recipe]:
 def _answers(plan: compressing.Plan, model: Twin, x: torch.Tensor) -> torch.Tensor:
     """Logits at the distillation's temperature: a row for each example, or for each real token."""
     if not plan.task.generates:
-        return model(x) / _TEMPERATURE
+        return model(x) / compressing.temperature(plan.task)
     logits, real = model(x), x != PADDING
     return logits.flatten(0, 1) if real.all() else logits[real]
 
@@ -201,20 +201,32 @@ def _prune(model: Twin, recipe: Recipe, example: torch.Tensor, share: float, hea
     model.tie()
 
 
-def _recover(plan: compressing.Plan, student: Twin, dense: Twin, rate: float, seconds: float) -> tuple[int, float]:
+def _inputs(plan: compressing.Plan) -> Callable[[int], torch.Tensor]:
+    """Gives a step's inputs, varied as ours are."""
+    config, train, key = plan.config, plan.dataset.train, plan.key("recovery")
+    batch_of = training_batches(train.x, config.batch_size, config.seed, finely=True)
+    varied = jax.jit(lambda step, x: compressing.varied(plan, key, step + 1, x))
+    return lambda step: as_tensor(varied(step, batch_of(step).cut(train.x[batch_of(step).rows])))
+
+
+def _recover(
+    plan: compressing.Plan,
+    inputs: Callable[[int], torch.Tensor],
+    student: Twin,
+    dense: Twin,
+    rate: float,
+    seconds: float,
+) -> tuple[int, float]:
     """Distils in place, without dropout, and gives the steps and the seconds taken. BatchNorm is in training mode."""
     if not seconds:
         return 0, 0.0
-    config, train = plan.config, plan.dataset.train
-    batch_of, rng = training_batches(train.x, config.batch_size, config.seed), np.random.default_rng(config.seed)
     optimizer = torch.optim.AdamW(student.parameters(), rate, betas=(0.9, 0.99), fused=True)
     for layer in student.eval().modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.train()
     steps, spent, began = 0, 0.0, time.monotonic()
     while spent < seconds:
-        batch = batch_of(steps)
-        x = as_tensor(as_inputs(_augmented(rng, batch.cut(train.x[batch.rows]), config.augment)))
+        x = inputs(steps)
         with torch.no_grad():
             teacher = _answers(plan, dense, x).log_softmax(-1)
         own = _answers(plan, student, x).log_softmax(-1)
@@ -226,16 +238,3 @@ def _recover(plan: compressing.Plan, student: Twin, dense: Twin, rate: float, se
         optimizer.zero_grad()
         steps, spent = steps + 1, time.monotonic() - began
     return steps, spent
-
-
-def _augmented(rng: np.random.Generator, x: np.ndarray, kind: str) -> np.ndarray:
-    """As --augment does: shifts of up to an eighth, which reflect or fill with zeros, and mirror images."""
-    if kind == "none":
-        return x
-    count, height, width, _ = x.shape
-    down, across = (0 if kind == "flip" else max(side // 8, 1) for side in (height, width))
-    margins = (0, 0), (down, down), (across, across), (0, 0)
-    padded = np.pad(x, margins) if "crop" in kind else np.pad(x, margins, "reflect")
-    corners = rng.integers((2 * down + 1, 2 * across + 1), size=(count, 2))
-    x = np.stack([image[i : i + height, j : j + width] for image, (i, j) in zip(padded, corners, strict=True)])
-    return np.where(rng.random((count, 1, 1, 1)) < 0.5, x[:, :, ::-1], x) if "flip" in kind else x

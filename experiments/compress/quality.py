@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import resource
 import time
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from experiments.compress import tables
-from experiments.compress.cases import SCALES, Case
+from experiments.compress.cases import RECOVERIES, SCALES, Case
 from experiments.compress.controls import CONTROLS
 from experiments.harness.arguments import chosen_studies, data_sources, parsed, script_parser
 from experiments.harness.names import digest
@@ -24,33 +25,32 @@ from robustlr.runtime import retain_freed_memory
 from robustlr.store import checkpoints, run_to_end
 from robustlr.training import compressing
 
-METHODS = "ours", *CONTROLS, "pruning"
+METHODS = "ours", *CONTROLS, "pruning", "int8"
 _FIGURES = "clean_accuracy", "perplexity", "agreement", "divergence", "cosine"
-_OTHER_WINDOWS = 32
+_OTHER_TOKENS = 2**13
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One case at one seed. Every method has a record before recovery and, if the case has steps, one after it."""
+    """One case at one seed. Each method has a record for each length of recovery."""
 
     workspace: Workspace
     name: str
     case: Case
     seed: int
 
-    def records(self, methods: Sequence[str]) -> list[Record]:
-        """Those that are finished. Only `methods` are measured now."""
+    def records(self, methods: Sequence[str], recoveries: Sequence[str]) -> list[Record]:
+        """Those that are finished. Only `methods` are measured now, at those `recoveries`."""
+        measures = dict.fromkeys(("ours", *CONTROLS), self._factorised)
+        measures |= {"pruning": self._pruned} if self.case.peer else {}
+        measures |= {"int8": self._quantised} if self.case.int8 else {}
         found = []
-        for method in METHODS if self.case.peer else METHODS[:-1]:
-            for steps in sorted({0, self.case.options["recover_steps"]}):
-                workspace = dataclasses.replace(self.workspace, work=self.workspace.work and method in methods)
-                measure = functools.partial(self._pruned if method == "pruning" else self._factorised, method, steps)
-                if record := workspace.recorded(self._name(method, steps), measure):
-                    found.append({"method": method, "steps": steps, "seed": self.seed} | record)
-        workspace = dataclasses.replace(self.workspace, work=self.workspace.work and "ours" in methods)
-        for steps in sorted({0, self.case.options["recover_steps"]}) if self.case.int8 else ():
-            record = workspace.recorded(self._name("int8", steps), functools.partial(self._quantised, steps))
-            found += [{"seed": self.seed} | row for row in (record["rows"] if record else ())]
+        for (recovery, steps), (method, measure) in itertools.product(self.case.steps().items(), measures.items()):
+            work = self.workspace.work and method in methods and recovery in recoveries
+            workspace = dataclasses.replace(self.workspace, work=work)
+            if record := workspace.recorded(self._name(method, steps), functools.partial(measure, method, steps)):
+                facts = {"method": method, "steps": steps, "seed": self.seed}
+                found += [facts | row for row in record.get("rows", [record])]
         return found
 
     def _name(self, method: str, steps: int) -> str:
@@ -92,14 +92,17 @@ class Trial:
             record["other_perplexity"], record["dense"]["other_perplexity"] = own["perplexity"], dense["perplexity"]
         return record
 
+    def _ours(self, steps: int) -> Record:
+        record = self.workspace.recorded(self._name("ours", steps), functools.partial(self._factorised, "ours", steps))
+        assert record, "Another process is measuring it."
+        return record
+
     def _pruned(self, method: str, steps: int) -> Record:
         """It may recover for as long as ours did."""
         from experiments.compress import pruning  # It needs PyTorch.
 
         plan = compressing.make_plan(self._config(steps))
-        ours = self.workspace.recorded(self._name("ours", steps), functools.partial(self._factorised, "ours", steps))
-        assert ours
-        pruned = pruning.pruned(plan, seconds=ours["recovery_seconds"])
+        pruned = pruning.pruned(plan, seconds=self._ours(steps)["recovery_seconds"])
         own, dense = compressing.Likeness(plan, plan.dataset.test).of(pruned.apply)
         record = _figures(own) | {"dense": _figures(dense)} | pruned.facts
         if self.case.other_text:
@@ -107,8 +110,9 @@ class Trial:
             record["other_perplexity"] = own["perplexity"]
         return record
 
-    def _quantised(self, steps: int) -> Record:
+    def _quantised(self, method: str, steps: int) -> Record:
         """Ours and the dense model by the same route, timed in turns."""
+        self._ours(steps)
         plan = compressing.make_plan(self._config(steps))
         small = open_run(self.workspace.folder(self._name("ours", steps))).params
         files = [compressing.shipped(plan, params, "int8") for params in (small, plan.network.params)]
@@ -125,7 +129,7 @@ class Trial:
         assert self.case.other_text and plan.source.text
         pool = data.read_texts(self.workspace.sources[self.case.other_text], data.Columns(), labelled=False)
         texts = pool.columns["text"][pool.columns["part"] != "train"]
-        windows = token_windows(plan.source.text, "\n".join(texts))[:_OTHER_WINDOWS]
+        windows = token_windows(plan.source.text, "\n".join(texts))[: _OTHER_TOKENS // plan.source.text.max_tokens]
         return data.Split(windows, windows)
 
 
@@ -148,29 +152,23 @@ def _of_report(report: Record) -> Record:
     }
 
 
-def _shortened(case: Case, share: float) -> Case:
-    return dataclasses.replace(
-        case, options=case.options | {"recover_steps": round(share * case.options["recover_steps"])}
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = script_parser(__doc__, SCALES, "runs/compress-study", "The same command again resumes.")
     parser.add_argument("--data", nargs="+", default=[], metavar="NAME=PATH", help="sst2, wikitext2, ucmerced, photos")
     parser.add_argument("--studies", nargs="+", help="by default all")
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS, help="those to measure now")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--recovery-share", type=float, default=1.0, help="shortens every recovery")
+    parser.add_argument("--recoveries", nargs="+", choices=RECOVERIES, default=RECOVERIES, help="those to measure now")
     with parsed(parser, argv) as arguments:
         cases = chosen_studies(SCALES[arguments.scale], arguments.studies)
         needed = {name for case in cases.values() for name in (case.dataset, case.other_text) if name}
         workspace = Workspace(arguments.out, data_sources(arguments.data, needed))
     retain_freed_memory()
-    results = {}
+    results, chosen = {}, (arguments.methods, arguments.recoveries)
     for name, case in SCALES[arguments.scale].items():
-        own, case = dataclasses.replace(workspace, work=name in cases), _shortened(case, arguments.recovery_share)
+        own = dataclasses.replace(workspace, work=name in cases)
         trials = (Trial(own, name, case, seed) for seed in range(arguments.seeds))
-        if records := [record for trial in trials for record in trial.records(arguments.methods)]:
+        if records := [record for trial in trials for record in trial.records(*chosen)]:
             results[case.title] = records
     print(tables.write(Path(arguments.out), results))
 

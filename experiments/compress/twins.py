@@ -66,7 +66,7 @@ def twin_of(plan: compressing.Plan) -> Twin:
         raise ValueError("Only a ResNet-18 and checkpoints of DistilBERT and GPT-2 have a twin in PyTorch.")
     twin.to(DEVICE).eval()
     x: Any = plan.calibration[0][:2]
-    ours = plan.outputs(plan.network.params, plan.network.state, x)
+    ours = plan.source.outputs(plan.network.params, plan.network.state, x)
     assert twin.size() == plan.budget.dense, "The twin has other parameters than our model."
     assert np.abs(twin.logits(x) - ours).max() <= 1e-3 * np.abs(ours).max(), "The twin's outputs are not our model's."
     return twin
