@@ -22,6 +22,7 @@ from robustlr.weights import Layout, Site, Structured, Usage, capped, effective_
 _WIDEST = 2**14  # A wider side keeps only the diagonal of its moment, as do the rows of a table.
 _ENTRIES_AT_ONCE = 2**28  # Moments that take more than this are collected in several passes.
 _UNREACHED = 1e-12  # Stands in for the size of a gradient that is zero, so that the inputs still count.
+_ONE_TOKEN = 10  # From this `_gain` on, the model reads hardly more than one token.
 
 
 class Moments(NamedTuple):
@@ -34,7 +35,7 @@ class Moments(NamedTuple):
             Either may be a diagonal.
         taps: The moment over a window's positions. With one, its trace takes the place of `total`.
         counts: How many rows each side is worth.
-        rows: The input rows that reached the loss, and all of them.
+        rows: The input rows that reached the loss, or none if a few have nearly all the gradient; and all of them.
         nonfinite: The input rows that were left out as not finite.
     """
 
@@ -122,6 +123,7 @@ def _backward(site: Site, transposed: bool, saved: tuple[jax.Array, Moments], g:
     x, zeros = saved
     like_x, like_g = (zeros.outputs, zeros.inputs) if transposed else (zeros.inputs, zeros.outputs)
     gradients, taps, nonfinite = _tamed(g), zeros.taps, zeros.nonfinite
+    gain = 1.0 if site.geometry else _gain(g)
     relevance = _relevance(site, x, gradients)
     used = jnp.count_nonzero(relevance)
     if site.lookup:
@@ -131,7 +133,7 @@ def _backward(site: Site, transposed: bool, saved: tuple[jax.Array, Moments], g:
         rows = _tamed(jnp.where(relevance > 0, x, 0)) * relevance
         rows /= jnp.sqrt(jnp.maximum(rows.any(-1).sum(), 1)).astype(rows.dtype)
         of_x, count = _moment(rows, like_x), effective_count(rows)
-    of_g = _moment(gradients, like_g)
+    of_g = gain * _moment(gradients, like_g)
     size_x, size_g = (moment.sum() if moment.ndim == 1 else jnp.trace(moment) for moment in (of_x, of_g))
     size_g = jnp.where(size_g > 0, size_g, _UNREACHED)
     if site.layout.window:
@@ -139,9 +141,8 @@ def _backward(site: Site, transposed: bool, saved: tuple[jax.Array, Moments], g:
         taps = jnp.einsum("rsc,rtc->st", patches, patches) * (size_g * relevance.size / len(patches))
     sides = [(of_x * size_g, count), (of_g * size_x, effective_count(gradients))]
     (inputs, outputs), counts = zip(*(sides[::-1] if transposed else sides), strict=True)
-    found = Moments(
-        inputs, outputs, taps, size_x * size_g, jnp.stack(counts), jnp.stack([used, relevance.size]), nonfinite
-    )
+    read = jnp.stack([jnp.where(gain < _ONE_TOKEN, used, 0), relevance.size])
+    found = Moments(inputs, outputs, taps, size_x * size_g, jnp.stack(counts), read, nonfinite)
     return g, None, jax.tree.map(lambda new, zero: new.astype(zero.dtype), found, zeros)
 
 
@@ -163,9 +164,23 @@ def _relevance(site: Site, x: jax.Array, g: jax.Array) -> jax.Array:
 
 def _tamed(x: jax.Array) -> jax.Array:
     """`x` in float32 or wider, with outlying rows shortened and those that are not finite set to zero."""
-    squares = jnp.sum(jnp.square(widen(x)), -1, keepdims=True)
-    squares = jnp.where(jnp.isfinite(squares), squares, 0)
+    squares = _squares(x)
     return jnp.where(squares > 0, widen(x) * jnp.sqrt(capped(squares) / jnp.where(squares > 0, squares, 1)), 0)
+
+
+def _gain(g: jax.Array) -> jax.Array:
+    """The factor that gives tamed gradients their size again, but for that of outlying examples.
+
+    A class token is an outlier in every example, and may rightly have most of the kernel's worth.
+    """
+    squares = _squares(g)
+    tamed = capped(squares).sum()
+    return jnp.where(tamed > 0, capped(squares.sum(range(1, g.ndim))).sum() / tamed, 1)
+
+
+def _squares(x: jax.Array) -> jax.Array:
+    squares = jnp.sum(jnp.square(widen(x)), -1, keepdims=True)
+    return jnp.where(jnp.isfinite(squares), squares, 0)
 
 
 def _moment(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Where a job runs: devices, hosts, paths, progress and the compilation cache."""
 
-from robustlr.runtime._allocator import retain_freed_memory
+from robustlr.runtime._allocator import release_freed_memory, retain_freed_memory
 from robustlr.runtime._compilation_cache import use_compilation_cache
 from robustlr.runtime._devices import Devices, environment
 from robustlr.runtime._lock import locked

@@ -21,3 +21,10 @@ def retain_freed_memory() -> None:
     mallopt(_ARENA_MAX, 1)  # Only the main arena can hold blocks above 64 MB.
     mallopt(_MMAP_MAX, 0)
     mallopt(_TRIM_THRESHOLD, -1)
+
+
+
+def release_freed_memory() -> None:
+    """Hands the retained memory back, before work that would find its gaps too small and add to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import robustlr
-from robustlr.compression import _moments, candidates
+from robustlr.compression import Batch, Signal, _moments, analyse, candidates
 from robustlr.compression._signals import _through_softmax
 from robustlr.weights import factors_in, fold, survey
 from tests.helpers import KEY, assert_close, assert_orthonormal, convnet, convnet_params, everything, normal
@@ -182,6 +182,20 @@ def test_a_stack_meets_a_budget_of_multiply_adds_at_the_rank_that_it_runs_at():
     budget = candidates(model, normal(6, 64, 64), [normal(1, 64)], measure="multiply_adds")
     worths = {path: 0.9 ** np.arange(64.0) * (1000 if path == "0" else 1) for path in budget.usages}
     assert list(budget.ranks(worths, 0.3 * budget.dense).values()) == [(int(0.3 * 64 / 2),) * 2] * 6
+
+
+def test_a_kernel_that_the_class_token_reads_is_worth_what_it_adds_to_the_outputs():
+    def model(p, x):
+        tokens = x @ p["token"]
+        return tokens[:, 0] + tokens.mean(1) / 100 + x[:, 1] @ p["plain"]
+
+    rng = np.random.default_rng(0)
+    dense, x = dict.fromkeys(("token", "plain"), normal(8, 8)), rng.normal(size=(400, 50, 8)).astype("f4")
+    usages = candidates(model, dense, [x]).usages
+    analysis = analyse(KEY, Signal(model, "values"), dense, [Batch.of((x,))], usages)
+    for worth in analysis.worths().values():
+        assert worth.sum() / len(x) == pytest.approx(float(np.sum(dense["plain"] ** 2)), rel=0.15)
+    assert not analysis.reads_all_rows
 
 
 X = normal(9, 16)

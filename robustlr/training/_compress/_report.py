@@ -5,7 +5,7 @@ from typing import Any
 
 from robustlr._tree import PyTree
 from robustlr.deploy import Shipment
-from robustlr.runtime import environment
+from robustlr.runtime import environment, release_freed_memory
 from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import milliseconds, shipped, usual_inputs
@@ -16,6 +16,7 @@ def make_report(plan: Plan, params: PyTree, small: Shipment) -> dict[str, Any]:
     """Nothing else reads the test split."""
     config, dataset, network = plan.config, plan.dataset, plan.network
     own, of_dense = Likeness(plan, dataset.test).of(small.apply)
+    release_freed_memory()
     dense, latency = shipped(plan, network.params, "none", small.format), []
     for count in sorted({1, config.batch_size}):
         times = milliseconds([small, dense], usual_inputs(plan, count))

@@ -12,7 +12,7 @@ from robustlr._tree import PyTree
 from robustlr.deploy import stored_model
 from robustlr.options import CompressConfig
 from robustlr.reports import likeness_status
-from robustlr.runtime import Progress, hosts
+from robustlr.runtime import Progress, hosts, release_freed_memory
 from robustlr.store import (
     OpenRun,
     RunFolder,
@@ -108,6 +108,7 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
     if not folder.model.exists():
         save_model(folder.model, params, state)
     params = restore_model(folder.model, params, state)[0]  # The report is of the model as it reads back.
+    release_freed_memory()
     progress.say("Exporting the model, and measuring that file on the test split.")
     small = shipped(plan, params)
     small.write(folder.path / "export")

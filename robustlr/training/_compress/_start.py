@@ -5,7 +5,7 @@ from typing import Any
 
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.compression import Analysis, Batch, Signal, analyse
-from robustlr.runtime import Progress
+from robustlr.runtime import Progress, release_freed_memory
 from robustlr.training._compress._likeness import Likeness, has_logits
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import shipped
@@ -33,6 +33,7 @@ def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyT
     progress.say(f"Weighing {len(budget.usages)} kernels on {sum(map(len, plan.calibration)):,} examples.")
     analysis = analysed(plan, progress)
     worths = analysis.worths()
+    release_freed_memory()
 
     def at(size: float) -> PyTree:
         factors = analysis.factors(budget.ranks(worths, size))
