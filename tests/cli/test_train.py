@@ -49,7 +49,7 @@ def test_a_run_shows_its_progress_and_summary(tmp_path, capsys):
         ("--method dlrt --beta 0.1", "no regulariser"),
         ("--rank 500", "would not get smaller"),
         pytest.param("--batch-size 30", "multiple of the 4 devices", marks=pytest.mark.cpu),
-        ("--batch-size 4000", "at most the 1295 training examples"),
+        ("--batch-size 4000", "at most the 1,295 training examples"),
         ("--adversarial fgsm --eps -8/255", "--eps must be at least 0"),
         ("--eps 8/0", "a fraction such as 8/255"),
         ("--out .", "holds files that are not a run"),
