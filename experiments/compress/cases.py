@@ -59,7 +59,7 @@ _CPU = {
         "ResNet-18 on UC Merced, 10x",
         "ucmerced",
         {"compression": 0.9},
-        {"short": 200, "full": 1600},
+        {"short": 200, "full": 1100},
         _RESNET,
         int8=True,
     ),

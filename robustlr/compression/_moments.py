@@ -20,6 +20,7 @@ from robustlr.compression._signals import Signal
 from robustlr.weights import Layout, Site, Structured, Usage, capped, effective_count
 
 _WIDEST = 2**14  # A wider side keeps only the diagonal of its moment, as do the rows of a table.
+_WIDEST_BLOCK = 2**10
 _ENTRIES_AT_ONCE = 2**28  # Moments that take more than this are collected in several passes.
 _UNREACHED = 1e-12  # Stands in for the size of a gradient that is zero, so that the inputs still count.
 _ONE_TOKEN = 10  # From this `_gain` on, the model reads hardly more than one token.
@@ -185,4 +186,13 @@ def _squares(x: jax.Array) -> jax.Array:
 
 def _moment(x: jax.Array, like: jax.Array) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1])
-    return jnp.sum(jnp.square(rows), 0) if like.ndim == 1 else rows.T @ rows
+    return jnp.sum(jnp.square(rows), 0) if like.ndim == 1 else _gram(rows)
+
+
+def _gram(rows: jax.Array) -> jax.Array:
+    """`rows.T @ rows`. XLA does not use its symmetry, so a wide one is put together from three blocks of four."""
+    if (width := rows.shape[1]) <= _WIDEST_BLOCK:
+        return rows.T @ rows
+    left, right = rows[:, : width // 2], rows[:, width // 2 :]
+    corner = left.T @ right
+    return jnp.block([[_gram(left), corner], [corner.T, _gram(right)]])

@@ -23,7 +23,6 @@ def retain_freed_memory() -> None:
     mallopt(_TRIM_THRESHOLD, -1)
 
 
-
 def release_freed_memory() -> None:
     """Hands the retained memory back, before work that would find its gaps too small and add to the peak."""
     if platform.libc_ver()[0] == "glibc":

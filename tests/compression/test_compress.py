@@ -220,3 +220,10 @@ def test_mistakes_are_named(changes, kind, message):
     arguments = {"key": KEY, "apply_fn": lambda w, x: x @ w, "params": normal(16, 16), "batches": [X]}
     with pytest.raises(kind, match=message):
         robustlr.compress(**arguments | {"compression": 0.5} | changes)
+
+
+@pytest.mark.parametrize("width", [3, 4, 11])
+def test_a_moment_in_blocks_is_the_whole_product(width, monkeypatch):
+    monkeypatch.setattr(_moments, "_WIDEST_BLOCK", 3)
+    rows = np.asarray(normal(20, width))
+    assert_close(_moments._gram(rows), rows.T @ rows)

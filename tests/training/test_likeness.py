@@ -49,3 +49,8 @@ def test_a_language_model_counts_each_real_token_once():
     x = np.where(np.arange(6) < RNG.integers(2, 7, (11, 1)), RNG.integers(4, size=(11, 6)), PADDING).astype("i4")
     found = measured(NextToken(), lambda x: jnp.asarray(X)[x], lambda x: jnp.abs(X)[x], x)
     assert found["divergence"] == pytest.approx(divergences(abs(X), X)[x[x != PADDING]].mean(), rel=1e-5)
+
+
+def test_the_dense_model_is_like_itself():
+    found = measured(Classification(tuple("abcd")), jnp.tanh, None, X)
+    assert found["divergence"] == pytest.approx(0, abs=1e-6) and found["agreement"] == 1

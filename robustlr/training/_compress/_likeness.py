@@ -65,8 +65,8 @@ class Likeness:
         return self.of(functools.partial(self._outputs, params, self._plan.network.state))[0]
 
     @full_precision
-    def of(self, model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The figures of `model`, and those of the dense one that need labels.
+    def of(self, model: Model | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The figures of `model`, which is the dense one if None, and those of the dense one that need labels.
 
         `divergence` is the mean KL divergence or, for outputs that are no logits, the squared error over the dense
         outputs' variance. `agreement` is the share of equal answers, and `cosine` that between features.
@@ -88,13 +88,13 @@ class Likeness:
             return {"clean_accuracy": None, "perplexity": None, "class_accuracy": [], "metrics": []}
         return self._plan.task.figures(Scores(*scores.T), self._split.y)
 
-    def _compared(self, index: int, model: Model) -> _Rows:
+    def _compared(self, index: int, model: Model | None) -> _Rows:
         examples, network = self._batches[index].of(self._split), self._plan.network
         x = as_inputs(examples.x)
         dense = self._dense[index] if index in self._dense else self._outputs(network.params, network.state, x)
         if dense.nbytes * len(self._batches) <= _MOST_KEPT:
             self._dense[index] = np.asarray(dense)
-        return jax.device_get(_compare(self._plan.task, model(x), dense, x, examples.y))
+        return jax.device_get(_compare(self._plan.task, model(x) if model else dense, dense, x, examples.y))
 
 
 @functools.partial(jax.jit, static_argnums=0)

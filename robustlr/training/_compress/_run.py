@@ -113,7 +113,7 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
     small = shipped(plan, params)
     small.write(folder.path / "export")
     recovery = {"steps": kept, "seconds": round(sum(row["seconds"] for row in history), 2)}
-    validation = {"dense": likeness.of_params(plan.network.params), "start": start}
+    validation = {"dense": likeness.of(None)[0], "start": start}
     course = {"curve": curve, "recovery": recovery, "validation": validation}
     publish(folder, make_report(plan, params, small) | course)
 

@@ -12,8 +12,9 @@ from robustlr.deploy import Shipment, ship
 from robustlr.ode import is_fixed
 from robustlr.training._compress._plan import Plan
 
-_SECONDS = 1.0
+_SECONDS, _MOST_SECONDS = 1.0, 5.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 100
+_LONG_CALL = 0.1  # Seconds. A call of this length does not notice whose threads and caches it finds.
 
 
 def shipped(plan: Plan, params: PyTree, quantize: str | None = None, format: str | None = None) -> Shipment:
@@ -47,12 +48,16 @@ def milliseconds(models: Sequence[Shipment], x: np.ndarray) -> list[float]:
     """Each model's median time for the batch. They take turns, so that a busy machine slows them alike."""
 
     def timed(model: Shipment) -> float:
-        model.apply(x)  # Its threads and caches were the other model's.
         began = time.perf_counter()
         model.apply(x)
         return time.perf_counter() - began
 
+    def warm(model: Shipment, last: float) -> float:
+        if last < _LONG_CALL:
+            model.apply(x)
+        return timed(model)
+
     rounds: list[list[float]] = []
-    while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _SECONDS):
-        rounds.append(list(map(timed, models)))
+    while len(rounds) < _MOST_ROUNDS and np.sum(rounds) < (_MOST_SECONDS if len(rounds) < _LEAST_ROUNDS else _SECONDS):
+        rounds.append(list(map(warm, models, rounds[-1] if rounds else [0.0] * len(models))))
     return [round(1e3 * seconds, 4) for seconds in np.median(rounds, 0).tolist()]
