@@ -45,7 +45,7 @@ _CPU = {
         "DistilBERT on SST-2, 10x",
         "sst2",
         {"model": DISTILBERT, "compression": 0.9},
-        {"short": 200, "full": 3000},
+        {"short": 200, "full": 2000},
         int8=True,
     ),
     "distilgpt2": Case(

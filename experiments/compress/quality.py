@@ -49,7 +49,7 @@ class Trial:
             work = self.workspace.work and method in methods and recovery in recoveries
             workspace = dataclasses.replace(self.workspace, work=work)
             if record := workspace.recorded(self._name(method, steps), functools.partial(measure, method, steps)):
-                facts = {"method": method, "steps": steps, "seed": self.seed}
+                facts = {"method": method, "recovery": recovery, "steps": steps, "seed": self.seed}
                 found += [facts | row for row in record.get("rows", [record])]
         return found
 

@@ -80,10 +80,10 @@ def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]]
             "o",
             color=colour,
             markerfacecolor=fill,
-            markersize=8,
+            markersize=4 if steps and records[0]["recovery"] == "short" else 8,
         )
-    for fill, name in (("white", "no recovery"), ("0.3", "recovered")):
-        axes.plot([], [], "o", color="0.3", markerfacecolor=fill, label=name)
+    for fill, size, name in (("white", 8, "no recovery"), ("0.3", 4, "short recovery"), ("0.3", 8, "full recovery")):
+        axes.plot([], [], "o", color="0.3", markerfacecolor=fill, markersize=size, label=name)
     axes.set_xticks(range(len(methods)), [_NAMES[method] for method in methods], rotation=35, ha="right")
     axes.set(ylabel=label, yscale="log" if key == "perplexity" else "linear", xlim=(-0.5, len(methods) - 0.5))
     axes.set_title(title, fontsize=9)

@@ -164,6 +164,7 @@ def with_capacity(weight: Factors, capacity: Ranks) -> Factors:
     )
 
 
+@jax.jit  # Op by op, each new shape would compile a dozen programs.
 def active_ranks(weight: Factors) -> jax.Array:
     """The size `[2]` of the core's non-zero leading block. A zero core counts as half its capacity."""
     used = jnp.any(weight.S != 0, axis=range(weight.S.ndim - 2))
