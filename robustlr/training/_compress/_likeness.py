@@ -94,7 +94,7 @@ class Likeness:
         dense = self._dense[index] if index in self._dense else self._outputs(network.params, network.state, x)
         if dense.nbytes * len(self._batches) <= _MOST_KEPT:
             self._dense[index] = np.asarray(dense)
-        return jax.device_get(_compare(self._plan.task, model(x) if model else dense, dense, x, examples.y))
+        return jax.device_get(_compare(self._plan.task, dense if model is None else model(x), dense, x, examples.y))
 
 
 @functools.partial(jax.jit, static_argnums=0)
