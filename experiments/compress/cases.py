@@ -39,7 +39,7 @@ _RESNET = {"model": "timm/resnet18.a1_in1k", "method": "dense", "epochs": 10}
 # A full recovery fills the stated minutes on 2 cores.
 _CPU = {
     "distilbert-4": Case(
-        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75}, {"short": 200, "full": 1500}
+        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75}, {"short": 200, "full": 1400}
     ),
     "distilbert-10": Case(
         "DistilBERT on SST-2, 10x",
@@ -52,7 +52,7 @@ _CPU = {
         "distilgpt2 on WikiText-2, 30% removed",
         "wikitext2",
         {"model": "distilbert/distilgpt2", "compression": 0.3},
-        {"short": 40, "full": 480},
+        {"short": 20, "full": 200},
         other_text="sst2",
     ),
     "resnet18": Case(

@@ -83,8 +83,10 @@ def attend(
     `allowed` is `[batch, tokens or 1, tokens]`, or None for all. A token that may see none stays finite.
     """
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+    # With the heads first, XLA transposes these three and not the scores, which are far larger on long texts.
+    q, k, v = (x.swapaxes(1, 2) for x in (q / math.sqrt(q.shape[-1]), k, v))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k)
     if allowed is not None:
         scores = jnp.where(allowed[:, None], scores, jnp.finfo(scores.dtype).min)
-    weights = jax.nn.softmax(scores)
-    return jnp.einsum("bhqk,bkhd->bqhd", drop(weights), v).reshape(*q.shape[:2], -1)
+    attended = jnp.einsum("bhqk,bhkd->bhqd", drop(jax.nn.softmax(scores)), v).swapaxes(1, 2)
+    return attended.reshape(*attended.shape[:2], -1)
