@@ -21,8 +21,8 @@ class RecoveryOptions(Options):
     )
     batch_size: int = option("examples per step, over all devices (default: 32; 1024 tokens for a language model)")
     learning_rate: float = option(
-        "the peak step, as a share of each array's own size (default: 1.5 / the model's width, up to 0.02; for a "
-        "language model 0.25 / its width)",
+        "the peak step, as a share of each array's own size (default: up to 0.02, and lower for a wider model or one "
+        "that keeps more)",
         positive=True,
         below=1,
     )

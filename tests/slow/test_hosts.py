@@ -37,9 +37,10 @@ pytestmark = [
 SMALL = "--model tests.training.user_models:small --rank 4 --tolerance 0.3 --attack-examples 16 --eps 0.05"
 # It runs several commands in one job, and prints a digest of the weights that this process holds after training.
 WORKER = """
-import json, sys
+import json, os, sys
 from robustlr import training
 from robustlr.cli import main
+from robustlr.runtime import hosts
 from robustlr.store import digest
 from robustlr.training import _train
 from experiments.multiindex import risks
@@ -51,6 +52,7 @@ def fit(*arguments, fit=_train.fit):
     return state, history
 
 _train.fit = fit
+hosts._PATIENCE_SECONDS = int(os.environ.get("PATIENCE", hosts._PATIENCE_SECONDS))
 first, *others = json.loads(sys.argv[1])
 main = risks.main if first.startswith("--") else main
 print("statuses", main(first.split() + sys.argv[2:]), *(main(command.split()) for command in others))
@@ -125,6 +127,7 @@ def test_two_processes_match_one(start, tmp_path, monkeypatch):
 
 def test_when_one_is_killed_the_other_fails_and_the_run_resumes_from_its_bucket(start, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv(bucket.VARIABLE, str(tmp_path))
+    monkeypatch.setenv("PATIENCE", "15")
     run = as_path("s3://bucket/run")
     command = f"train --model tests.training.user_models:stack --method dense --attack-examples 0 --out {run}"
     first, second = start([f"{command} --epochs 30"], [tmp_path, tmp_path])

@@ -32,7 +32,7 @@ def test_a_pretrained_model_is_calibrated_trained_and_loaded_again(tmp_path):
     assert accuracy == pytest.approx(report["clean_accuracy"]) and accuracy > 0.6
 
 
-def test_a_built_wheel_installs_trains_and_compresses_outside_the_checkout(tmp_path):
+def test_a_built_wheel_installs_trains_and_compresses_outside_the_checkout(tmp_path, compile_quickly):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], env=clean)
     run([sys.executable, "-m", "venv", tmp_path / "env"], env=clean)

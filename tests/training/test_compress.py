@@ -10,6 +10,7 @@ from robustlr import data, training
 from robustlr.cli import main
 from robustlr.reports import compression_summary
 from robustlr.store import RunFolder
+from robustlr.training import compressing
 from robustlr.weights import factors_in
 from tests.helpers import ROOT, assert_close
 from tests.text import add_tensors, checkpoint, reviews, write_rows
@@ -72,6 +73,14 @@ def test_recovery_brings_the_model_closer_and_the_curve_rises_with_size():
     assert history[-1]["validation"]["divergence"] < 0.7 * report["validation"]["start"]["divergence"]
     by_size = [row["divergence"] for row in sorted(report["curve"], key=lambda row: row["parameters"])]
     assert len(by_size) > 2 and by_size == sorted(by_size, reverse=True)
+
+
+def test_the_default_rate_is_lower_for_a_model_that_keeps_more():
+    def rate(**size):
+        return compressing.make_plan(training.CompressConfig(run="dense", **size)).config.learning_rate
+
+    assert rate(compression=0.25) == pytest.approx(rate(compression=0.75) / 3, rel=0.05)
+    assert rate(megabytes=0.012) < rate(megabytes=0.006)
 
 
 def test_a_run_that_resumes_ends_with_the_same_weights(home):

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from robustlr.compression import Budget, candidates
+from robustlr.compression import candidates
 from robustlr.data import image_side
 from robustlr.deploy import require_onnx
 from robustlr.options import CompressConfig
 from robustlr.runtime import Devices
-from robustlr.tasks import Task
 from robustlr.training._batch_checks import check_batches
 from robustlr.training._compress._calibration import calibration_batches, usual_count
 from robustlr.training._compress._plan import Plan
@@ -20,8 +19,7 @@ from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import open_source
 from robustlr.weights import initialize
 
-_RATE_BY_WIDTH, _MOST_RATE = 1.5, 0.02
-_LANGUAGE_RATE_BY_WIDTH = 0.25  # A whole vocabulary's probabilities are upset by far smaller steps than a few classes'.
+_RATE_BY_KEPT_WIDTH, _MOST_RATE_BY_WIDTH, _MOST_RATE = 0.175, 1.5, 0.02
 _TOKENS = 1024  # Of a language model's batch.
 
 
@@ -46,20 +44,23 @@ def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> P
     budget = candidates(source.outputs, source.network.params, (source.network.state, calibration[0]))
     if budget.least == budget.dense:
         raise ValueError("No kernel of this model can be factorised. In Python, robustlr.layers tells why.")
-    config = config.filled({"learning_rate": _learning_rate(budget, task)})
     plan = Plan(config, source, devices, calibration, dataclasses.replace(budget, speed=config.speed))
+    plan = dataclasses.replace(plan, config=config.filled({"learning_rate": _learning_rate(plan)}))
     if not stored:
         _check_parameters(plan)
         _check_file(plan)
     return plan
 
 
-def _learning_rate(budget: Budget, task: Task) -> float:
-    """Adam moves a row's entries together, so a wider model needs smaller steps. So does a larger window."""
-    layouts = [usage.layout for usage in budget.usages.values()]
+def _learning_rate(plan: Plan) -> float:
+    """Adam moves a row's entries together, so a wider model needs smaller steps. So does a larger window.
+
+    A model that keeps more starts closer to the dense one, and large steps would lose more than they win back.
+    """
+    layouts = [usage.layout for usage in plan.budget.usages.values()]
     widths = [min(layout.n_in, layout.n_out) * math.prod(layout.window) ** 0.5 for layout in layouts]
     width = np.average(widths, weights=[math.prod(layout.shape) for layout in layouts])
-    rate = (_LANGUAGE_RATE_BY_WIDTH if task.generates else _RATE_BY_WIDTH) / width
+    rate = min(_RATE_BY_KEPT_WIDTH * plan.budget.dense / plan.size, _MOST_RATE_BY_WIDTH) / width
     return float(f"{min(rate, _MOST_RATE):.2g}")
 
 
