@@ -41,7 +41,7 @@ class Classifier:
         shape, (whole, divided) = (self.side, self.side, 3), _placements(devices)
         module = nnx.eval_shape(lambda: models.create(jax.random.key(0), self.model, shape, self.classes))
         network, inner = from_nnx(module), self.optimizer(1e-3)
-        optimizer = optim.dlrt(inner) if self.rank else inner
+        optimizer = optim.dlrt(inner, beta=0.075) if self.rank else inner
         x = jax.ShapeDtypeStruct((self.batch_size, *shape), jnp.float32)
 
         def first(key: jax.Array, params: Any, rest: Any, x: jax.Array) -> Any:

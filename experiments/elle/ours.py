@@ -16,7 +16,7 @@ def prepare(case: str, workload: Workload, x: np.ndarray, y: np.ndarray) -> Time
     params, optimizer = network.params, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
     if low_rank:
         params = factors(network, workload, x)
-        optimizer = robustlr.optim.dlrt(optimizer, coefficient_steps=CYCLE - 1, align=False)
+        optimizer = robustlr.optim.dlrt(optimizer, beta=0.075, coefficient_steps=CYCLE - 1, align=False)
     method, penalty = (name, None) if name in ("fgsm", "pgd") else ("fgsm", name)
     objective = Objective(method, eps=8 / 255, penalty=penalty, weight=penalty and 0.1)  # type: ignore[arg-type]
     return timed_steps(network, params, optimizer, (x, y), steps=CYCLE if low_rank else 1, objective=objective)

@@ -31,7 +31,7 @@ from robustlr.weights import Factors, active_ranks, cores_of, default_min_rank, 
 def dlrt(
     inner: optax.GradientTransformation,
     *,
-    beta: Scalar = 0.075,
+    beta: Scalar = 0.0,
     tolerance: Scalar | None = None,
     compression: Scalar | optax.Schedule | None = None,
     coefficient_steps: int = 9,
@@ -57,7 +57,8 @@ def dlrt(
 
     Args:
         inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core.
-        beta: The regulariser's weight; 0 gives plain DLRT.
+        beta: The regulariser's weight; 0 gives plain DLRT. The paper has 0.075. What a weight does depends on the
+            kernels' scale, unless `relative` wraps this transform.
         tolerance: The share of a core's norm that a truncation may discard. By default 0.1.
         compression: In place of a tolerance, the share of the dense model's parameters to remove, or a
             schedule of it. Ranks then fill that size, as far as `max_rank` lets them, with the directions that hold
