@@ -39,7 +39,7 @@ _RESNET = {"model": "timm/resnet18.a1_in1k", "method": "dense", "epochs": 10}
 # A full recovery fills the stated minutes on 2 cores.
 _CPU = {
     "distilbert-4": Case(
-        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75}, {"short": 200, "full": 1200}
+        "DistilBERT on SST-2, 4x", "sst2", {"model": DISTILBERT, "compression": 0.75}, {"short": 200, "full": 1400}
     ),
     "distilbert-10": Case(
         "DistilBERT on SST-2, 10x",

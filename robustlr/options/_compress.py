@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from robustlr.options._adversary import ThreatOptions
 from robustlr.options._data import DataOptions
 from robustlr.options._fields import Options, option
 from robustlr.options._finished_runs import QUANTIZATIONS
@@ -58,7 +59,28 @@ class CompressOptions(DataOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CompressConfig(CompressOptions, RecoveryOptions, SolverOptions):
+class RobustnessOptions(ThreatOptions):
+    """Keeping a robust model robust."""
+
+    eps: tuple[float, ...] = option(
+        "the radius of the attack to withstand, such as 2/255; 0 for none (default: that which a finished run was "
+        "trained against)",
+        radii=True,
+        common=True,
+    )
+
+    def _check(self) -> None:
+        super()._check()
+        if len(self.eps or ()) > 1:
+            raise ValueError(f"compress takes one --eps, got {len(self.eps)}. `robustlr evaluate` measures at others.")
+
+    @property
+    def radius(self) -> float:
+        return max(self.eps or (), default=0.0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompressConfig(CompressOptions, RecoveryOptions, RobustnessOptions, SolverOptions):
     """The options of `robustlr compress`, one field for each flag.
 
     Examples:

@@ -56,6 +56,10 @@ class OptimizerOptions(SecondOrderOptions):
         "the others: 0.03; for text, 0.0001 if dense and else 0.0003)",
         positive=True,
     )
+    kernel_scale: float = option(
+        "train each kernel as if it began at this multiple of He's norm, so that a larger one moves it less; 0 for "
+        "the norm that it has (default: 8 to fine-tune; 1 for text and a model of your own; 0 from scratch)"
+    )
     schedule: str = option("the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps"))
     warmup: float = option("the first share of steps, with a rising rate", usual=0.05, below=1)
     weight_decay: float = option("the decay of kernels and cores (default: 0.01; sgd: 0.0005; snopt: 0)")

@@ -28,6 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "idle_pass": True,
         "regularize_ends": True,
         "learning_rate": 1e-3,
+        "kernel_scale": 0.0,
         "weight_decay": 0.0,
         "warmup": 0.0,
         "augment": "none",

@@ -35,10 +35,18 @@ class Config(DataOptions, ModelOptions, LowRankOptions, AdversarialOptions, Opti
             raise ValueError(f"--method {self.method} is a form of momentum SGD. Give --optimizer sgd.")
         if not (self.adapts_ranks or self.method == "dense") and self.optimizer not in FIRST_ORDER:
             raise ValueError(f"--method {self.method} takes --optimizer adamw, muon or sgd, got {self.optimizer}.")
+        if self.kernel_scale and self.sets_own_scale:
+            culprit = f"--optimizer {self.optimizer}" if self.optimizer in SECOND_ORDER else f"--method {self.method}"
+            raise ValueError(f"--kernel-scale has no meaning with {culprit}. Leave one out.")
         if self.warm_start is not None and self.start == "scratch":
             raise ValueError("--start scratch would discard the weights of --warm-start. Leave one of them out.")
         self._check_adversarial()
         self._check_private()
+
+    @property
+    def sets_own_scale(self) -> bool:
+        """Whether the kernels are made orthonormal, or stepped by rules that are stated in their own units."""
+        return self.method in ("cayley", "projected") or self.optimizer in SECOND_ORDER
 
     @property
     def _presets_objective(self) -> str | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from robustlr.reports._findings import byte_size
-from robustlr.reports._notation import budget, metric_value
+from robustlr.reports._notation import budget, metric_value, threat
 
 # A model has lost much beyond these.
 _MOST_ACCURACY_LOST = 0.05
@@ -27,6 +27,8 @@ def quality(figures: Figures) -> tuple[str, str]:
 def likeness_status(figures: Figures) -> str:
     key, name = quality(figures)
     divergence = "" if key == "divergence" else f", divergence {_shown('divergence', figures['divergence'])}"
+    if "attacked_divergence" in figures:
+        divergence += f", under attack {_shown('divergence', figures['attacked_divergence'])}"
     return f"validation {name} {_shown(key, figures[key])}{divergence}"
 
 
@@ -41,6 +43,8 @@ def headline(report: dict[str, Any]) -> str:
     if key == "divergence" and report["metrics"]:
         after, before = report["metrics"][0], report["dense"]["metrics"][0]
         change = f"{after['name']} {metric_value(after['value'])}, from {metric_value(before['value'])}"
+    if attacked := report["under_attack"]:
+        change += f", and {attacked['small']:.1%} under attack, from {attacked['dense']:.1%}"
     change += f", on only {count} test examples" if count < _FEW_EXAMPLES and key != "perplexity" else ""
     smaller = f"{size['dense_bytes'] / size['bytes']:.1f} times smaller"
     smaller += " than its dense form" if size["earlier_parameters"] else ""
@@ -53,6 +57,8 @@ def headline(report: dict[str, Any]) -> str:
 def has_lost_much(report: dict[str, Any]) -> bool:
     key, dense = quality(report)[0], report["dense"]
     if report["divergence"] is None or (dense["perplexity"] is not None and key != "perplexity"):
+        return True
+    if (attacked := report["under_attack"]) and attacked["small"] < attacked["dense"] - _MOST_ACCURACY_LOST:
         return True
     if key == "perplexity":
         return bool(report[key] > _MOST_PERPLEXITY_RATIO * (dense[key] or report[key]))
@@ -67,6 +73,9 @@ def side_by_side(report: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     if report["clean_accuracy"] is not None:
         rows.append(("Accuracy", f"{dense['clean_accuracy']:.1%}", f"{report['clean_accuracy']:.1%}"))
+    if attacked := report["under_attack"]:
+        name = "Accuracy" if report["clean_accuracy"] is not None else "Dense model's clean answer"
+        rows.append((f"{name} under APGD at {threat(attacked)}", *(f"{attacked[n]:.1%}" for n in ("dense", "small"))))
     for before, after in zip(dense["metrics"], report["metrics"], strict=True):
         rows.append(
             (after["name"][0].upper() + after["name"][1:], *map(metric_value, (before["value"], after["value"])))
@@ -89,6 +98,8 @@ def method(report: dict[str, Any]) -> str:
     if report["config"]["quantize"] == "int8":
         helped = size["bytes"] <= _MOST_INT8_BYTES * size["parameters"]
         text += " The small model is int8." if helped else " Its arrays are so small that int8 saves little or nothing."
+    if attacked := report["under_attack"]:
+        text += f" The attack has {attacked['examples']:,} of the examples and the models in floats, and gives an upper bound."
     if earlier := size["earlier_parameters"]:
         text += f" The model came as {earlier:,} parameters in factors, which the dense column has multiplied out."
     return text

@@ -45,7 +45,9 @@ def _description(stored: Content) -> Content:
 def _config(command: str, stored: Content) -> Content:
     lacking: Content = {field.name: field.default for field in dataclasses.fields(_OPTIONS[command])}
     if command == "train":
-        lacking["task"] = "classification"
+        lacking |= {"task": "classification", "kernel_scale": 0.0}
+    elif command == "compress":
+        lacking["eps"] = []
     elif command == "federate" and stored["epsilon"] and (stored["concentration"] or stored["shares"]):
         lacking["public_labels"] = True  # Private runs divided their rows by the labels without being asked to.
     return lacking | stored
@@ -85,7 +87,7 @@ def _card(stored: Content) -> Content:
 
 def _report(stored: Content) -> Content:
     if "dense" in stored:
-        return stored | {"config": _config("compress", stored["config"])}
+        return {"under_attack": None} | stored | {"config": _config("compress", stored["config"])}
     if "federation" in stored:
         return stored | {"config": _config("federate", stored["config"])}
     today: Content = {"class_accuracy": [], "metrics": [], "monitor": None, "perplexity": None, "tokens": None} | stored

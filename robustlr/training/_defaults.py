@@ -23,6 +23,7 @@ from robustlr.training import _adversarial
 
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
+_FINE_TUNING_SCALE = 8.0
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
@@ -52,6 +53,7 @@ def with_defaults(
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
         "beta": 0.075 if fine_tuning else 0.003,
+        "kernel_scale": _FINE_TUNING_SCALE if fine_tuning else 1.0,
         **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks=bool(inherited)),
@@ -59,6 +61,8 @@ def with_defaults(
     }
     if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
         defaults["start"] = "scratch"
+    if (config.start or defaults["start"]) == "scratch" or config.sets_own_scale:
+        defaults["kernel_scale"] = 0.0
     if config.method in ("dlrt", "simultaneous"):
         defaults |= {"beta": 0.0, "regularize_ends": False}
     sized = config.compression is not None or "compression" in defaults

@@ -2,25 +2,41 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from robustlr._tree import PyTree
 from robustlr.attacks import APGD, SEARCH_DRAWS, EnsembleResult, full_precision
-from robustlr.data import Split, as_inputs, scoring_batches
+from robustlr.data import Dataset, Split, as_inputs, scoring_batches
 from robustlr.evaluation import default_batch_size, evaluate
-from robustlr.models import drawn_logits
-from robustlr.tasks import Scores
-from robustlr.training._plan import Plan
+from robustlr.models import Network, drawn_logits
+from robustlr.options import CompressConfig, Config
+from robustlr.runtime import Devices
+from robustlr.tasks import Scores, Task
 from robustlr.weights import factored
+
+
+class Measured(Protocol):
+    """The plan of `train` or of `compress`."""
+
+    @property
+    def config(self) -> Config | CompressConfig: ...
+    @property
+    def dataset(self) -> Dataset: ...
+    @property
+    def task(self) -> Task: ...
+    @property
+    def network(self) -> Network: ...
+    @property
+    def devices(self) -> Devices: ...
 
 
 class Meter:
     """Measures in float32 whatever the training precision, since rounding can hide gradients from attacks."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Measured) -> None:
         self._plan, self._random = plan, plan.network.draw is not None
         self._infer = factored(plan.network.draw or plan.network.infer)
         self._score = jax.jit(self._score_batch, out_shardings=plan.devices.replicated)

@@ -1,5 +1,6 @@
 """A run of `train` that is ready to start: its sizes, its optimizer, its step and its first state."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -220,6 +221,21 @@ class Plan(RunPlan):
 
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
+        rule, scale = self._rule(), self.config.kernel_scale
+        return optim.relative(rule, scale=scale, outputs=self._outputs_of_kernels()) if scale else rule
+
+    def _outputs_of_kernels(self) -> dict[str, int]:
+        """Those that are trained, but for tables and the last kernel, which may be new. A dense stack is one kernel."""
+        usages, outputs = list(kernels(self.usages).values()), collections.Counter[str]()
+        last = usages[-1].path if usages and not usages[-1].stack else None
+        for usage in usages:
+            if usage.path in self.adaptive:
+                outputs[usage.path] += usage.layout.n_out
+            elif not (usage.is_table or "gather" in usage.other_uses or usage.path in (last, *self.frozen)):
+                outputs[usage.whole] += usage.layout.n_out
+        return outputs
+
+    def _rule(self) -> optax.GradientTransformation:
         config, layers = self.config, self.layers()
         inner = functools.partial(
             inner_optimizer, config, self.steps, hidden=self._hidden_kernels(), private=bool(config.epsilon)

@@ -41,6 +41,7 @@ def text_defaults(config: Config, dataset: Dataset, task: Task, model: TextModel
         "rank": max(model.parse_architecture.width // _WIDTH_OVER_RANK, 1),
         "tolerance": 0.02,
         "beta": 0.003,
+        "kernel_scale": 1.0,
         "max_tokens": (dataset.preprocessing or {})["max_tokens"],
     }
     if config.optimizer in _RATES:

@@ -10,29 +10,16 @@ import numpy as np
 
 from robustlr._tree import PyTree
 from robustlr.attacks import full_precision
-from robustlr.data import PADDING, Split, as_inputs, in_order, scoring_batches
+from robustlr.data import Split, as_inputs, in_order, scoring_batches
 from robustlr.tasks import Scores, Task
+from robustlr.training._compress._attacks import attacked_divergences
+from robustlr.training._compress._divergence import asked, divergences, has_logits
 from robustlr.training._compress._plan import Plan
 from robustlr.weights import factored
 
 Model = Callable[[Any], Any]
 
 _MOST_KEPT = 2**28  # Bytes of the dense model's outputs to keep for one split.
-
-
-def has_logits(task: Task) -> bool:
-    return bool(task.classes) or task.generates
-
-
-def divergences(student: jax.Array, teacher: jax.Array) -> jax.Array:
-    """The KL divergence from the teacher's softmax, along the last axis."""
-    log_p = jax.nn.log_softmax(teacher)
-    return jnp.sum(jnp.exp(log_p) * (log_p - jax.nn.log_softmax(student)), -1)
-
-
-def asked(task: Task, x: jax.Array) -> jax.Array:
-    """A mask of the answers that a batch has: one for each example, or for each token of a language model's."""
-    return x != PADDING if task.generates else jnp.ones(len(x), bool)
 
 
 class _Rows(NamedTuple):
@@ -59,10 +46,21 @@ class Likeness:
         self._plan, self._split = plan, split
         self._batches = scoring_batches(split.x, min(plan.config.batch_size, len(split)))
         self._outputs = jax.jit(factored(plan.source.outputs))
+        self._attacked = jax.jit(functools.partial(attacked_divergences, plan))
         self._dense: dict[int, np.ndarray] = {}
 
     def of_params(self, params: PyTree) -> dict[str, Any]:
         return self.of(functools.partial(self._outputs, params, self._plan.network.state))[0]
+
+    def judged(self, params: PyTree) -> dict[str, Any]:
+        """`of_params` and, with --eps, the `attacked_divergence` from the dense model's clean answers."""
+        figures, model = self.of_params(params), (params, self._plan.network.state)
+        if not self._plan.config.radius:
+            return figures
+        inputs = (as_inputs(batch.of(self._split).x) for batch in self._batches)
+        each = [np.asarray(self._attacked(model, x, self._dense_outputs(index, x))) for index, x in enumerate(inputs)]
+        mean = float(in_order(self._batches, each).mean())
+        return figures | {"attacked_divergence": mean if np.isfinite(mean) else None}
 
     @full_precision
     def of(self, model: Model | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -89,12 +87,17 @@ class Likeness:
         return self._plan.task.figures(Scores(*scores.T), self._split.y)
 
     def _compared(self, index: int, model: Model | None) -> _Rows:
-        examples, network = self._batches[index].of(self._split), self._plan.network
+        examples = self._batches[index].of(self._split)
         x = as_inputs(examples.x)
+        dense = self._dense_outputs(index, x)
+        return jax.device_get(_compare(self._plan.task, dense if model is None else model(x), dense, x, examples.y))
+
+    def _dense_outputs(self, index: int, x: np.ndarray) -> Any:
+        network = self._plan.network
         dense = self._dense[index] if index in self._dense else self._outputs(network.params, network.state, x)
         if dense.nbytes * len(self._batches) <= _MOST_KEPT:
             self._dense[index] = np.asarray(dense)
-        return jax.device_get(_compare(self._plan.task, dense if model is None else model(x), dense, x, examples.y))
+        return dense
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -11,7 +11,7 @@ import numpy as np
 from robustlr._tree import PyTree
 from robustlr.compression import Budget
 from robustlr.data import Dataset, fingerprint, for_pixels
-from robustlr.deploy import FinishedRun, estimate_size
+from robustlr.deploy import FinishedRun
 from robustlr.models import Network
 from robustlr.options import CompressConfig
 from robustlr.runtime import Devices
@@ -19,18 +19,23 @@ from robustlr.store import RunPlan, digest, purpose_key
 from robustlr.tasks import Task
 from robustlr.training._compress._source import Source
 
-_PURPOSES = "calibration", "recovery"
+_PURPOSES = "calibration", "recovery", "attacks"
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan(RunPlan):
-    """`config` has every choice made."""
+    """`config` has every choice made.
+
+    Attributes:
+        size: The parameters that may be kept. Under --megabytes it is an estimate, which the file itself then corrects.
+    """
 
     config: CompressConfig
     source: Source
     devices: Devices
     calibration: list[np.ndarray]
     budget: Budget
+    size: float
     ledger: None = None
     product: str = "model"
 
@@ -72,12 +77,3 @@ class Plan(RunPlan):
         description, text = {"command": "compress", "config": vars(self.config), **self.describe()}, self.source.text
         text = text and dataclasses.replace(text, params=params)
         return FinishedRun(description, self.network, params, self.network.state, text)
-
-    @functools.cached_property
-    def size(self) -> float:
-        """The parameters that may be kept. Under --megabytes it is an estimate, which the file itself then corrects."""
-        config, budget = self.config, self.budget
-        if config.compression is not None:
-            return (1 - config.compression) * budget.dense
-        fixed, each = estimate_size(self.as_run(self.network.params), quantize=config.quantize)
-        return max((1e6 * (config.megabytes or 0) - fixed) / each, budget.least)

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustlr.attacks import oversized_radius
 from robustlr.compression import candidates
 from robustlr.data import image_side
-from robustlr.deploy import require_onnx
+from robustlr.deploy import estimate_size, require_onnx
 from robustlr.options import CompressConfig
 from robustlr.runtime import Devices
 from robustlr.training._batch_checks import check_batches
@@ -19,7 +20,8 @@ from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import open_source
 from robustlr.weights import initialize
 
-_RATE_BY_KEPT_WIDTH, _MOST_RATE_BY_WIDTH, _MOST_RATE = 0.175, 1.5, 0.02
+_RATE_BY_SHRINKAGE = 0.02  # Times the square of how many times smaller the model gets.
+_RATES_BY_WIDTH, _MOST_RATE = (0.25, 1.5), 0.02
 _TOKENS = 1024  # Of a language model's batch.
 
 
@@ -33,23 +35,37 @@ def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> P
         raise ValueError("compress needs a validation split to judge its recovery by. Raise --validation.")
     rows, size = len(dataset.train), min(max(_TOKENS // dataset.input_shape[0], 1), 4) if task.generates else 32
     defaults = {
+        "eps": (),
         "calibration_examples": usual_count(source),
         "recover_steps": 200 if task.generates else 1000,
         "batch_size": max(min(size, rows) // devices.count, 1) * devices.count,
         "augment": "shift-flip" if image_side(dataset) >= 24 else "none",
     }
     config = config.filled(defaults).settled()
+    if config.radius:
+        task.require_attackable("--eps")
+        if problem := oversized_radius(dataset.input_shape, config.norm, config.radius, dataset.bounds):
+            raise ValueError(f"--eps {problem}")
     check_batches(config.batch_size, config.augment, dataset, devices)
     calibration = calibration_batches(source, config.calibration_examples, config.seed)
     budget = candidates(source.outputs, source.network.params, (source.network.state, calibration[0]))
     if budget.least == budget.dense:
         raise ValueError("No kernel of this model can be factorised. In Python, robustlr.layers tells why.")
-    plan = Plan(config, source, devices, calibration, dataclasses.replace(budget, speed=config.speed))
+    plan = Plan(config, source, devices, calibration, dataclasses.replace(budget, speed=config.speed), budget.dense)
+    plan = dataclasses.replace(plan, size=_size(plan))
     plan = dataclasses.replace(plan, config=config.filled({"learning_rate": _learning_rate(plan)}))
     if not stored:
         _check_parameters(plan)
         _check_file(plan)
     return plan
+
+
+def _size(plan: Plan) -> float:
+    config, budget = plan.config, plan.budget
+    if config.compression is not None:
+        return (1 - config.compression) * budget.dense
+    fixed, each = estimate_size(plan.as_run(plan.network.params), quantize=config.quantize)
+    return max((1e6 * (config.megabytes or 0) - fixed) / each, budget.least)
 
 
 def _learning_rate(plan: Plan) -> float:
@@ -60,7 +76,7 @@ def _learning_rate(plan: Plan) -> float:
     layouts = [usage.layout for usage in plan.budget.usages.values()]
     widths = [min(layout.n_in, layout.n_out) * math.prod(layout.window) ** 0.5 for layout in layouts]
     width = np.average(widths, weights=[math.prod(layout.shape) for layout in layouts])
-    rate = min(_RATE_BY_KEPT_WIDTH * plan.budget.dense / plan.size, _MOST_RATE_BY_WIDTH) / width
+    rate = np.clip(_RATE_BY_SHRINKAGE * (plan.budget.dense / plan.size) ** 2, *_RATES_BY_WIDTH) / width
     return float(f"{min(rate, _MOST_RATE):.2g}")
 
 

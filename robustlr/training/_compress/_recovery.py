@@ -21,8 +21,10 @@ from robustlr.store import RunFolder
 from robustlr.tasks import Task
 from robustlr.training._augment import augment
 from robustlr.training._baselines import with_orthonormal_bases
+from robustlr.training._compress._attacks import attacked
 from robustlr.training._compress._blending import blend_numbers, blend_texts
-from robustlr.training._compress._likeness import Likeness, asked, divergences, has_logits
+from robustlr.training._compress._divergence import asked, divergences, has_logits
+from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._loop import CHECKPOINT_SECONDS, LOOK_EVERY
 from robustlr.weights import factored, factors_in
@@ -30,6 +32,8 @@ from robustlr.weights import factored, factors_in
 _LOOKS = 5  # At the validation split.
 _LONG_RUN = 1000
 _WARMUP = 0.05
+ATTACK_STEPS = 2
+CLEAN_EVERY = 6  # Under --eps, one example in so many is left as it is.
 _LEAST_SIZE = 0.02  # A vector that is smaller, such as a bias of zeros, steps as if it had this size.
 
 
@@ -59,7 +63,7 @@ def recover(
             if done % LOOK_EVERY == 0:
                 bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
             if done in looks:
-                figures = likeness.of_params(jax.device_get(state[0]))
+                figures = likeness.judged(jax.device_get(state[0]))
                 history.append({"step": done, "seconds": round(time.monotonic() - began, 2), "validation": figures})
                 progress.say(recovery_status(history[-1], steps))
                 began = time.monotonic()
@@ -123,6 +127,11 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
         params, optimizer_state = state
         x = varied(plan, key, index, x)
         teacher = outputs(dense, model_state, x)
+        if plan.config.radius:
+            attack_key = jax.random.fold_in(plan.key("attacks"), index)
+            points = attacked(plan, attack_key, (params, model_state), x, teacher, ATTACK_STEPS)
+            clean = (jnp.arange(len(x)) + index) % CLEAN_EVERY == 0
+            x = jnp.where(clean.reshape(-1, *[1] * (x.ndim - 1)), x, points)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), loss

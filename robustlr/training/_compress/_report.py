@@ -6,6 +6,7 @@ from typing import Any
 from robustlr._tree import PyTree
 from robustlr.deploy import Shipment
 from robustlr.runtime import environment, release_freed_memory
+from robustlr.training._compress._attacks import robustness
 from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import milliseconds, shipped, usual_inputs
@@ -27,7 +28,7 @@ def make_report(plan: Plan, params: PyTree, small: Shipment) -> dict[str, Any]:
         "config": vars(config),
         **own,
         "dense": of_dense,
-        "robust_accuracy": [],
+        **robustness(plan, params),
         "compression": {
             "rate": 1 - parameters / plan.budget.dense,
             "parameters": parameters,

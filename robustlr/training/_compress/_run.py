@@ -11,7 +11,7 @@ import numpy as np
 from robustlr._tree import PyTree
 from robustlr.deploy import stored_model
 from robustlr.options import CompressConfig
-from robustlr.reports import likeness_status
+from robustlr.reports import likeness_status, threat
 from robustlr.runtime import Progress, hosts, release_freed_memory
 from robustlr.store import (
     OpenRun,
@@ -94,13 +94,14 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
         save_text_files(folder, plan.source.text)
     likeness = _validation_likeness(plan)
     params, curve = _start(plan, folder, first, likeness, progress)
-    start = likeness.of_params(params)
+    start = likeness.judged(params)
     progress.say(f"Before recovery: {likeness_status(start)}.")
     kept = 0
     history: list[dict[str, Any]] = []
     if plan.config.recover_steps and factors_in(params):
         recovered, history = recover(plan, params, folder, likeness, progress)
-        before, after = (figures["divergence"] for figures in (start, history[-1]["validation"]))
+        decisive = "attacked_divergence" if plan.config.radius else "divergence"
+        before, after = (figures[decisive] for figures in (start, history[-1]["validation"]))
         if after is not None and after <= (math.inf if before is None else before) and fits(plan, recovered):
             params, kept = recovered, plan.config.recover_steps
         else:
@@ -142,6 +143,8 @@ def _introduce(plan: Plan, progress: Progress) -> None:
     )
     for note in dataset.notes:
         progress.say(note)
+    if config.radius:
+        progress.say(f"Keeping it robust at {threat({'norm': config.norm, 'eps': config.radius})}.")
     dense = plan.budget.dense
     progress.say(
         f"{config.run or config.model}: {dense:,} parameters, of which {min(int(plan.size), dense):,} may stay."

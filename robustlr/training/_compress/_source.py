@@ -159,6 +159,7 @@ def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
             raise ValueError(f"--{name} would split the data of {config.run!r} anew, and test on what it learnt from.")
     reading = {name: before.get(name) for name in (*READING, *TEXT_READING)} if own else {}
     config = config.filled(split | reading | {name: before[name] for name in MODEL_OPTIONS})
+    config = config.filled(_threat_of(description, config))
     built = {name: description[name] for name in ("architecture", "reading", "model_seed")}
     built["label"] = before.get("label") or description.get("label")  # A table need not have that column.
     params, extra = densify(run.params), dict[str, Any](protection=protection, folded=_folded_size(run))
@@ -174,6 +175,19 @@ def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
     dataset = load_for_model(config, description["data"], built["label"])
     network = dataclasses.replace(run.network, params=params, state=run.state)
     return Source(config, dataset, run.task, network, built)._replace(**extra)
+
+
+def _threat_of(description: dict[str, Any], config: CompressConfig) -> dict[str, Any]:
+    """The attack that a run was made to withstand, so that compressing it does not undo that unasked."""
+    before = description["config"]
+    defended = description["command"] == "compress" or before.get("adversarial") not in (None, "clean")
+    if not (defended and any(before["eps"])):
+        return {}
+    if config.eps is None and config.is_given("norm") and config.norm != before["norm"]:
+        raise ValueError(
+            f"{config.run!r} has a radius in the norm {before['norm']}. Give --eps for --norm {config.norm}."
+        )
+    return {"eps": before["eps"], "norm": before["norm"]}
 
 
 def _folded_size(run: FinishedRun) -> int | None:

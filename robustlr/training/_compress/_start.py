@@ -6,7 +6,9 @@ from typing import Any
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.compression import Analysis, Batch, Signal, analyse
 from robustlr.runtime import Progress, release_freed_memory
-from robustlr.training._compress._likeness import Likeness, has_logits
+from robustlr.training._compress._attacks import attacked_calibration
+from robustlr.training._compress._divergence import has_logits
+from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._shipped import shipped
 from robustlr.weights import unstack
@@ -19,7 +21,8 @@ _FULL = 0.96  # The share of --megabytes at which the search ends.
 def analysed(plan: Plan, progress: Progress, **options: Any) -> Analysis:
     network, usages = plan.network, plan.budget.usages
     signal = Signal(plan.source.outputs, "logits" if has_logits(plan.task) else "values")
-    batches = [Batch.of((network.state, x)) for x in plan.calibration]
+    inputs = attacked_calibration(plan) if plan.config.radius else plan.calibration
+    batches = [Batch.of((network.state, x)) for x in inputs]
     with progress.share_bar(len(usages) * (len(batches) + 1)) as bar:
         return analyse(plan.key("calibration"), signal, network.params, batches, usages, bar.update, **options)
 
