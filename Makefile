@@ -6,7 +6,7 @@ JOBS ?= 2
 .PHONY: demo docs test test-core test-slow lint speed tpu-compile
 
 demo: $(VENV)/.installed
-	$(BIN)/robustlr train --out runs/demo
+	$(BIN)/python -m experiments.demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile

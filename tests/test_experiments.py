@@ -6,11 +6,13 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import stats
 
-from experiments import summarize
+from experiments import demo, summarize
 from experiments.compress import quality
 from experiments.deploy import streaming
 from experiments.elle import accuracy as elle
@@ -27,7 +29,7 @@ from experiments.multiindex.dimension import Dimension
 from experiments.robustdlrt import accuracy as robustdlrt
 from experiments.robustdlrt.published import Attack
 from experiments.speed import wide_layer
-from robustlr import data, multiindex, training
+from robustlr import data, models, multiindex, training
 from robustlr.training._defaults import with_defaults
 from tests.helpers import KEY
 from tests.pictures import blank_dataset, write_folder
@@ -328,3 +330,17 @@ def test_compress_and_its_controls_have_one_size_and_ours_is_closest(tmp_path, c
     assert len(sizes) == 6 and 0.09 < min(sizes) <= max(sizes) <= 0.1
     assert records["mlp-ours-0"]["divergence"] < records["mlp-svd-0"]["divergence"]
     assert "Input whitening" in capsys.readouterr().out and (tmp_path / "quality.png").is_file()
+
+
+def test_the_demo_s_narrow_net_has_the_size_that_it_was_chosen_for():
+    model = models.create(KEY, "mlp", (8, 8, 1), 10, width=demo.units_for(16_600) / 512)
+    assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == pytest.approx(16_600, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_falling_ranks_and_three_rows(tmp_path, capsys):
+    demo.main(["--out", str(tmp_path / "demo"), "--epochs", "3"])
+    printed = capsys.readouterr().out
+    assert all(int(rank) < 32 for rank in re.findall(r"and (\d+) at the end", printed)) and "at the end" in printed
+    dense, narrow, ours = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) +[\d.]+% +[\d.]+%", printed))
+    assert narrow == pytest.approx(ours, rel=0.02) and ours < 0.7 * dense

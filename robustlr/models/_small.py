@@ -17,8 +17,8 @@ _GAIN_OF_ONE_OUTPUT = 0.03
 class MLP(nnx.Module):
     """Three hidden layers of 512 units on the flattened input."""
 
-    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs) -> None:
-        widths = (math.prod(input_shape), 512, 512, 512)
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, width: float, rngs: nnx.Rngs) -> None:
+        widths = (math.prod(input_shape), *scaled((512, 512, 512), width))
         self.normalize = Normalize(input_shape[-1])
         self.hidden = nnx.List([nnx.Linear(a, b, kernel_init=HE, rngs=rngs) for a, b in itertools.pairwise(widths)])
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)

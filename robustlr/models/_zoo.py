@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
 
 
 ZOO = {
-    "mlp": _Entry(MLP, None),
+    "mlp": _Entry(MLP, None, takes_width=True),
     "cnn": _Entry(CNN, 8, takes_width=True),
     "smooth-cnn": _Entry(SmoothCNN, 8, takes_width=True),
     "vgg11": _Entry(functools.partial(VGG, depth=11, large_head=False), 32),
@@ -73,7 +73,7 @@ def create(
         num_classes: The number of logits.
         mean: Each channel's mean, which the model subtracts. A pretrained model keeps its own, for pixels in [0, 1].
         std: Each channel's standard deviation, which it divides by. A pretrained model keeps this too.
-        width: A multiplier on every layer's channels, for the CNNs, `preact-resnet18`, ODEs and WideResNets.
+        width: A multiplier on every layer's channels, for `mlp`, the CNNs, `preact-resnet18`, ODEs and WideResNets.
         classes: The name of each logit. A class keeps the weights that a pretrained classifier has under its name.
             Without names, that classifier is kept in its own order if it has `num_classes` logits.
 

@@ -30,7 +30,9 @@ class LowRankOptions(Options):
         "how to train; those after dense are baselines", "robust-dlrt", choices=tuple(METHOD_OPTIONS), common=True
     )
     compression: float | None = option(
-        "the share of all parameters to remove, in place of a tolerance", below=1, common=True
+        "the share of all parameters to remove, in place of a tolerance (default: 0.9 for a pretrained image model)",
+        below=1,
+        common=True,
     )
     rank: int | None = option(
         "the starting rank and the largest kept (default: 32, a quarter of a text model's width, or to suit "
@@ -40,14 +42,18 @@ class LowRankOptions(Options):
     tolerance: float | None = option(
         "the share of a core's norm that truncation may drop (default: 0.1; for text 0.02)", usual=0.1, below=1
     )
-    beta: float = option("the spectral regulariser's weight (default: 0.075; from scratch and for text: 0.003)")
+    beta: float = option("the spectral regulariser's weight", usual=0.003)
     start: str = option(
         "the first factors (default: scratch for the zoo; else calibration, which keeps the model's weights)",
         usual="calibration",
         choices=("scratch", "svd", "calibration"),
     )
     coefficient_steps: int = option("the steps between augmentation and truncation", usual=9)
-    settle: float = option("the last share of steps, at fixed bases and ranks", usual=0.1, below=1)
+    settle: float = option(
+        "the last share of steps, at fixed bases and ranks (default: 0.1; 0.8 with the default --compression)",
+        usual=0.1,
+        below=1,
+    )
     moments: str = option("how the optimizer's moments follow the bases", usual="transport", choices=MOMENT_RULES[:2])
     idle_pass: bool = option("train nothing on the batch that augments, as the paper does", usual=False)
     regularize_ends: bool = option("regularise the dense first and last kernels too", usual=False)

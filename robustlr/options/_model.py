@@ -37,7 +37,7 @@ class ModelOptions(Options):
         common=True,
     )
     width: float | None = option(
-        "a multiplier on the channels of cnn, smooth-cnn, convnet, preact-resnet18, ODEs or WideResNets (default: 1)",
+        "a multiplier on the channels of mlp, the CNNs, preact-resnet18, ODEs or WideResNets (default: 1)",
         positive=True,
     )
     precision: str = option("the type of products and convolutions", "float32", choices=("float32", "bfloat16"))

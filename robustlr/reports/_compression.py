@@ -99,7 +99,7 @@ def method(report: dict[str, Any]) -> str:
         helped = size["bytes"] <= _MOST_INT8_BYTES * size["parameters"]
         text += " The small model is int8." if helped else " Its arrays are so small that int8 saves little or nothing."
     if attacked := report["under_attack"]:
-        text += f" The attack has {attacked['examples']:,} of the examples and the models in floats, and gives an upper bound."
+        text += f" The attack is on {attacked['examples']:,} of them and on the models in floats: an upper bound."
     if earlier := size["earlier_parameters"]:
         text += f" The model came as {earlier:,} parameters in factors, which the dense column has multiplied out."
     return text

@@ -55,7 +55,9 @@ def _config(command: str, stored: Content) -> Content:
 
 def _changed_defaults(config: Content) -> Content:
     """The values that a run without `given` took by default, and that a new run would have to ask for."""
-    changed = {"augment": config["augment"]} if "flip" in config["augment"] else {}
+    changed = {"kernel_scale": 0.0} | ({"augment": config["augment"]} if "flip" in config["augment"] else {})
+    if config["start"] != "scratch":
+        changed |= {name: config[name] for name in ("beta", "rank", "tolerance") if config[name] is not None}
     if is_import_path(config["model"]) and config["start"] == "scratch":
         changed["start"] = "scratch"
     if (config["preset"], config.get("adversarial")) in (("robust", "n-fgsm"), ("compress", "fgsm")):

@@ -23,9 +23,20 @@ from robustlr.training import _adversarial
 
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
-_FINE_TUNING_SCALE = 8.0
+_FACTORS_SCALE, _DENSE_SCALE = 3.0, 8.0  # Truncation has moved the weights, and they have further to go.
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
+
+
+# For a pretrained image model. Its features need far more directions than a tolerance leaves them.
+A_TENTH = {"compression": 0.9, "settle": 0.8}
+
+
+def has_no_size(config: Config) -> bool:
+    """Whether the ranks adapt, and no option or preset bears on them."""
+    bearing = "compression", "rank", "tolerance", "freeze", "train_only"
+    sized = any(map(config.is_given, bearing)) or PRESETS.get(config.preset or "", {}).keys() & bearing
+    return config.adapts_ranks and config.start != "scratch" and not sized
 
 
 def with_defaults(
@@ -52,11 +63,10 @@ def with_defaults(
         **_optimizer_defaults(config, rows, fine_tuning=fine_tuning, private=bool(config.epsilon)),
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
-        "beta": 0.075 if fine_tuning else 0.003,
-        "kernel_scale": _FINE_TUNING_SCALE if fine_tuning else 1.0,
+        "kernel_scale": (_FACTORS_SCALE if config.has_factors else _DENSE_SCALE) if fine_tuning else 1.0,
         **(own or {}),
         **(inherited or {}),
-        **_preset(config, dataset, has_ranks=bool(inherited)),
+        **_preset(config, dataset, has_ranks="rank" in (inherited or {})),
         **SECOND_ORDER.get(config.optimizer, {}),
     }
     if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
@@ -79,7 +89,6 @@ def _optimizer_defaults(options: OptimizerOptions, rows: int, *, fine_tuning: bo
     if private:  # Noise is added once a step, so large batches pay.
         batch_size = min(2 ** (rows // 8).bit_length(), 512)
     batch_size = options.batch_size or min(batch_size, rows)
-    # The paper's beta goes with its rate of 0.001: held at a higher one, it lets truncation undo what was learnt.
     low, high = (1e-2, 3e-2) if options.optimizer == "muon" else (1e-3, 3e-3)
     long = options.epochs * (rows // batch_size) > _SHORT_RUN_STEPS
     rate, decay = (0.05, 5e-4) if options.optimizer == "sgd" else (low if fine_tuning and long else high, 0.01)

@@ -41,11 +41,12 @@ class EarlierRun:
         return digest([self.params, self.network.state])
 
     def defaults(self, config: LowRankOptions) -> dict[str, Any]:
-        """Those with which a low-rank model goes on as it is. Without a rank, each kernel keeps its own."""
-        if not factors_in(self.params):
-            return {}
+        """Those with which the model goes on as it is. Without a rank, each kernel keeps its own."""
         before = self.description["config"]
-        defaults = {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before.get("beta") else {})
+        defaults = {"kernel_scale": before["kernel_scale"]} if "kernel_scale" in before else {}
+        if not factors_in(self.params):
+            return defaults
+        defaults |= {"start": "svd", "rank": None} | ({"beta": before["beta"]} if before.get("beta") else {})
         return defaults if config.rank else defaults | {"tolerance": before.get("tolerance") or 0.0}
 
     def reads_alike(self, config: DataOptions) -> bool:

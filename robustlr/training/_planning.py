@@ -29,13 +29,14 @@ from robustlr.tasks import Task, default_model, default_text_model, load_task, n
 from robustlr.training import _frozen
 from robustlr.training._baselines import check_kernels
 from robustlr.training._batch_checks import check_batches
-from robustlr.training._defaults import with_defaults
+from robustlr.training._defaults import A_TENTH, has_no_size, with_defaults
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._plan import Plan
 from robustlr.training._text import read_text, text_defaults
 from robustlr.weights import Usage, default_min_rank, kernels, survey
 
 MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
+_LEAST_FOR_FACTORS = 0.06  # Of the kernels' parameters.
 _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
 
 
@@ -60,10 +61,11 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         _check_task(config, task)
     for earlier in earlier_runs:
         earlier.check_suits(config, dataset, text)
+    takes_a_tenth = not is_resolved and checkpoint is not None and has_no_size(config)
     if not is_resolved:
         config = config.filled({"task": task.name} | ({} if task.attackable else {"attack_examples": 0, "eps": ()}))
         inherited = warm.defaults(config) if warm else None
-        own = text_defaults(config, dataset, task, text) if text else None
+        own = text_defaults(config, dataset, task, text) if text else A_TENTH if takes_a_tenth else None
         pretrained = bool(checkpoint or warm or text)
         config = with_defaults(config, dataset, pretrained=pretrained, inherited=inherited, own=own)
     config, devices = config.settled(), Devices()
@@ -74,8 +76,10 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
     architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else config.model
     usages, frozen = _kernels_of(config, network, dataset.train.take(slice(2)).inputs())
     plan = Plan(config, dataset, task, architecture, network, usages, devices, frozen, warm, teacher, text=text)
-    if config.compression is not None and not is_resolved:
-        plan = _reaching_compression(plan, config.compression)
+    if takes_a_tenth:
+        plan = _leaving_room(plan)
+    if plan.config.compression is not None and not is_resolved:
+        plan = _reaching_compression(plan, plan.config.compression)
     _check_plan(plan)
     return dataclasses.replace(plan, ledger=plan_ledger(config, [config.batch_size / len(dataset.train)], [plan.steps]))
 
@@ -159,6 +163,13 @@ def _new_network(config: Config, dataset: data.Dataset, task: Task, reading: int
         width=config.width,
     )
     return network.followed_by(task.last_layer)
+
+
+def _leaving_room(run: Plan) -> Plan:
+    """A size that nobody asked for gives way where much must stay dense, such as a classifier of many classes."""
+    floor = _smallest(dataclasses.replace(run, config=dataclasses.replace(run.config, rank=2))) / run.dense_parameters
+    share = min(A_TENTH["compression"], math.floor(100 * (1 - floor) * (1 - _LEAST_FOR_FACTORS)) / 100)
+    return dataclasses.replace(run, config=dataclasses.replace(run.config, compression=share))
 
 
 def _reaching_compression(run: Plan, compression: float) -> Plan:

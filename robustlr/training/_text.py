@@ -40,7 +40,6 @@ def text_defaults(config: Config, dataset: Dataset, task: Task, model: TextModel
         "batch_size": min(max(size, jax.device_count()), len(dataset.train)),
         "rank": max(model.parse_architecture.width // _WIDTH_OVER_RANK, 1),
         "tolerance": 0.02,
-        "beta": 0.003,
         "kernel_scale": 1.0,
         "max_tokens": (dataset.preprocessing or {})["max_tokens"],
     }

@@ -51,7 +51,8 @@ def test_the_width_multiplies_the_channels(name, features):
 
 
 @pytest.mark.parametrize(
-    ("name", "width", "message"), [("wrn-27-10", None, "depth must be"), ("convnet", 0, "above 0"), ("mlp", 2, "Only")]
+    ("name", "width", "message"),
+    [("wrn-27-10", None, "depth must be"), ("convnet", 0, "above 0"), ("resnet18", 2, "Only")],
 )
 def test_impossible_sizes_are_refused(name, width, message):
     with pytest.raises(ValueError, match=message):

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from robustlr import data, training
 from robustlr._tree import named_leaves, replace_leaves
+from robustlr.models import _vit
 from robustlr.training._planning import make_plan
 from tests.helpers import KEY, assert_close
+from tests.models.test_pretrained import checkpoint, vit_shapes
 
 DIGITS = data.load("digits")
 MODEL = "tests.training.test_kernel_scale:normalised"
@@ -82,3 +84,18 @@ def test_only_given_weights_are_rescaled_and_the_paper_keeps_its_own_units(optio
 def test_a_rule_in_absolute_units_refuses_a_scale():
     with pytest.raises(ValueError, match="--kernel-scale has no meaning with --optimizer snopt"):
         training.Config(optimizer="snopt", kernel_scale=1)
+
+
+def test_a_pretrained_image_model_loses_nine_tenths_unless_it_cannot_or_a_size_is_given(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).integers(0, 256, (60, 64, 64, 3), np.uint8)
+    np.savez(tmp_path / "set.npz", x=x, y=np.arange(60) % 2)
+
+    def chosen(hidden, **options):
+        monkeypatch.setitem(_vit._LETTERS, "l", (64, 1, 2, hidden))
+        (folder := tmp_path / str(hidden)).mkdir(exist_ok=True)
+        checkpoint(folder, "vit_large_patch32_224", vit_shapes(64, 1, hidden))
+        return make_plan(training.Config(model=folder, data=tmp_path / "set.npz", **options)).config
+
+    assert (chosen(50_000).compression, chosen(50_000).kernel_scale) == (0.9, 3)
+    assert 0.3 < chosen(1024).compression < 0.42  # Its first kernel is over half of it.
+    assert chosen(1024, rank=8).compression is None and chosen(1024, method="dense").kernel_scale == 8
