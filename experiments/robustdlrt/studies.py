@@ -175,7 +175,7 @@ def _cpu() -> dict[str, Study]:
     attacks = published.MAIN_ATTACKS
     main = Study("Table 2.", setting, attacks, setting.rows(attacks, published.MAIN["ucmerced", "vgg16"]))
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]
-    note = "An untuned, short run of ResNet-18 on UC Merced, in its own scale. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
+    note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
     small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
     objects = Setting("cifar10", small, 0.075, 3, "standard", 500)

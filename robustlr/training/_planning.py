@@ -22,7 +22,7 @@ from robustlr.models import (
     model_key,
     text_network,
 )
-from robustlr.options import PRESETS, SECOND_ORDER, Config, OptimizerOptions, flag
+from robustlr.options import PRESETS, SECOND_ORDER, Config, LowRankOptions, OptimizerOptions, flag
 from robustlr.runtime import Devices
 from robustlr.store import has_stored_defaults, plan_ledger
 from robustlr.tasks import Task, default_model, default_text_model, load_task, names_text_model, readable
@@ -36,7 +36,6 @@ from robustlr.training._text import read_text, text_defaults
 from robustlr.weights import Usage, default_min_rank, kernels, survey
 
 MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
-_LEAST_FOR_FACTORS = 0.06  # Of the kernels' parameters.
 _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
 
 
@@ -166,9 +165,10 @@ def _new_network(config: Config, dataset: data.Dataset, task: Task, reading: int
 
 
 def _leaving_room(run: Plan) -> Plan:
-    """A size that nobody asked for gives way where much must stay dense, such as a classifier of many classes."""
-    floor = _smallest(dataclasses.replace(run, config=dataclasses.replace(run.config, rank=2))) / run.dense_parameters
-    share = min(A_TENTH["compression"], math.floor(100 * (1 - floor) * (1 - _LEAST_FOR_FACTORS)) / 100)
+    """A size that nobody asked for takes no more than the usual rank would: a narrow model cannot spare it."""
+    usual = dataclasses.replace(run.config, rank=LowRankOptions.usual_values()["rank"])
+    most = 1 - run.parameters(dataclasses.replace(run, config=usual).layers()) / run.dense_parameters
+    share = min(A_TENTH["compression"], math.floor(100 * most) / 100)
     return dataclasses.replace(run, config=dataclasses.replace(run.config, compression=share))
 
 

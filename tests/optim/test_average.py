@@ -67,14 +67,15 @@ def test_it_averages_the_noise_out_of_unaligned_training():
         noisy = target + 0.1 * jax.random.normal(key, target.shape)
         updates, state = optimizer.update(jax.grad(lambda w: jnp.sum((w.dense() - noisy) ** 2))(weight), state, weight)
         weight = optax.apply_updates(weight, updates)
-        return (weight, state, averager.update(weight, kept)[1]), None
+        return (weight, state, averager.update(weight, kept)[1]), weight.dense()
 
     start = low_rank(np.eye(2), 12, 10, 4)
     keys = jax.random.split(jax.random.key(0), 300)
-    (last, state, kept), _ = jax.lax.scan(step, (start, optimizer.init(start), averager.init(start)), keys)
-    mean = optim.compact(averager.update(last, kept)[0], state)
+    (last, state, kept), kernels = jax.lax.scan(step, (start, optimizer.init(start), averager.init(start)), keys)
+    mean = optim.compact(kept.average, state)
     assert mean.S.shape == (2, 2)
-    assert jnp.linalg.norm(mean.dense() - target) < 0.4 * jnp.linalg.norm(last.dense() - target)
+    assert_close(mean.dense(), dense_average(list(kernels), 0.97), 5e-3)
+    assert jnp.linalg.norm(mean.dense() - target) < 0.7 * jnp.linalg.norm(last.dense() - target)
 
 
 def test_narrow_floats_are_averaged_wide_and_counters_are_not():

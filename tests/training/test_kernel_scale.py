@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from robustlr import data, training
 from robustlr._tree import named_leaves, replace_leaves
 from robustlr.models import _vit
+from robustlr.training._defaults import A_TENTH
 from robustlr.training._planning import make_plan
 from tests.helpers import KEY, assert_close
 from tests.models.test_pretrained import checkpoint, vit_shapes
@@ -44,7 +45,9 @@ def rescaled(plan, first, second):
     return dataclasses.replace(plan, network=network)
 
 
-@pytest.fixture(scope="module", params=[{"rank": 6, "beta": 0.02}, {"method": "dense", "optimizer": "sgd"}])
+@pytest.fixture(
+    scope="module", params=[{"rank": 6, "beta": 0.02, "learning_rate": 0.02}, {"method": "dense", "optimizer": "sgd"}]
+)
 def logits_after_training(request):
     plan = make_plan(training.Config(model=MODEL, epochs=1, **request.param))
     step, infer = plan.step(), jax.jit(plan.rewritten(plan.network.infer))
@@ -86,16 +89,21 @@ def test_a_rule_in_absolute_units_refuses_a_scale():
         training.Config(optimizer="snopt", kernel_scale=1)
 
 
-def test_a_pretrained_image_model_loses_nine_tenths_unless_it_cannot_or_a_size_is_given(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*starts anew")
+def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usual_rank_takes(tmp_path, monkeypatch):
     x = np.random.default_rng(0).integers(0, 256, (60, 64, 64, 3), np.uint8)
     np.savez(tmp_path / "set.npz", x=x, y=np.arange(60) % 2)
 
-    def chosen(hidden, **options):
-        monkeypatch.setitem(_vit._LETTERS, "l", (64, 1, 2, hidden))
-        (folder := tmp_path / str(hidden)).mkdir(exist_ok=True)
-        checkpoint(folder, "vit_large_patch32_224", vit_shapes(64, 1, hidden))
-        return make_plan(training.Config(model=folder, data=tmp_path / "set.npz", **options)).config
+    def chosen(width, **options):
+        monkeypatch.setitem(_vit._LETTERS, "l", (width, 3, 2, 4 * width))
+        if not (folder := tmp_path / str(width)).exists():
+            folder.mkdir()
+            checkpoint(folder, "vit_large_patch32_224", vit_shapes(width, 3, 4 * width))
+        return make_plan(training.Config(model=folder, data=tmp_path / "set.npz", **options))
 
-    assert (chosen(50_000).compression, chosen(50_000).kernel_scale) == (0.9, 3)
-    assert 0.3 < chosen(1024).compression < 0.42  # Its first kernel is over half of it.
-    assert chosen(1024, rank=8).compression is None and chosen(1024, method="dense").kernel_scale == 8
+    narrow, usual = chosen(128), chosen(128, rank=32)
+    removed = 1 - usual.parameters(usual.layers()) / usual.dense_parameters
+    assert usual.config.compression is None and removed - 0.01 < narrow.config.compression <= removed < 0.9
+    assert (narrow.config.kernel_scale, chosen(128, method="dense").config.kernel_scale) == (3, 8)
+    monkeypatch.setitem(A_TENTH, "compression", 0.2)
+    assert chosen(128).config.compression == 0.2
