@@ -30,7 +30,8 @@ class LowRankOptions(Options):
         "how to train; those after dense are baselines", "robust-dlrt", choices=tuple(METHOD_OPTIONS), common=True
     )
     compression: float | None = option(
-        "the share of all parameters to remove, in place of a tolerance (default: up to 0.9 for a pretrained image model)",
+        "the share of all parameters to remove, in place of a tolerance (default: up to 0.9 for a pretrained image "
+        "model)",
         below=1,
         common=True,
     )
