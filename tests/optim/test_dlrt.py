@@ -174,7 +174,7 @@ def test_wrappers_change_nothing_and_resize_reaches_inside_them(name):
 
 @functools.cache
 def train_resize_and_train(wrap, calls):
-    optimizer = optim.dlrt(optax.adam(0.01), tolerance=0.5, coefficient_steps=2)
+    optimizer = optim.dlrt(optax.adam(0.01), beta=0.075, tolerance=0.5, coefficient_steps=2)
     optimizer = wrap(optimizer) if wrap else optimizer
     params, state = optim.resize(*train(optimizer, regression, factors(), 5 * calls))
     assert size(params) < size(factors())

@@ -79,8 +79,8 @@ def test_the_default_rate_is_lower_for_a_model_that_keeps_more():
     def rate(**size):
         return compressing.make_plan(training.CompressConfig(run="dense", **size)).config.learning_rate
 
-    assert rate(compression=0.25) == pytest.approx(rate(compression=0.8) / 2, rel=0.05)
-    assert rate(megabytes=0.012) <= rate(megabytes=0.005) > rate(compression=0.25)
+    assert rate(compression=0.5) == pytest.approx(rate(compression=0.75) / 2, rel=0.05)
+    assert rate(megabytes=0.012) < rate(megabytes=0.006)
 
 
 def test_a_run_that_resumes_ends_with_the_same_weights(home):

@@ -20,7 +20,7 @@ STEADY = {"optimizer": "muon", "learning_rate": 0.3, "schedule": "constant", "wa
     [({"method": "dense"}, [""]), ({"method": "simultaneous", "rank": 4}, ["/U", "/S", "/V"])],
 )
 def test_hidden_kernels_take_a_nearly_orthogonal_step_and_all_else_adam_s(options, matrices):
-    plan = make_plan(training.Config(model=f"{MODELS}:small", **STEADY | options))
+    plan = make_plan(training.Config(model=f"{MODELS}:small", kernel_scale=0, **STEADY | options))
     params, optimizer = plan.state_template().params, plan.optimizer()
     grads = optax.tree.random_like(KEY, params)
     updates = named_leaves(jax.jit(lambda g: optimizer.update(g, optimizer.init(g), g)[0])(grads))

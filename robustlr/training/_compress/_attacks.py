@@ -69,10 +69,9 @@ def robustness(plan: Plan, params: PyTree) -> dict[str, Any]:
         dense = functools.partial(jax.jit(plan.source.outputs), network.params, network.state)
         batches = np.split(sample.x, range(config.batch_size, len(sample), config.batch_size))
         sample = Split(sample.x, np.concatenate([np.argmax(dense(as_inputs(x)), -1) for x in batches]).astype("int32"))
-    meter = Meter(plan)
-    small, before = (
-        meter.robustness(*plan.devices.replicate((each, network.state)), sample) for each in (params, network.params)
-    )
+    meter, replicate = Meter(plan), plan.devices.replicate
+    state = replicate(network.state)
+    small, before = (meter.robustness(replicate(each), state, sample) for each in (params, network.params))
     both = {"small": small[-1]["accuracy"], "dense": before[-1]["accuracy"], "examples": len(sample)}
     return {
         "robust_accuracy": small if plan.dataset.has_labels else [],

@@ -20,7 +20,6 @@ from robustlr.training._compress._shipped import shipped
 from robustlr.training._compress._source import open_source
 from robustlr.weights import initialize
 
-_RATE_BY_SHRINKAGE = 0.02  # Times the square of how many times smaller the model gets.
 _RATES_BY_WIDTH, _MOST_RATE = (0.25, 1.5), 0.02
 _TOKENS = 1024  # Of a language model's batch.
 
@@ -76,7 +75,8 @@ def _learning_rate(plan: Plan) -> float:
     layouts = [usage.layout for usage in plan.budget.usages.values()]
     widths = [min(layout.n_in, layout.n_out) * math.prod(layout.window) ** 0.5 for layout in layouts]
     width = np.average(widths, weights=[math.prod(layout.shape) for layout in layouts])
-    rate = np.clip(_RATE_BY_SHRINKAGE * (plan.budget.dense / plan.size) ** 2, *_RATES_BY_WIDTH) / width
+    shrinkage = plan.budget.dense / plan.size
+    rate = np.clip(0.02 * shrinkage**2 if plan.task.reads_text else 0.175 * shrinkage, *_RATES_BY_WIDTH) / width
     return float(f"{min(rate, _MOST_RATE):.2g}")
 
 
