@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import robustlr
 from tests.helpers import KEY, assert_close, normal
 
-OPTIMIZER = robustlr.optim.dlrt(optax.adamw(1e-3), tolerance=0.2)
+OPTIMIZER = robustlr.optim.dlrt(optax.adamw(1e-3), beta=0.075, tolerance=0.2)
 BATCHES = [(normal(32, 6, 6, 3, seed=i), np.random.default_rng(i).integers(5, size=32)) for i in range(10)]
 
 

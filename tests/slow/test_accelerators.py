@@ -42,7 +42,7 @@ def test_pmap(method):
         optimizer, objective = optim.gtsono(0.01), objectives.Objective("clean", eps=0.0, bounds=None)
     else:
         model, params = robustlr.factored(mlp), robustlr.factorize(mlp, mlp_params(), X, rank=3)
-        optimizer = optim.dlrt(optax.sgd(0.1), coefficient_steps=2)
+        optimizer = optim.dlrt(optax.sgd(0.1), beta=0.075, coefficient_steps=2)
         objective = objectives.Objective("fgsm", eps=0.3, bounds=None, penalty="elle-a")
 
     def train(x, y, axis="d"):
