@@ -71,7 +71,8 @@ def with_defaults(
     }
     if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
         defaults["start"] = "scratch"
-    if (config.start or defaults["start"]) == "scratch" or config.sets_own_scale:
+    # A private gradient is clipped and noised in the kernels' own units, whatever the optimizer sees.
+    if (config.start or defaults["start"]) == "scratch" or config.sets_own_scale or config.epsilon:
         defaults["kernel_scale"] = 0.0
     if config.method in ("dlrt", "simultaneous"):
         defaults |= {"beta": 0.0, "regularize_ends": False}

@@ -175,7 +175,7 @@ def test_which_rows_are_public_does_not_depend_on_private_labels(tmp_path):
 @pytest.mark.slow
 def test_low_rank_image_models_train_privately_with_batch_norm_frozen(tmp_path):
     model = "tests.training.user_models:normalized"
-    config = training.Config(model=model, epsilon=6, epochs=8, rank=4, learning_rate=0.03, attack_examples=0)
+    config = training.Config(model=model, epsilon=6, epochs=20, rank=4, learning_rate=0.03, attack_examples=0)
     report = training.train(config, tmp_path, secret=SECRET, progress=False)
     statistics = [a for name, a in checkpoints.read(tmp_path / "model").arrays.items() if name.endswith("/mean")]
     assert report["clean_accuracy"] > 0.5 and report["compression"]["rate"] > 0 and not np.any(statistics[0])

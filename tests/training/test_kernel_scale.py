@@ -76,6 +76,7 @@ def test_rescaled_kernels_train_to_the_same_function(logits_after_training, firs
         ({}, 0),
         ({"model": MODEL}, 1),
         ({"model": MODEL, "start": "scratch"}, 0),
+        ({"model": MODEL, "epsilon": 6}, 0),
         ({"model": MODEL, "preset": "paper"}, 0),
         ({"model": MODEL, "method": "cayley", "optimizer": "sgd"}, 0),
     ],
