@@ -32,8 +32,8 @@ from robustlr.weights import factored, factors_in
 _LOOKS = 5  # At the validation split.
 _LONG_RUN = 1000
 _WARMUP = 0.05
-ATTACK_STEPS = 2
-CLEAN_EVERY = 6  # Under --eps, one example in so many is left as it is.
+_ATTACK_STEPS = 2
+_CLEAN_EVERY = 6  # Under --eps, one example in so many is left as it is.
 _LEAST_SIZE = 0.02  # A vector that is smaller, such as a bias of zeros, steps as if it had this size.
 
 
@@ -129,8 +129,8 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
         teacher = outputs(dense, model_state, x)
         if plan.config.radius:
             attack_key = jax.random.fold_in(plan.key("attacks"), index)
-            points = attacked(plan, attack_key, (params, model_state), x, teacher, ATTACK_STEPS)
-            clean = (jnp.arange(len(x)) + index) % CLEAN_EVERY == 0
+            points = attacked(plan, attack_key, (params, model_state), x, teacher, _ATTACK_STEPS)
+            clean = (jnp.arange(len(x)) + index) % _CLEAN_EVERY == 0
             x = jnp.where(clean.reshape(-1, *[1] * (x.ndim - 1)), x, points)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
