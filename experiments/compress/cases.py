@@ -30,11 +30,17 @@ class Case:
     peer: bool = True
     int8: bool = False
 
+    @property
+    def eps(self) -> float | None:
+        """The Linf radius that the dense run withstands, at which all models are attacked."""
+        return (self.trained or {}).get("eps")
+
     def steps(self) -> dict[str, int]:
         return {"none": 0} | self.recoveries
 
 
 _RESNET = {"model": "timm/resnet18.a1_in1k", "method": "dense", "epochs": 10}
+_DEFENCE = {"adversarial": "n-fgsm", "eps": 2 / 255, "epochs": 12, "augment": "shift-flip", "monitor_examples": 0}
 
 # A full recovery fills the stated minutes on 2 cores.
 _CPU = {
@@ -62,6 +68,13 @@ _CPU = {
         {"short": 200, "full": 1100},
         _RESNET,
         int8=True,
+    ),
+    "robust-resnet18": Case(
+        "A robust ResNet-18 on UC Merced, 10x",
+        "ucmerced",
+        {"compression": 0.9, "attack_examples": 0},
+        {"full": 1000},
+        _RESNET | _DEFENCE,
     ),
     "dinov2": Case(
         "DINOv2-small on photos, half removed",

@@ -19,6 +19,7 @@ from torch import nn
 from torch_pruning.pruner import BasePruner
 from torch_pruning.pruner.importance import GroupHessianImportance, GroupTaylorImportance
 
+from experiments.compress.torch_attacks import attacked, divergence, in_jax
 from experiments.compress.twins import Twin, as_tensor, twin_of
 from experiments.harness.records import Record
 from robustlr.data import PADDING, training_batches
@@ -38,6 +39,7 @@ _IMPORTANCES = {"hessian": GroupHessianImportance, "taylor": GroupTaylorImportan
 
 class Pruned(NamedTuple):
     apply: Callable[[Any], np.ndarray]
+    differentiable: Callable[[Any, jax.Array], jax.Array]
     facts: Record
 
 
@@ -62,15 +64,15 @@ def pruned(plan: compressing.Plan, *, seconds: float | None) -> Pruned:
     """A model of at most `plan.size` parameters, which has recovered for `seconds`."""
     torch.manual_seed(plan.config.seed)
     dense, seconds = twin_of(plan), seconds or 0.0
-    fisher, likeness, inputs = _fisher(plan, dense), _validation(plan), _inputs(plan)
+    fisher, judge, inputs = _fisher(plan, dense), _judge(plan, dense), _inputs(plan)
     trials: list[Record] = []
 
     def tried(recipe: Recipe, start: Twin, rate: float) -> float:
         student = copy.deepcopy(start)
         _recover(plan, inputs, student, dense, rate, _TRIAL * seconds)
-        divergence = likeness.of(student.logits)[0]["divergence"]
-        trials.append(recipe._asdict() | {"learning_rate": rate if seconds else None, "divergence": divergence})
-        return math.inf if divergence is None else divergence
+        distance = judge(student)
+        trials.append(recipe._asdict() | {"learning_rate": rate if seconds else None, "divergence": distance})
+        return math.inf if distance is None else distance
 
     rate = _FIRST_RATE["text" if plan.task.reads_text else "other"]
 
@@ -83,16 +85,27 @@ def pruned(plan: compressing.Plan, *, seconds: float | None) -> Pruned:
     if seconds:
         rate = _best_rate(lambda rate: tried(recipe, student, rate), rate, least)
     steps, taken = _recover(plan, inputs, student, dense, rate, seconds)
-    facts = {"parameters": student.size(), "steps_taken": steps, "recovery_seconds": round(taken, 2)}
+    facts: Record = {"parameters": student.size(), "steps_taken": steps, "recovery_seconds": round(taken, 2)}
+    facts |= {"torch_pruning": version("torch-pruning")}
     settings = recipe._asdict() | {"learning_rate": rate if seconds else None}
-    return Pruned(student.logits, facts | settings | {"trials": trials, "torch_pruning": version("torch-pruning")})
+    return Pruned(student.logits, in_jax(student), facts | settings | {"trials": trials})
 
 
-def _validation(plan: compressing.Plan) -> compressing.Likeness:
+def _judge(plan: compressing.Plan, dense: Twin) -> Callable[[Twin], float | None]:
+    """A model's divergence from the dense one on the validation split; with a radius, under attack."""
     split = plan.dataset.validation
     count = max(_JUDGED["tokens"] // split.x.shape[1], 1) if plan.task.generates else _JUDGED["examples"]
-    rows = np.random.default_rng(plan.config.seed).permutation(len(split))[:count]
-    return compressing.Likeness(plan, split.take(np.sort(rows)))
+    split = split.take(np.sort(np.random.default_rng(plan.config.seed).permutation(len(split))[:count]))
+    if not plan.config.radius:
+        likeness = compressing.Likeness(plan, split)
+        return lambda model: likeness.of(model.logits)[0]["divergence"]
+    x, answers = as_tensor(split.inputs()), as_tensor(dense.logits(split.inputs()))
+
+    def under_attack(model: Twin) -> float:
+        points = attacked(model.eval(), x, answers, plan.config.radius, compressing.JUDGING_STEPS)
+        return divergence(model(points), answers).item()
+
+    return under_attack
 
 
 def _best_rate(divergence_at: Callable[[float], float], first: float, least: float) -> float:
@@ -100,9 +113,9 @@ def _best_rate(divergence_at: Callable[[float], float], first: float, least: flo
     rate = first
     for factor in (1 / _RATE_FACTOR, _RATE_FACTOR):
         for _ in range(_MOST_RATE_MOVES):
-            if (divergence := divergence_at(rate * factor)) >= least:
+            if (found := divergence_at(rate * factor)) >= least:
                 break
-            rate, least = rate * factor, divergence
+            rate, least = rate * factor, found
         if rate != first:
             break
     return rate
@@ -228,9 +241,13 @@ def _recover(
     while spent < seconds:
         x = inputs(steps)
         with torch.no_grad():
-            teacher = _answers(plan, dense, x).log_softmax(-1)
-        own = _answers(plan, student, x).log_softmax(-1)
-        nn.functional.kl_div(own, teacher, reduction="batchmean", log_target=True).backward()
+            teacher = _answers(plan, dense, x)
+        if radius := plan.config.radius:
+            points = attacked(
+                student, x, teacher * compressing.temperature(plan.task), radius, compressing.ATTACK_STEPS
+            )
+            x = torch.where(as_tensor(compressing.left_clean(len(x), steps + 1))[:, None, None, None], x, points)
+        divergence(_answers(plan, student, x), teacher).backward()
         if nn.utils.clip_grad_norm_(student.parameters(), 1.0).isfinite():
             done = (spent + time.monotonic() - began) / 2 / seconds
             optimizer.param_groups[0]["lr"] = rate * max(min(done / _WARMUP, (1 - done) / (1 - _WARMUP)), 0)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from experiments.compress import tables
@@ -17,6 +18,7 @@ from experiments.compress.controls import CONTROLS
 from experiments.harness.arguments import chosen_studies, data_sources, parsed, script_parser
 from experiments.harness.names import digest
 from experiments.harness.records import Record, Workspace
+from experiments.harness.runs import outcome
 from robustlr import data, training
 from robustlr._tree import PyTree
 from robustlr.deploy import open_run, stored_model
@@ -25,7 +27,7 @@ from robustlr.runtime import retain_freed_memory
 from robustlr.store import checkpoints, run_to_end
 from robustlr.training import compressing
 
-METHODS = "ours", *CONTROLS, "pruning", "int8"
+METHODS = "ours", *CONTROLS, "pruning", "int8", "autoattack"
 _FIGURES = "clean_accuracy", "perplexity", "agreement", "divergence", "cosine"
 _OTHER_TOKENS = 2**13
 
@@ -44,6 +46,7 @@ class Trial:
         measures = dict.fromkeys(("ours", *CONTROLS), self._factorised)
         measures |= {"pruning": self._pruned} if self.case.peer else {}
         measures |= {"int8": self._quantised} if self.case.int8 else {}
+        measures |= {"autoattack": self._autoattacked} if self.case.eps else {}
         found = []
         for (recovery, steps), (method, measure) in itertools.product(self.case.steps().items(), measures.items()):
             work = self.workspace.work and method in methods and recovery in recoveries
@@ -85,6 +88,9 @@ class Trial:
         report = run_to_end("compress", config, folder, make_plan=compressing.make_plan, finish=finish, **options)
         record: Record = _of_report(report) | {"seconds": round(time.monotonic() - began)}
         record["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if self.case.eps:
+            record["attacked"] = self._attacked(folder, "quick")
+            record["dense"] |= self._dense_attacked(config)
         if self.case.other_text:
             plan = compressing.make_plan(config)
             likeness = compressing.Likeness(plan, self._other_text(plan))
@@ -105,6 +111,9 @@ class Trial:
         pruned = pruning.pruned(plan, seconds=self._ours(steps)["recovery_seconds"])
         own, dense = compressing.Likeness(plan, plan.dataset.test).of(pruned.apply)
         record = _figures(own) | {"dense": _figures(dense)} | pruned.facts
+        if self.case.eps:
+            record["attacked"] = self._under_attack(pruned.differentiable, (), "quick")
+            record["dense"] |= self._dense_attacked(plan.config)
         if self.case.other_text:
             own, _ = compressing.Likeness(plan, self._other_text(plan)).of(pruned.apply)
             record["other_perplexity"] = own["perplexity"]
@@ -123,6 +132,29 @@ class Trial:
         for row, file, own in zip(rows, files, times, strict=True):
             row |= _figures(likeness.of(file.apply)[0]) | {"bytes": len(file.content), "milliseconds": own}
         return {"rows": [rows[0] | {"against_milliseconds": times[1]}, rows[1]]}
+
+    def _autoattacked(self, method: str, steps: int) -> Record:
+        """Ours under the whole ensemble. The others meet only its first stages, which can only flatter them."""
+        folder = self.workspace.folder(self._name("ours", steps))
+        ours = {name: self._ours(steps)[name] for name in (*_FIGURES, "parameters")}
+        return ours | {"attacked": self._attacked(folder, "standard")}
+
+    def _dense_attacked(self, config: training.CompressConfig) -> Record:
+        name = f"{self.name}-dense-seed{self.seed}-{digest(self.case.trained)}"
+        record = self.workspace.recorded(name, lambda: {"attacked": self._attacked(Path(config.run), "quick")})
+        assert record, "Another process is measuring it."
+        return {"attacked": record["attacked"]}
+
+    def _attacked(self, run: Path, ensemble: str) -> Record:
+        model = training.load(run)
+        return self._under_attack(model.apply_fn, model.params, ensemble, run.with_name(f"{run.name}-{ensemble}"))
+
+    def _under_attack(self, apply_fn: Any, params: PyTree, ensemble: str, folder: Path | None = None) -> Record:
+        """On the whole test split. `folder` holds the progress."""
+        test = data.load(self.workspace.sources[self.case.dataset], seed=self.seed).test
+        problem = jax.random.key(0), apply_fn, params, test.inputs(), test.y
+        options: dict[str, Any] = {"norm": "linf", "eps": self.case.eps, "channels_first": False, "folder": folder}
+        return outcome(training.evaluate(*problem, ensemble=ensemble, **options)) | {"ensemble": ensemble}
 
     def _other_text(self, plan: compressing.Plan) -> data.Split:
         """A table's held-out texts, joined into running text."""

@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from experiments.harness import plots
 from experiments.harness.records import Record
-from experiments.harness.tables import column, mean_and_spread, mean_count, mean_minutes, write_table
+from experiments.harness.tables import (
+    accuracy_with_warnings,
+    column,
+    mean_and_spread,
+    mean_count,
+    mean_minutes,
+    write_table,
+)
+from robustlr.attacks import LABELS
 
 _NAMES = {
     "dense": "Dense",
@@ -16,6 +25,7 @@ _NAMES = {
     "svd": "Plain SVD",
     "whitening": "Input whitening",
     "pruning": "Torch-Pruning",
+    "autoattack": "compress, AutoAttack",
     "ours-int8": "compress, int8",
     "dense-int8": "int8 alone",
 }
@@ -25,7 +35,8 @@ _FIGURES = {
     "clean_accuracy": ("accuracy %", 1, 100),
     "cosine": ("cosine", 4, 1),
 }
-_HEADER = ["Case", "Method", "Recovery", "Quality", "Other text", "Divergence", "Parameters", "MB", "Speed-up"]
+_HEADER = ["Case", "Method", "Recovery", "Quality", "Attacked %", "Other text", "Divergence", "Parameters", "MB"]
+_HEADER += ["Speed-up"]
 
 
 def write(out: Path, results: Mapping[str, list[Record]]) -> str:
@@ -44,10 +55,10 @@ def write(out: Path, results: Mapping[str, list[Record]]) -> str:
 
 
 def _cells(method: str, steps: int, records: list[Record], key: str) -> list[str]:
-    def values(name: str) -> list[float]:
+    def values(name: str) -> list[Any]:
         return [record[name] for record in records if record.get(name) is not None]
 
-    label, digits, unit = _FIGURES[key]
+    (label, digits, unit), attacked = _FIGURES[key], values("attacked")
     taken = mean_count(values("steps_taken") or [steps])
     recovery = f"{taken} steps" + (f", {mean_minutes(s)} min" if (s := values("recovery_seconds")) else "")
     timed = [np.divide(r["against_milliseconds"], r["milliseconds"]) for r in records if "against_milliseconds" in r]
@@ -55,6 +66,7 @@ def _cells(method: str, steps: int, records: list[Record], key: str) -> list[str
         _NAMES[method],
         recovery if steps else "",
         f"{quality} {label}" if (quality := mean_and_spread(values(key), digits, unit)) else "",
+        f"{accuracy_with_warnings(attacked)} {LABELS[attacked[0]['ensemble']]}" if attacked else "",
         mean_and_spread(values("other_perplexity"), 1),
         mean_and_spread(values("divergence")),
         mean_count(values("parameters")) if values("parameters") else "",
@@ -65,9 +77,9 @@ def _cells(method: str, steps: int, records: list[Record], key: str) -> list[str
 
 def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]], key: str) -> None:
     label, _, unit = _FIGURES[key]
-    methods = list(dict.fromkeys(method for method, _ in groups if method != "dense"))
+    methods = list(dict.fromkeys(method for method, _ in groups if method not in ("dense", "autoattack")))
     for (method, steps), records in groups.items():
-        if None in (values := column(records, key)):
+        if None in (values := column(records, key)) or method == "autoattack":
             continue
         if method == "dense":
             axes.axhline(unit * np.mean(values), color="0.2", linestyle="--", label="dense")

@@ -31,6 +31,8 @@ from robustlr import attacks
 from robustlr.attacks import LABELS
 from robustlr.reports import ATTACK_NAMES, radius
 
+TUNING_ATTACK = [functools.partial(attacks.pgd, steps=10, loss="margin")]
+
 
 class Frontier(Trials):
     study: Study
@@ -55,7 +57,7 @@ class Frontier(Trials):
         study, tuning = self.study, self.study.ensemble == TUNING
 
         def attack() -> Record:
-            ensemble = [functools.partial(attacks.pgd, steps=10, loss="margin")] if tuning else study.ensemble
+            ensemble = TUNING_ATTACK if tuning else study.ensemble
             examples = self.runs.sample(run, study.part, study.examples)
             result = self.runs.attack(run, examples, eps=study.eps, ensemble=ensemble)
             return outcome(result) | {"robust": "".join(str(int(held)) for held in result.robust)}
@@ -91,6 +93,10 @@ def paired_interval(ours: list[Record], theirs: list[Record]) -> tuple[float, fl
     return difference.mean(), difference.mean() - reach, difference.mean() + reach
 
 
+def interval_cell(ours: list[Record], theirs: list[Record]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(*100 * np.array(paired_interval(ours, theirs)))
+
+
 def _attack(study: Study) -> str:
     name = diagnostic(TUNING) if study.ensemble == TUNING else ATTACK_NAMES[LABELS[study.ensemble]]
     return f"{name} at Linf {radius(study.eps)}"
@@ -112,7 +118,7 @@ def _row(study: Study, arm: Arm, records: list[Record], results: Results) -> lis
         listed(column(records, "cores")),
         percentages(column(records, _clean_key(study))),
         accuracy_with_warnings(records),
-        "{:.1f} ({:.1f} to {:.1f})".format(*100 * np.array(paired_interval(ours, records))) if ours else "",
+        interval_cell(ours, records) if ours else "",
     ]
 
 

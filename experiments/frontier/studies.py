@@ -40,7 +40,7 @@ def _arms(size: str, arms: dict[str, Options], shared: Options | None = None) ->
 def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
     arms = {"--preset compress": ours, "Dense, standard training": {"method": "dense", "epochs": 6}}
-    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip", "kernel_scale": 0.0} | options)
+    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
     return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
 
@@ -167,3 +167,16 @@ def _paper() -> dict[str, Study]:
 
 
 SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}
+
+
+def _alone(study: Study, arm: int) -> Study:
+    return dataclasses.replace(study, rows=[study.rows[arm]], ensemble=TUNING, examples=5000)
+
+
+AVERAGED = {
+    "smoke": {"averaged-digits": _alone(SCALES["smoke"]["digits"], 0)},
+    "cpu": {
+        "averaged-compress": _alone(SCALES["cpu"]["ucmerced"], 0),
+        "averaged-robust": _alone(SCALES["cpu"]["cifar10"], 0),
+    },
+}

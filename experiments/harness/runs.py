@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from experiments.harness.names import digest
 from experiments.harness.records import Record, Workspace
@@ -113,8 +112,7 @@ class Runs:
 
     def sample(self, run: Options, part: str, count: int) -> data.Split:
         """The same examples for all runs that have the same split."""
-        split = getattr(self.splits(run), part)
-        return split.take(np.random.default_rng(0).permutation(len(split))[:count])
+        return getattr(self.splits(run), part).sample(0, count)
 
     def folder(self, run: Options) -> Path:
         return self.workspace.folder(self.name(run))

@@ -4,6 +4,7 @@ python -m experiments.robustdlrt.accuracy --scale cpu --data ucmerced=photos/ --
 """
 
 import functools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +16,20 @@ from matplotlib.figure import Figure
 from experiments.harness.records import Record
 from experiments.harness.runs import PGD_20, Options, outcome
 from experiments.harness.studies import Results, Row, run_studies
-from experiments.harness.tables import Table, accuracy_with_warnings, column, diagnostic, listed, percentages
+from experiments.harness.tables import (
+    Table,
+    accuracy_with_warnings,
+    column,
+    diagnostic,
+    listed,
+    mean_and_spread,
+    percentages,
+)
 from experiments.harness.trials import Score, Trials
 from experiments.robustdlrt.plots import overview
 from experiments.robustdlrt.studies import SCALES, STRONG_EPS, Attack, Study
 from robustlr import attacks, data, training
-from robustlr.attacks import full_precision
+from robustlr.attacks import LABELS, full_precision
 from robustlr.data import channel_statistics
 from robustlr.reports import radius
 
@@ -52,7 +61,8 @@ class RobustDLRT(Trials):
         if not (strong := self._evaluated(run, "test")):
             return None
         attacked = [self._attacked(run, attack) for attack in self.study.attacks]
-        return {"strong": strong, "attacked": attacked} if all(attacked) else None
+        spectra = {"spectra": self._spectra(run)} if self.study.spectra else {}
+        return {"strong": strong, "attacked": attacked} | spectra if all([*attacked, *spectra.values()]) else None
 
     def score(self, run: Options, trained: Record) -> Score | None:
         attacked = self._evaluated(run, "validation")
@@ -70,13 +80,25 @@ class RobustDLRT(Trials):
 
         return self.runs.trained(run, "trained", describe)
 
+    def _spectra(self, run: Options) -> Record | None:
+        """The medians over the hidden kernels, or over their cores."""
+
+        def measure() -> Record:
+            hidden = self.runs.report(run)["layers"][1:-1]
+            return {
+                "condition": statistics.median(layer["condition_number"] or math.inf for layer in hidden),
+                "largest": statistics.median(layer["singular_values"][0] for layer in hidden),
+            }
+
+        return self.runs.recorded(run, "spectra", measure)
+
     def _evaluated(self, run: Options, part: str) -> Record | None:
         """The strong attack on the test split, or PGD-20 on validation."""
         setting, tuning = self.study.setting, part == "validation"
 
         def measure() -> Record:
             examples = self.runs.sample(run, part, _VALIDATION_EXAMPLES if tuning else setting.examples)
-            ensemble = [PGD_20] if tuning else setting.strong
+            ensemble = [PGD_20] if tuning else setting.strong if setting.strong in LABELS else [setting.strong]
             return outcome(self.runs.attack(run, examples, eps=STRONG_EPS, ensemble=ensemble))
 
         return self.runs.recorded(run, part if tuning else f"{setting.strong}-{setting.examples}", measure)
@@ -101,11 +123,14 @@ class RobustDLRT(Trials):
     def tables(self, results: Results) -> dict[str, Table]:
         study, large = self.study, self.study.dataset == "imagenet"
         header = ["Method", "Removed %", "Clean %", *(diagnostic(f"{name} {eps:g}") for name, eps in study.attacks)]
-        header += [f"{study.setting.strong} ensemble at Linf {radius(STRONG_EPS)}", "Beta or decay"]
-        header += ["Seconds an epoch"] * large
+        strong = f"{name} ensemble" if (name := study.setting.strong) in LABELS else name.upper()
+        header += [f"{strong} at Linf {radius(STRONG_EPS)}", "Beta or decay"]
+        header += ["Seconds an epoch"] * large + ["Median condition number", "Median norm"] * study.spectra
         rows = []
         for row, records in results:
-            rows.append(_ours(row.label, records, "top1")[: len(header)])
+            rows.append(_ours(row.label, records, "top1")[: None if large else -1])
+            if study.spectra:
+                rows[-1] += [mean_and_spread(column(records, "spectra", key), 2) for key in ("condition", "largest")]
             rows += [_ours("top-5", records, "top5")[:-3]] * large
             rows += [["published", *(figure.strip("-") for figure in row.published.split())]] * bool(row.published)
         return {"": (header, rows)}

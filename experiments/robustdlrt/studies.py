@@ -18,7 +18,7 @@ class Setting:
     Attributes:
         options: For `training.Config`. Each method takes those that it has.
         beta: The regulariser's weight. Tuning also tries a third of it, and three times as much.
-        strong: The ensemble of the strong attack.
+        strong: The ensemble of the strong attack, or its one stage.
         examples: The test images to attack.
         tuned: Whether to tune at all.
         resplit: Whether each seed draws its own test split. It then tunes for itself, as another seed's validation
@@ -59,13 +59,14 @@ class Study(NamedTuple):
     """One table. A black-box attack is crafted on the model of its first row.
 
     Of a row's candidates, the one with the best PGD-20 accuracy on validation is reported. Its `published` has the
-    paper's figures `under` the study's own columns.
+    paper's figures `under` the study's own columns. With `spectra` it has condition numbers.
     """
 
     description: str
     setting: Setting
     attacks: list[Attack]
     rows: list[Row]
+    spectra: bool = False
 
     @property
     def dataset(self) -> str:
@@ -169,6 +170,23 @@ def _smoke() -> dict[str, Study]:
     return {"main": Study("A check of the script.", setting, attacks, rows[::2])}
 
 
+def _nearest_to_the_paper() -> dict[str, Study]:
+    """Its recipe on pretrained nets without BatchNorm, at the sizes that two cores allow."""
+    shared = {"preset": "paper", "coefficient_steps": 10, "rank": 64, "validation": 0.2}
+    vgg = shared | {"model": "experiments.robustdlrt.small_vgg:vgg16", "epochs": 20, "tolerance": 0.1}
+    vit = shared | {"model": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "epochs": 5, "tolerance": 0.08}
+    cases = {
+        "vgg16": ("VGG16's pretrained convolutions under a linear layer, at 32 px.", vgg, 0.075, "vgg16"),
+        "vit-tiny": ("A pretrained ViT-tiny. The paper has ViT-B/16.", vit | {"weight_decay": 1e-3}, 0.1, "vit-b16"),
+    }
+    studies, attacks = {}, columns(l2_fgsm=[0.1, 0.3])
+    for name, (description, options, beta, theirs) in cases.items():
+        setting = Setting("ucmerced", options, beta, 3, "apgd-ce", 420)
+        rows = setting.rows(attacks, published.MAIN["ucmerced", theirs])
+        studies[name] = Study(description, setting, attacks, rows, spectra=True)
+    return studies
+
+
 def _cpu() -> dict[str, Study]:
     options = {"model": "timm/resnet18.a1_in1k", "epochs": 4, "rank": 48, "tolerance": 0.1, "augment": "shift-flip"}
     setting = Setting("ucmerced", options | {"kernel_scale": 0.0}, 0.075, 1, "quick", 200, tuned=False)
@@ -182,14 +200,18 @@ def _cpu() -> dict[str, Study]:
     rows = objects.rows()
     # Weight decay reaches the dense first and last layers, so the regulariser gets a row in which it does too.
     everywhere = Row("RobustDLRT, all layers", [run | {"regularize_ends": True} for run in rows[2].candidates])
-    return _noted(studies, note) | {
-        "autoattack": Study(
-            "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",
-            objects,
-            columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
-            [*rows[:3], everywhere, rows[3]],
-        )
-    }
+    return (
+        _noted(studies, note)
+        | _nearest_to_the_paper()
+        | {
+            "autoattack": Study(
+                "Whether the regulariser's gain outlasts AutoAttack: a small network on CIFAR-10, from scratch.",
+                objects,
+                columns(l2_fgsm=[0.1], jitter=[0.035], mixup=[0.1]),
+                [*rows[:3], everywhere, rows[3]],
+            )
+        }
+    )
 
 
 # Tables 8 and 9: the checkpoint, epochs, weight decay and tolerance, and beta for FGSM on UC Merced and elsewhere.

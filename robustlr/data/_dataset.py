@@ -33,6 +33,10 @@ class Split:
     def take(self, index: np.ndarray | slice) -> "Split":
         return Split(self.x[index], self.y[index])
 
+    def sample(self, seed: int, count: int | None) -> "Split":
+        """Up to `count` random examples. With one seed, a smaller sample is the start of a larger one."""
+        return self.take(np.random.default_rng(seed).permutation(len(self))[:count])
+
     def inputs(self) -> np.ndarray:
         """`x` as float32, with pixels in [0, 1]. Text stays as it is."""
         return as_inputs(np.asarray(self.x))

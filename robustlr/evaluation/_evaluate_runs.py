@@ -119,7 +119,7 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
         raise ValueError(f"{options.data!r} is not the data that {str(path)!r} was trained on. Name that with --data.")
     if not dataset.has_labels:
         raise ValueError(f"An attack needs labels, and {options.data!r} has none. Compress on labelled data for that.")
-    examples = dataset.test.take(np.random.default_rng(seed).permutation(len(dataset.test))[:limit])
+    examples = dataset.test.sample(seed, limit)
     radii = {norm: default_radii(readable(dataset, options), norm) for norm in NORMS}
     if own := tuple(eps for eps in config.get("eps", ()) if eps):
         radii[config["norm"]] = own

@@ -11,9 +11,10 @@ from robustlr.training._compress import compress
 from robustlr.training._defaults import with_defaults
 from robustlr.training._feed import batches
 from robustlr.training._loop import LOOK_EVERY
+from robustlr.training._plan import Plan
 from robustlr.training._planning import make_plan
 from robustlr.training._step import Tally, TrainState, make_step
-from robustlr.training._train import train
+from robustlr.training._train import finish, train
 
 __all__ = [
     "CompressConfig",

@@ -22,9 +22,7 @@ def make_report(
 ) -> dict[str, Any]:
     """The report on compact `params`. Nothing else reads the test split."""
     config, dataset, meter = plan.config, plan.dataset, Meter(plan)
-    attacked = dataset.test.take(
-        np.random.default_rng(config.seed).permutation(len(dataset.test))[: config.attack_examples]
-    )
+    attacked = dataset.test.sample(config.seed, config.attack_examples)
     layers = plan.layers({path: weight.S.shape[-2:] for path, weight in factors_in(params).items()})
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))

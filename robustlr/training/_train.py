@@ -63,14 +63,15 @@ def train(
         config,
         out,
         make_plan=make_plan,
-        finish=_finish,
+        finish=finish,
         secret=secret,
         progress=progress,
         tensorboard=tensorboard,
     )
 
 
-def _finish(plan: Plan, run: OpenRun) -> None:
+def finish(plan: Plan, run: OpenRun) -> None:
+    """Trains as far as the run is unfinished, and writes its model and its report."""
     config, (folder, progress, guarantee, secret) = plan.config, run
     plan = plan.resuming(folder.factorised_kernels())
     _introduce(plan, progress)

@@ -15,7 +15,13 @@ from robustlr.training._compress._plan import Plan
 from robustlr.training._measure import Meter
 from robustlr.weights import factored
 
-_CALIBRATION_STEPS, _JUDGING_STEPS = 3, 5
+ATTACK_STEPS, JUDGING_STEPS, _CALIBRATION_STEPS = 2, 5, 3
+_CLEAN_EVERY = 6
+
+
+def left_clean(count: int, step: int) -> jax.Array:
+    """A mask of the examples that this step of recovery does not attack."""
+    return (jnp.arange(count) + step) % _CLEAN_EVERY == 0
 
 
 def attacked(
@@ -55,7 +61,7 @@ def attacked_calibration(plan: Plan) -> list[np.ndarray]:
 
 def attacked_divergences(plan: Plan, model: tuple[PyTree, PyTree], x: jax.Array, dense: jax.Array) -> jax.Array:
     """For each example, how far an attack takes the model from the dense one's clean answer."""
-    points = attacked(plan, plan.key("attacks"), model, x, dense, _JUDGING_STEPS)
+    points = attacked(plan, plan.key("attacks"), model, x, dense, JUDGING_STEPS)
     return divergences(factored(plan.source.outputs)(*model, points), dense)
 
 
@@ -64,7 +70,7 @@ def robustness(plan: Plan, params: PyTree) -> dict[str, Any]:
     config, test, network = plan.config, plan.dataset.test, plan.network
     if not (config.radius and config.attack_examples):
         return {"robust_accuracy": [], "under_attack": None}
-    sample = test.take(np.random.default_rng(config.seed).permutation(len(test))[: config.attack_examples])
+    sample = test.sample(config.seed, config.attack_examples)
     if not plan.dataset.has_labels:
         dense = functools.partial(jax.jit(plan.source.outputs), network.params, network.state)
         batches = np.split(sample.x, range(config.batch_size, len(sample), config.batch_size))

@@ -21,7 +21,7 @@ from robustlr.store import RunFolder
 from robustlr.tasks import Task
 from robustlr.training._augment import augment
 from robustlr.training._baselines import with_orthonormal_bases
-from robustlr.training._compress._attacks import attacked
+from robustlr.training._compress._attacks import ATTACK_STEPS, attacked, left_clean
 from robustlr.training._compress._blending import blend_numbers, blend_texts
 from robustlr.training._compress._divergence import asked, divergences, has_logits
 from robustlr.training._compress._likeness import Likeness
@@ -32,8 +32,6 @@ from robustlr.weights import factored, factors_in
 _LOOKS = 5  # At the validation split.
 _LONG_RUN = 1000
 _WARMUP = 0.05
-_ATTACK_STEPS = 2
-_CLEAN_EVERY = 6  # Under --eps, one example in so many is left as it is.
 _LEAST_SIZE = 0.02  # A vector that is smaller, such as a bias of zeros, steps as if it had this size.
 
 
@@ -129,9 +127,8 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
         teacher = outputs(dense, model_state, x)
         if plan.config.radius:
             attack_key = jax.random.fold_in(plan.key("attacks"), index)
-            points = attacked(plan, attack_key, (params, model_state), x, teacher, _ATTACK_STEPS)
-            clean = (jnp.arange(len(x)) + index) % _CLEAN_EVERY == 0
-            x = jnp.where(clean.reshape(-1, *[1] * (x.ndim - 1)), x, points)
+            points = attacked(plan, attack_key, (params, model_state), x, teacher, ATTACK_STEPS)
+            x = jnp.where(left_clean(len(x), index).reshape(-1, *[1] * (x.ndim - 1)), x, points)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), loss
