@@ -169,12 +169,13 @@ def _paper() -> dict[str, Study]:
 SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}
 
 
-def _alone(study: Study, arm: int) -> Study:
-    return dataclasses.replace(study, rows=[study.rows[arm]], ensemble=TUNING, examples=5000)
+def _alone(study: Study, arm: int, **changes: int) -> Study:
+    rows = [dataclasses.replace(study.rows[arm], candidates=[study.rows[arm].options | changes])]
+    return dataclasses.replace(study, rows=rows, ensemble=TUNING, examples=5000)
 
 
 AVERAGED = {
-    "smoke": {"averaged-digits": _alone(SCALES["smoke"]["digits"], 0)},
+    "smoke": {"averaged-digits": _alone(SCALES["smoke"]["digits"], 0, batch_size=32)},
     "cpu": {
         "averaged-compress": _alone(SCALES["cpu"]["ucmerced"], 0),
         "averaged-robust": _alone(SCALES["cpu"]["cifar10"], 0),

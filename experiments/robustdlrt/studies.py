@@ -182,8 +182,10 @@ def _nearest_to_the_paper() -> dict[str, Study]:
     studies, attacks = {}, columns(l2_fgsm=[0.1, 0.3])
     for name, (description, options, beta, theirs) in cases.items():
         setting = Setting("ucmerced", options, beta, 3, "apgd-ce", 420)
-        rows = setting.rows(attacks, published.MAIN["ucmerced", theirs])
-        studies[name] = Study(description, setting, attacks, rows, spectra=True)
+        dense, *low_rank = setting.rows(attacks, published.MAIN["ucmerced", theirs])
+        dense = dataclasses.replace(dense, candidates=[dense.options | {"learning_rate": 1e-4}])
+        description += " The dense model has a tenth of the paper's rate, which suits it better."
+        studies[name] = Study(description, setting, attacks, [dense, *low_rank], spectra=True)
     return studies
 
 

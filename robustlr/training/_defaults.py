@@ -54,7 +54,7 @@ def with_defaults(
     fine_tuning = config.start != "scratch" if config.start else pretrained
     if config.preset == "robust" and not fine_tuning:
         config = config.filled({"optimizer": "muon"})
-    rows = len(dataset.train)
+    rows, usual_scale = len(dataset.train), _FACTORS_SCALE if config.has_factors else _DENSE_SCALE
     defaults = {
         **LowRankOptions.usual_values(),
         **ModelOptions.usual_values(),
@@ -63,12 +63,14 @@ def with_defaults(
         **_optimizer_defaults(config, rows, fine_tuning=fine_tuning, private=bool(config.epsilon)),
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
-        "kernel_scale": (_FACTORS_SCALE if config.has_factors else _DENSE_SCALE) if fine_tuning else 1.0,
+        "kernel_scale": usual_scale if fine_tuning else 1.0,
         **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks="rank" in (inherited or {})),
         **SECOND_ORDER.get(config.optimizer, {}),
     }
+    if (inherited or {}).get("kernel_scale") in (_FACTORS_SCALE, _DENSE_SCALE):  # The method may have changed.
+        defaults["kernel_scale"] = usual_scale
     if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
         defaults["start"] = "scratch"
     # A private gradient is clipped and noised in the kernels' own units, whatever the optimizer sees.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from robustlr import data, training
 from robustlr._tree import named_leaves, replace_leaves
 from robustlr.models import _vit
-from robustlr.training._defaults import A_TENTH
+from robustlr.training._defaults import A_TENTH, with_defaults
 from robustlr.training._planning import make_plan
 from tests.helpers import KEY, assert_close
 from tests.models.test_pretrained import checkpoint, vit_shapes
@@ -108,3 +108,11 @@ def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usu
     assert (narrow.config.kernel_scale, chosen(128, method="dense").config.kernel_scale) == (3, 8)
     monkeypatch.setitem(A_TENTH, "compression", 0.2)
     assert chosen(128).config.compression == 0.2
+
+
+@pytest.mark.parametrize(
+    ("before", "method", "after"), [(8.0, "robust-dlrt", 3), (3.0, "dense", 8), (5.0, "dlrt", 5), (0.0, "dlrt", 0)]
+)
+def test_a_warm_start_keeps_its_scale_unless_that_is_the_other_method_s_default(before, method, after):
+    config = with_defaults(training.Config(method=method), DIGITS, pretrained=True, inherited={"kernel_scale": before})
+    assert config.kernel_scale == after
