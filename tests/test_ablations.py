@@ -25,7 +25,7 @@ def test_a_change_of_gauge_keeps_the_kernel_and_each_column_s_side():
 def test_frozen_bases_stay_while_the_cores_train():
     digits = data.load("digits")
     trainer = ladder.Trainer(models.build(KEY, "mlp", (8, 8, 1), 10, width=0.1), digits.train, rank=4, epochs=1)
-    params, _ = trainer.fit(ladder.Rule("frozen"), ladder.Strengths(), seed=0)
+    params, _ = trainer.fit(ladder.Rule("frozen"), ladder.Strengths(), settle=0, seed=0)
     for path, weight in factors_in(params).items():
         np.testing.assert_array_equal(weight.U, factors_in(trainer.start)[path].U[:, :4])
     assert trainer.movement(params) > 0.01 and trainer.movement(trainer.start) == 0

@@ -66,7 +66,7 @@ _CPU = {
         "ucmerced",
         {"compression": 0.9},
         {"short": 200, "full": 1100},
-        _RESNET,
+        _RESNET | {"kernel_scale": 0.0},
         int8=True,
     ),
     "robust-resnet18": Case(

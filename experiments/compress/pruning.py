@@ -4,6 +4,7 @@ How it prunes, and its learning rate, are chosen by short trials on the validati
 """
 
 import copy
+import dataclasses
 import itertools
 import math
 import operator
@@ -64,6 +65,8 @@ def pruned(plan: compressing.Plan, *, seconds: float | None) -> Pruned:
     """A model of at most `plan.size` parameters, which has recovered for `seconds`."""
     torch.manual_seed(plan.config.seed)
     dense, seconds = twin_of(plan), seconds or 0.0
+    if plan.config.radius:
+        plan = dataclasses.replace(plan, calibration=compressing.attacked_calibration(plan))
     fisher, judge, inputs = _fisher(plan, dense), _judge(plan, dense), _inputs(plan)
     trials: list[Record] = []
 

@@ -34,6 +34,7 @@ class Rung:
     label: str
     rule: Rule
     strengths: Strengths = dataclasses.field(default_factory=Strengths)
+    settle: float = 0.0
     recomputed: bool = False
     dataset: str = ""
     seeds: int | None = None
@@ -48,6 +49,7 @@ class Study(studies.Study):
 
 _DLRT, _TRUNCATING = Rule("augmented"), Strengths(tolerance=0.1)
 _RELATIVE = _TRUNCATING._replace(scale=3.0)
+_SETTLE = 0.1  # As `train` has it.
 _RUNGS = [
     Rung("All factors at once", Rule("trained")),
     Rung("At a third of the rate", Rule("trained"), Strengths(rate=1e-3)),
@@ -58,12 +60,13 @@ _RUNGS = [
     Rung("Bases aligned", Rule("augmented", align=True)),
     Rung("Tolerance 0.1", _DLRT, _TRUNCATING),
     Rung("BatchNorm recomputed", _DLRT, _TRUNCATING, recomputed=True),
-    Rung("Beta 0.075", _DLRT, _TRUNCATING._replace(beta=0.075)),
-    Rung("Scale 3, fixed rank", _DLRT, Strengths(scale=3.0)),
-    Rung("Scale 3", _DLRT, _RELATIVE),
-    Rung("Scale 3, beta 0.003", _DLRT, _RELATIVE._replace(beta=0.003)),
-    Rung("Scale 3, beta 0.075", _DLRT, _RELATIVE._replace(beta=0.075)),
-    Rung("Scale 3, decay 1", _DLRT, _RELATIVE._replace(decay=1.0)),
+    Rung("Settled", _DLRT, _TRUNCATING, _SETTLE),
+    Rung("Beta 0.075", _DLRT, _TRUNCATING._replace(beta=0.075), _SETTLE),
+    Rung("Scale 3, fixed rank", _DLRT, Strengths(scale=3.0), _SETTLE),
+    Rung("Scale 3", _DLRT, _RELATIVE, _SETTLE),
+    Rung("Scale 3, beta 0.003", _DLRT, _RELATIVE._replace(beta=0.003), _SETTLE),
+    Rung("Scale 3, beta 0.075", _DLRT, _RELATIVE._replace(beta=0.075), _SETTLE),
+    Rung("Scale 3, decay 1", _DLRT, _RELATIVE._replace(decay=1.0), _SETTLE),
 ]
 _CHECK = Study("A check of the script.", "digits", [_RUNGS[2], _RUNGS[8]], model="mlp", rank=4, epochs=1)
 _PHOTOS = Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", _RUNGS, 3, model=PHOTO_MODEL, rank=48, epochs=4)
@@ -76,13 +79,16 @@ class Ablation(studies.Runner):
     def records(self, row: Rung, seeds: range) -> list[Record | None]:
         study = self.study
         settings = [whole_fingerprint(self.runs.source), study.model, study.rank, study.epochs]
-        name = digest([*settings, vars(row.rule), row.strengths, row.recomputed])
+        name = digest([*settings, vars(row.rule), row.strengths, row.settle, row.recomputed])
         measure = functools.partial(self._measured, row)
         return [self.workspace.recorded(f"ablation-{name}-seed{n}", functools.partial(measure, n)) for n in seeds]
 
     def description(self) -> str:
         study = self.study
-        return f"{study.description} Rank {study.rank}, {study.epochs} epochs; figures are on the validation split."
+        return (
+            f"{study.description} Rank {study.rank}, {study.epochs} epochs; figures are on the validation split. "
+            "Seeds change only the order of the examples."
+        )
 
     def tables(self, results: studies.Results) -> dict[str, Table]:
         header = ["Training", "Removed %", "The kernels moved by", "Clean %", diagnostic(f"{_ATTACK} %")]
@@ -109,7 +115,7 @@ class Ablation(studies.Runner):
 
     def _measured(self, row: Rung, seed: int) -> Record:
         trainer, split = self._trainer, self._dataset.validation
-        params, rest = _fit(trainer, row.rule, row.strengths, seed)
+        params, rest = _fit(trainer, row.rule, row.strengths, row.settle, seed)
         model = params, trainer.statistics(params, rest) if row.recomputed else rest
         batches = (split.take(slice(at, at + _ATTACK_BATCH)) for at in range(0, len(split), _ATTACK_BATCH))
         clean, attacked = np.hstack([_held(trainer, model, batch.inputs(), batch.y) for batch in batches]).mean(1)

@@ -54,18 +54,22 @@ class Trainer:
         network, x = self.network, self.train.sample(0, _CALIBRATION_EXAMPLES).inputs()
         return robustlr.factorize(network.infer, network.params, network.state, x[:1], rank=self.rank, calibration=x)
 
-    def fit(self, rule: Rule, strengths: Strengths, seed: int) -> tuple[PyTree, PyTree]:
-        """The parameters, truncated, and the BatchNorm statistics. The seed decides the batches."""
+    def fit(self, rule: Rule, strengths: Strengths, settle: float, seed: int) -> tuple[PyTree, PyTree]:
+        """The parameters, truncated, and the BatchNorm statistics. The last share `settle` of steps has fixed bases."""
         adapts, batches = rule.bases == "augmented", self._batches(seed, self.epochs)
         params, rest = self.start if adapts else self._without_room(self.start), self.network.state
         state: Any = _first_state(rule, strengths._replace(scale=strengths.scale or 1.0), params)
         if not strengths.scale:
             state = state._replace(units=jax.tree.map(jnp.ones_like, state.units))
+        adaptive_steps = len(batches) - int(settle * len(batches))
         for index, batch in enumerate(batches):
-            with_bases = index % _CYCLE == 0 if adapts else rule.bases != "frozen"
+            settled = index >= adaptive_steps
+            with_bases = index % _CYCLE == 0 and not settled if adapts else rule.bases != "frozen"
             grads, rest = self._gradient(params, rest, batch.inputs(), batch.y, with_bases)
-            params, state = _update(rule, strengths, len(batches), params, state, grads)
-        return optim.end_cycle(params, state)[0] if adapts else params, rest
+            params, state = _update(rule, len(batches), settled, strengths, params, state, grads)
+            if adapts and index + 1 == adaptive_steps:
+                params, state = optim.end_cycle(params, state)
+        return params, rest
 
     def statistics(self, params: PyTree, rest: PyTree) -> PyTree:
         """BatchNorm's, after one more pass over the data at these parameters."""
@@ -127,9 +131,10 @@ def _first_state(rule: Rule, strengths: Strengths, params: PyTree) -> optax.OptS
     return _optimizer(rule, strengths, 1, params).init(params)
 
 
-@jax.jit(static_argnums=(0, 2))
-def _update(rule: Rule, strengths: Strengths, steps: int, params: PyTree, state: Any, grads: PyTree) -> Any:
-    updates, state = _optimizer(rule, strengths, steps, params).update(grads, state, params)
+@jax.jit(static_argnums=(0, 1, 2))
+def _update(rule: Rule, steps: int, settled: bool, strengths: Strengths, params: Any, state: Any, grads: Any) -> Any:
+    optimizer = optax.with_extra_args_support(_optimizer(rule, strengths, steps, params))
+    updates, state = optimizer.update(grads, state, params, basis_gradients=not settled)
     params = optax.apply_updates(params, updates)
     if rule.bases == "orthonormal":
         params = replace_leaves(params, {path: _gauged(w) for path, w in factors_in(params).items()}, is_structured)

@@ -66,7 +66,9 @@ def average(decay: Scalar, *, every: int = 1) -> optax.GradientTransformation:
             return jax.tree.map(lambda old, new: _blend(old, new, share), past, params, is_leaf=is_structured)
 
         mean = blended() if every == 1 else jax.lax.cond(state.calls % every == 0, blended, lambda: past)
-        typed = jax.tree.map(lambda kept, new: kept.astype(new.dtype) if _is_float(new) else kept, mean, params)
+        typed = jax.tree.map(
+            lambda kept, new: kept.astype(jnp.result_type(new)) if _is_float(new) else kept, mean, params
+        )
         return typed, AverageState(optax.safe_increment(state.calls), mean)
 
     return optax.GradientTransformation(init, update)  # type: ignore[arg-type]

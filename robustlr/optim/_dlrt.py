@@ -23,6 +23,7 @@ from robustlr.optim._preconditions import (
     check_state_shapes,
     trained_factors,
 )
+from robustlr.optim._relative import relative
 from robustlr.optim._state import DLRTState, Limits, UnalignedState, Weights
 from robustlr.regularizers import gram_deviation, spectral
 from robustlr.weights import Factors, active_ranks, cores_of, default_min_rank, is_structured, layout_of
@@ -98,6 +99,8 @@ def dlrt(
         raise TypeError(f"inner must be an Optax optimizer such as optax.adamw(1e-3), got {inner!r}.")
     if getattr(inner.update, "__module__", None) == __name__:
         raise ValueError("inner is itself a dlrt. Wrap the optimizer once, as in dlrt(optax.adamw(1e-3)).")
+    if getattr(inner.update, "__module__", None) == relative.__module__:
+        raise ValueError("relative goes around dlrt, to reach its regulariser too: relative(dlrt(optax.adamw(1e-3))).")
     if tolerance is not None and compression is not None:
         raise ValueError("Pass tolerance or compression, not both: each decides the ranks.")
     if tolerance is None:

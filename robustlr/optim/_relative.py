@@ -38,8 +38,8 @@ def relative(
         inner: Any first-order Optax optimizer. Put `dlrt` and clipping inside, so that they are covered too.
         scale: The norm that each kernel seems to start at, as a multiple of He's, which is the root of twice its
             outputs. A larger one moves the kernels less, and leaves other parameters their full steps.
-        outputs: The kernels by path, each with its number of outputs. By default they are the factorised ones, and
-            all arrays of two axes or more, with their outputs last. A kernel that starts at zero is left as it is.
+        outputs: The kernels by path, each with its number of outputs. By default they are the factorised ones. Leave
+            out any that is new, such as a classifier, as it would stay as small as it began. One of zeros is skipped.
 
     Returns:
         An Optax transform, which hands extra arguments on to `inner`.
@@ -48,7 +48,7 @@ def relative(
         Two kernels, one a hundred times the other, move by the same share:
 
         >>> params = {"small": jnp.ones((2, 2)), "large": 100 * jnp.ones((2, 2))}
-        >>> optimizer = robustlr.optim.relative(optax.adam(0.1))
+        >>> optimizer = robustlr.optim.relative(optax.adam(0.1), outputs={"small": 2, "large": 2})
         >>> updates, _ = optimizer.update(params, optimizer.init(params), params)
         >>> [round(float(updates[name][0, 0]), 2) for name in ("small", "large")]
         [-0.1, -10.0]
@@ -81,12 +81,14 @@ def relative(
 
 
 def _kernels(params: PyTree, outputs: Mapping[str, int] | None) -> Mapping[str, int]:
-    arrays = {path: leaf for path, leaf in named_leaves(params, is_structured).items() if not is_structured(leaf)}
-    found = {path: leaf.shape[-1] for path, leaf in arrays.items() if jnp.ndim(leaf) > 1}
-    found |= {path: layout_of(weight).n_out for path, weight in trained_factors(params).items()}
+    factorised = {path: layout_of(weight).n_out for path, weight in trained_factors(params).items()}
     if outputs is None:
-        return found
-    if not isinstance(outputs, Mapping) or not outputs.keys() <= found.keys():
+        if not factorised:
+            raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
+        return factorised
+    leaves = named_leaves(params, is_structured)
+    found = factorised.keys() | {path for path, x in leaves.items() if not is_structured(x) and jnp.ndim(x) > 1}
+    if not isinstance(outputs, Mapping) or not outputs.keys() <= found:
         raise ValueError(f"outputs must map paths of kernels, from {sorted(found)}, to numbers; got {outputs!r}.")
     for path, count in outputs.items():
         check_integer(f"outputs[{path!r}]", count)

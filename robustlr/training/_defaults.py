@@ -55,6 +55,8 @@ def with_defaults(
     if config.preset == "robust" and not fine_tuning:
         config = config.filled({"optimizer": "muon"})
     rows, usual_scale = len(dataset.train), _FACTORS_SCALE if config.has_factors else _DENSE_SCALE
+    if inherited and inherited.get("kernel_scale") in (_FACTORS_SCALE, _DENSE_SCALE):  # The method may have changed.
+        inherited = inherited | {"kernel_scale": usual_scale}
     defaults = {
         **LowRankOptions.usual_values(),
         **ModelOptions.usual_values(),
@@ -63,14 +65,12 @@ def with_defaults(
         **_optimizer_defaults(config, rows, fine_tuning=fine_tuning, private=bool(config.epsilon)),
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
-        "kernel_scale": usual_scale if fine_tuning else 1.0,
+        "kernel_scale": usual_scale if fine_tuning else 0.0,  # An initialiser's norm says nothing of the final one.
         **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks="rank" in (inherited or {})),
         **SECOND_ORDER.get(config.optimizer, {}),
     }
-    if (inherited or {}).get("kernel_scale") in (_FACTORS_SCALE, _DENSE_SCALE):  # The method may have changed.
-        defaults["kernel_scale"] = usual_scale
     if not pretrained and not is_import_path(config.model or ""):  # Nothing tells whether a user's model is trained.
         defaults["start"] = "scratch"
     # A private gradient is clipped and noised in the kernels' own units, whatever the optimizer sees.

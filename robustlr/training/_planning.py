@@ -33,7 +33,7 @@ from robustlr.training._defaults import A_TENTH, has_no_size, with_defaults
 from robustlr.training._earlier_run import EarlierRun, read_earlier, read_warm_start
 from robustlr.training._plan import Plan
 from robustlr.training._text import read_text, text_defaults
-from robustlr.weights import Usage, default_min_rank, kernels, survey
+from robustlr.weights import Usage, default_min_rank, factors_in, kernels, survey
 
 MOST_STEPS = 10**9  # Of a whole run, which counts them in 32 bits.
 _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this many times its final size.
@@ -60,7 +60,7 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         _check_task(config, task)
     for earlier in earlier_runs:
         earlier.check_suits(config, dataset, text)
-    takes_a_tenth = not is_resolved and checkpoint is not None and has_no_size(config)
+    takes_a_tenth = not is_resolved and not text and has_no_size(config) and _is_dense_checkpoint(config, warm)
     if not is_resolved:
         config = config.filled({"task": task.name} | ({} if task.attackable else {"attack_examples": 0, "eps": ()}))
         inherited = warm.defaults(config) if warm else None
@@ -140,6 +140,13 @@ def _check_plan(plan: Plan) -> None:
         raise ValueError(f"No kernel of the model can be factorised ({reasons}). Lower --rank, or use --method dense.")
     if config.optimizer in SECOND_ORDER or config.method in ("cayley", "projected"):
         plan.state_template()  # Refuses constants that make no game, and masks that match nothing.
+
+
+def _is_dense_checkpoint(config: Config, warm: EarlierRun | None) -> bool:
+    """Whether the kernels come from a pretrained model, as it is or by way of dense runs."""
+    if warm:  # Only a checkpoint has another name than its architecture, and it need no longer be at hand.
+        return not factors_in(warm.params) and warm.description["architecture"] != config.model
+    return not is_import_path(config.model) and is_pretrained(config.model)
 
 
 def _checkpoint(name: str, reading: int) -> Checkpoint | None:

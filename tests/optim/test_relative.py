@@ -16,7 +16,8 @@ from tests.helpers import assert_close, assert_orthonormal, convnet, convnet_par
 X, Y = normal(16, 6, 6, 2), jnp.arange(16) % 3
 START = robustlr.factorize(convnet, convnet_params(), X[:1], rank=4)
 INNER = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, weight_decay=0.1))
-OPTIMIZER = optim.relative(optim.dlrt(INNER, beta=0.05, tolerance=0.55, coefficient_steps=2), scale=2.0)
+OUTPUTS = {name: kernel.shape[-1] for name, kernel in START.items()}
+OPTIMIZER = optim.relative(optim.dlrt(INNER, beta=0.05, tolerance=0.55, coefficient_steps=2), scale=2, outputs=OUTPUTS)
 
 
 def times(params, factors):
@@ -60,7 +61,7 @@ def test_training_is_the_same_however_each_kernel_is_rescaled(factors):
 
 def test_a_step_of_descent_has_its_closed_form():
     params = {"kernel": 3 * jnp.ones((2, 5)), "empty": jnp.zeros((2, 5)), "bias": 7 * jnp.ones(5)}
-    optimizer = optim.relative(optax.sgd(0.1), scale=2.0)
+    optimizer = optim.relative(optax.sgd(0.1), scale=2.0, outputs={"kernel": 5, "empty": 5})
     updates, _ = optimizer.update(jax.tree.map(jnp.ones_like, params), optimizer.init(params), params)
     unit = np.sqrt(90 / (2 * 5)) / 2
     assert_close(
@@ -75,6 +76,14 @@ def test_outputs_choose_the_kernels_and_say_which_side_counts():
     assert_close(updates, {"flipped": np.full((8, 2), -0.5), "table": np.full((8, 2), -1.0)})
 
 
+def test_by_default_a_small_new_head_keeps_its_full_steps():
+    params = {"hidden": low_rank(np.diag([30, 20]), 9, 8), "head": 1e-3 * normal(8, 3)}
+    optimizer = optim.relative(optax.sgd(0.1))
+    updates, _ = optimizer.update(jax.tree.map(jnp.ones_like, params), optimizer.init(params), params)
+    assert_close(updates["head"], np.full((8, 3), -0.1))
+    assert_close(updates["hidden"].S, np.full((2, 2), -0.1 * 1300 / 16))
+
+
 def test_it_trains_an_nnx_model_and_resizes():
     model = nnx.Dict(w=nnx.Param(low_rank(np.diag([30, 20, 0.01]), 9, 8, 6)))
     optimizer = nnx.Optimizer(model, optim.relative(optim.dlrt(optax.adam(0.01), coefficient_steps=1)), wrt=nnx.Param)
@@ -86,7 +95,11 @@ def test_it_trains_an_nnx_model_and_resizes():
 
 def test_mistakes_are_refused():
     params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
-    optimizer = optim.relative(optax.sgd(0.1))
+    optimizer = optim.relative(optax.sgd(0.1), outputs={"w": 2})
+    with pytest.raises(ValueError, match="No kernel is factorised"):
+        optim.relative(optax.sgd(0.1)).init(params)
+    with pytest.raises(ValueError, match="relative goes around dlrt"):
+        optim.dlrt(optimizer)
     with pytest.raises(ValueError, match=r"outputs must map paths of kernels, from \['w'\]"):
         optim.relative(optax.sgd(0.1), outputs={"b": 2}).init(params)
     with pytest.raises(ValueError, match="cannot convert value_fn"):

@@ -49,7 +49,7 @@ def rescaled(plan, first, second):
     scope="module", params=[{"rank": 6, "beta": 0.02, "learning_rate": 0.02}, {"method": "dense", "optimizer": "sgd"}]
 )
 def logits_after_training(request):
-    plan = make_plan(training.Config(model=MODEL, epochs=1, **request.param))
+    plan = make_plan(training.Config(model=MODEL, epochs=1, kernel_scale=1, **request.param))
     step, infer = plan.step(), jax.jit(plan.rewritten(plan.network.infer))
 
     def logits(first, second):
@@ -74,9 +74,10 @@ def test_rescaled_kernels_train_to_the_same_function(logits_after_training, firs
     ("options", "scale"),
     [
         ({}, 0),
-        ({"model": MODEL}, 1),
+        ({"model": MODEL}, 0),
+        ({"model": MODEL, "start": "svd"}, 3),
         ({"model": MODEL, "start": "scratch"}, 0),
-        ({"model": MODEL, "epsilon": 6}, 0),
+        ({"model": MODEL, "start": "svd", "epsilon": 6}, 0),
         ({"model": MODEL, "preset": "paper"}, 0),
         ({"model": MODEL, "method": "cayley", "optimizer": "sgd"}, 0),
     ],
@@ -108,6 +109,9 @@ def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usu
     assert (narrow.config.kernel_scale, chosen(128, method="dense").config.kernel_scale) == (3, 8)
     monkeypatch.setitem(A_TENTH, "compression", 0.2)
     assert chosen(128).config.compression == 0.2
+    options = {"data": tmp_path / "set.npz", "epochs": 1, "attack_examples": 0}
+    training.train(training.Config(model=tmp_path / "128", method="dense", **options), tmp_path / "run", progress=False)
+    assert make_plan(training.Config(warm_start=tmp_path / "run", **options)).config.compression == 0.2
 
 
 @pytest.mark.parametrize(
@@ -115,4 +119,5 @@ def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usu
 )
 def test_a_warm_start_keeps_its_scale_unless_that_is_the_other_method_s_default(before, method, after):
     config = with_defaults(training.Config(method=method), DIGITS, pretrained=True, inherited={"kernel_scale": before})
-    assert config.kernel_scale == after
+    paper = with_defaults(training.Config(preset="paper"), DIGITS, pretrained=True, inherited={"kernel_scale": before})
+    assert (config.kernel_scale, paper.kernel_scale) == (after, 0)

@@ -1,6 +1,6 @@
 """The driver `compress`: a trained model in, a small file out."""
 
-from robustlr.training._compress._attacks import ATTACK_STEPS, JUDGING_STEPS, left_clean
+from robustlr.training._compress._attacks import ATTACK_STEPS, JUDGING_STEPS, attacked_calibration, left_clean
 from robustlr.training._compress._likeness import Likeness
 from robustlr.training._compress._plan import Plan
 from robustlr.training._compress._planning import make_plan
