@@ -171,7 +171,7 @@ def _smoke() -> dict[str, Study]:
 
 
 def _nearest_to_the_paper() -> dict[str, Study]:
-    """Its recipe on pretrained nets without BatchNorm, at the sizes that two cores allow."""
+    """Its recipe, in batches of 32, on pretrained nets without BatchNorm, at the sizes that two cores allow."""
     shared = {"preset": "paper", "coefficient_steps": 10, "rank": 64, "validation": 0.2}
     vgg = shared | {"model": "experiments.robustdlrt.small_vgg:vgg16", "epochs": 20, "tolerance": 0.1}
     vit = shared | {"model": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "epochs": 5, "tolerance": 0.08}
@@ -191,7 +191,8 @@ def _nearest_to_the_paper() -> dict[str, Study]:
 
 def _cpu() -> dict[str, Study]:
     options = {"model": "timm/resnet18.a1_in1k", "epochs": 4, "rank": 48, "tolerance": 0.1, "augment": "shift-flip"}
-    setting = Setting("ucmerced", options | {"kernel_scale": 0.0}, 0.075, 1, "quick", 200, tuned=False)
+    options |= {"kernel_scale": 0.0, "learning_rate": 0.003}
+    setting = Setting("ucmerced", options, 0.075, 1, "quick", 200, tuned=False)
     attacks = published.MAIN_ATTACKS
     main = Study("Table 2.", setting, attacks, setting.rows(attacks, published.MAIN["ucmerced", "vgg16"]))
     rivals = [label for label in published.RIVALS if "50%" not in label and "0.1" not in label]

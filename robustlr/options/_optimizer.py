@@ -52,8 +52,8 @@ class OptimizerOptions(SecondOrderOptions):
         choices=(*FIRST_ORDER, *SECOND_ORDER),
     )
     learning_rate: float = option(
-        "the peak rate (default: 0.003, or 0.001 for long fine-tuning; muon: ten times that; sgd: 0.05; gda: 0.1; "
-        "the others: 0.03; for text, 0.0001 if dense and else 0.0003)",
+        "the peak rate (default: 0.003, or 0.001 to fine-tune for long or by simultaneous; muon: ten times that; "
+        "sgd: 0.05; gda: 0.1; the others: 0.03; for text, 0.0001 if dense and else 0.0003)",
         positive=True,
     )
     kernel_scale: float = option(

@@ -24,6 +24,7 @@ from robustlr.training import _adversarial
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _FACTORS_SCALE, _DENSE_SCALE = 3.0, 8.0  # Truncation has moved the weights, and they have further to go.
+_TRAINED_BASES = {"learning_rate": 1e-3}  # Their entries are small, so Adam's steps move the kernels far.
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
@@ -66,6 +67,7 @@ def with_defaults(
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
         "kernel_scale": usual_scale if fine_tuning else 0.0,  # An initialiser's norm says nothing of the final one.
+        **(_TRAINED_BASES if fine_tuning and (config.method, config.optimizer) == ("simultaneous", "adamw") else {}),
         **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks="rank" in (inherited or {})),

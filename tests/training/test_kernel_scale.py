@@ -121,3 +121,8 @@ def test_a_warm_start_keeps_its_scale_unless_that_is_the_other_method_s_default(
     config = with_defaults(training.Config(method=method), DIGITS, pretrained=True, inherited={"kernel_scale": before})
     paper = with_defaults(training.Config(preset="paper"), DIGITS, pretrained=True, inherited={"kernel_scale": before})
     assert (config.kernel_scale, paper.kernel_scale) == (after, 0)
+
+
+@pytest.mark.parametrize(("pretrained", "rate"), [(True, 1e-3), (False, 3e-3)])
+def test_given_bases_that_adam_steps_get_a_lower_rate(pretrained, rate):
+    assert with_defaults(training.Config(method="simultaneous"), DIGITS, pretrained=pretrained).learning_rate == rate
