@@ -40,7 +40,7 @@ def _arms(size: str, arms: dict[str, Options], shared: Options | None = None) ->
 def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
     arms = {"--preset compress": ours, "Dense, standard training": {"method": "dense", "epochs": 6}}
-    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
+    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip", "kernel_scale": 0.0} | options)
     return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
 
@@ -177,7 +177,7 @@ def _alone(study: Study, arm: int, **changes: int) -> Study:
 AVERAGED = {
     "smoke": {"averaged-digits": _alone(SCALES["smoke"]["digits"], 0, batch_size=32)},
     "cpu": {
-        "averaged-compress": _alone(SCALES["cpu"]["ucmerced"], 0),
+        "averaged-compress": _alone(SCALES["cpu"]["ucmerced"], 0, kernel_scale=3),
         "averaged-robust": _alone(SCALES["cpu"]["cifar10"], 0),
     },
 }
