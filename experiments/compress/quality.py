@@ -141,7 +141,7 @@ class Trial:
 
     def _dense_attacked(self, config: training.CompressConfig) -> Record:
         name = f"{self.name}-dense-seed{self.seed}-{digest(self.case.trained)}"
-        record = self.workspace.recorded(name, lambda: {"attacked": self._attacked(Path(config.run), "quick")})
+        record = self.workspace.recorded(name, lambda: {"attacked": self._attacked(Path(str(config.run)), "quick")})
         assert record, "Another process is measuring it."
         return {"attacked": record["attacked"]}
 

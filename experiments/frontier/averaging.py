@@ -92,7 +92,8 @@ class Averaging(Runner):
             plan = training.make_plan(*given)
             return Watched(**{field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}, seen=seen)
 
-        config, options = self.runs.config(run), {"secret": None, "progress": True, "tensorboard": False}
+        config = self.runs.config(run)
+        options: Options = {"secret": None, "progress": True, "tensorboard": False}
         run_to_end("train", config, folder, make_plan=make_plan, finish=training.finish, **options)
         plan, examples = make_plan(config), self.runs.sample(run, "validation", self.study.examples)
         infer = factored(plan.network.infer)
