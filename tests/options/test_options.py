@@ -67,5 +67,5 @@ def test_an_option_that_changes_other_defaults_makes_another_run(tmp_path):
     plan = training.make_plan(training.Config(**options))
     stored = {"command": "train", "config": vars(plan.config), "given": options} | plan.describe()
     RunFolder(tmp_path).write_json("run.json", stored)
-    with pytest.raises(ValueError, match="--kernel-scale was 1.0, and is now 3.0"):
+    with pytest.raises(ValueError, match="--kernel-scale was 0.0, and is now 3.0"):
         training.train(training.Config(**options, start=plan.config.start), tmp_path)
