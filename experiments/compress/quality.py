@@ -136,8 +136,8 @@ class Trial:
     def _autoattacked(self, method: str, steps: int) -> Record:
         """Ours under the whole ensemble. The others meet only its first stages, which can only flatter them."""
         folder = self.workspace.folder(self._name("ours", steps))
-        ours = {name: self._ours(steps)[name] for name in (*_FIGURES, "parameters")}
-        return ours | {"attacked": self._attacked(folder, "standard")}
+        ours = self._ours(steps)
+        return _figures(ours) | {"parameters": ours["parameters"], "attacked": self._attacked(folder, "standard")}
 
     def _dense_attacked(self, config: training.CompressConfig) -> Record:
         name = f"{self.name}-dense-seed{self.seed}-{digest(self.case.trained)}"

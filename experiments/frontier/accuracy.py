@@ -60,7 +60,7 @@ class Frontier(Trials):
             ensemble = TUNING_ATTACK if tuning else study.ensemble
             examples = self.runs.sample(run, study.part, study.examples)
             result = self.runs.attack(run, examples, eps=study.eps, ensemble=ensemble)
-            return outcome(result) | {"robust": "".join(str(int(held)) for held in result.robust)}
+            return outcome_by_example(result)
 
         name = study.part if tuning else study.ensemble
         return self.runs.recorded(run, f"{name}-{study.eps:.4g}-{study.examples}", attack)
@@ -81,6 +81,10 @@ class Frontier(Trials):
 
     def figures(self, results: Results) -> dict[str, Figure]:
         return {"": overview(results, _attack(self.study), _clean_key(self.study))}
+
+
+def outcome_by_example(result: attacks.EnsembleResult) -> Record:
+    return outcome(result) | {"robust": "".join(str(int(held)) for held in result.robust)}
 
 
 def paired_interval(ours: list[Record], theirs: list[Record]) -> tuple[float, float, float]:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from matplotlib.figure import Figure
 
-from experiments.frontier.accuracy import TUNING_ATTACK, interval_cell
+from experiments.frontier.accuracy import TUNING_ATTACK, interval_cell, outcome_by_example
 from experiments.frontier.studies import AVERAGED, TUNING, Study
 from experiments.harness.records import Record
 from experiments.harness.runs import Options, seeded
@@ -103,8 +103,7 @@ class Averaging(Runner):
 
         def figures(model: PyTree) -> Record:
             result = self.runs.attack(run, examples, eps=self.study.eps, ensemble=TUNING_ATTACK, model=(logits, model))
-            robust = "".join(str(int(held)) for held in result.robust)
-            return {"options": run, "clean": result.accuracies["clean"], "accuracy": result.accuracy, "robust": robust}
+            return outcome_by_example(result) | {"options": run, "clean": result.accuracies["clean"]}
 
         return {"models": list(map(figures, plan.models()))}
 

@@ -15,7 +15,7 @@ from experiments.harness.records import Record, Workspace
 from experiments.harness.runs import Options, Runs
 from experiments.harness.tables import Table, write_table
 from robustlr.cli import add_host_options, join_if_asked
-from robustlr.runtime import is_first, retain_freed_memory, use_compilation_cache
+from robustlr.runtime import is_first, retain_freed_memory
 
 Results = list[tuple[Any, list[Record]]]  # Each row that has finished seeds, with their records.
 
@@ -109,7 +109,6 @@ def run_studies(
     add_host_options(parser)
     with parsed(parser, argv) as arguments:
         retain_freed_memory()
-        use_compilation_cache()
         join_if_asked(vars(arguments))
         studies = chosen_studies(scales[arguments.scale], arguments.studies)
         needed = {row.dataset or study.dataset for study in studies.values() for row in study.rows}

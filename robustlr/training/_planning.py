@@ -60,7 +60,8 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         _check_task(config, task)
     for earlier in earlier_runs:
         earlier.check_suits(config, dataset, text)
-    takes_a_tenth = not is_resolved and not text and has_no_size(config) and _is_dense_checkpoint(config, warm)
+    from_checkpoint = _is_dense_checkpoint(warm, config.model) if warm else checkpoint is not None
+    takes_a_tenth = not is_resolved and not text and from_checkpoint and has_no_size(config)
     if not is_resolved:
         config = config.filled({"task": task.name} | ({} if task.attackable else {"attack_examples": 0, "eps": ()}))
         inherited = warm.defaults(config) if warm else None
@@ -142,11 +143,9 @@ def _check_plan(plan: Plan) -> None:
         plan.state_template()  # Refuses constants that make no game, and masks that match nothing.
 
 
-def _is_dense_checkpoint(config: Config, warm: EarlierRun | None) -> bool:
-    """Whether the kernels come from a pretrained model, as it is or by way of dense runs."""
-    if warm:  # Only a checkpoint has another name than its architecture, and it need no longer be at hand.
-        return not factors_in(warm.params) and warm.description["architecture"] != config.model
-    return not is_import_path(config.model) and is_pretrained(config.model)
+def _is_dense_checkpoint(run: EarlierRun, model: str) -> bool:
+    """Only a checkpoint has another name than its architecture, and it need no longer be at hand."""
+    return not factors_in(run.params) and run.description["architecture"] != model
 
 
 def _checkpoint(name: str, reading: int) -> Checkpoint | None:
