@@ -169,15 +169,15 @@ def _paper() -> dict[str, Study]:
 SCALES = {"smoke": _smoke(), "cpu": _cpu(), "paper": _paper()}
 
 
-def _alone(study: Study, arm: int, **changes: int) -> Study:
-    rows = [dataclasses.replace(study.rows[arm], candidates=[study.rows[arm].options | changes])]
+def _first_row(study: Study, **changes: int) -> Study:
+    rows = [dataclasses.replace(study.rows[0], candidates=[study.rows[0].options | changes])]
     return dataclasses.replace(study, rows=rows, ensemble=TUNING, examples=5000)
 
 
 AVERAGED = {
-    "smoke": {"averaged-digits": _alone(SCALES["smoke"]["digits"], 0, batch_size=32)},
+    "smoke": {"averaged-digits": _first_row(SCALES["smoke"]["digits"], batch_size=32)},
     "cpu": {
-        "averaged-compress": _alone(SCALES["cpu"]["ucmerced"], 0, kernel_scale=3),
-        "averaged-robust": _alone(SCALES["cpu"]["cifar10"], 0),
+        "averaged-compress": _first_row(SCALES["cpu"]["ucmerced"], kernel_scale=3),
+        "averaged-robust": _first_row(SCALES["cpu"]["cifar10"]),
     },
 }

@@ -66,8 +66,8 @@ class Config(DataOptions, ModelOptions, LowRankOptions, AdversarialOptions, Opti
             )
         if self.teacher and objective == "advmixup":
             raise ValueError("--adversarial advmixup makes its own soft labels, so it cannot go with --teacher.")
-        if self.loss_exponent and (self.teacher or objective == "advmixup"):
-            raise ValueError("--loss-exponent is for plain labels, and --teacher and advmixup make soft ones.")
+        if self.loss_exponent and objective == "advmixup":
+            raise ValueError("--adversarial advmixup has a loss of its own, so it cannot go with --loss-exponent.")
 
     def _check_private(self) -> None:
         if self.epsilon is None:

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from robustlr import objectives, regularizers
-from robustlr.attacks import LOSSES, Bounds, oversized_radius
+from robustlr.attacks import Bounds, Loss, oversized_radius
 from robustlr.data import Dataset
 from robustlr.objectives import DEFAULT_SHARE, METHODS, PENALTIES, Method, is_adaptive
 from robustlr.options import ATTACK_STEPS, ELLE_PAPER, IMAGENET_PENALTY, TERM_WEIGHTS, AdversarialOptions
@@ -56,21 +55,24 @@ def defaults(options: AdversarialOptions, dataset: Dataset, steps: int, *, paper
     return chosen | {"penalty_warmup": warmup}
 
 
-def make_objective(options: AdversarialOptions, steps: int, bounds: Bounds, loss: Any = None) -> objectives.Objective:
+def make_objective(options: AdversarialOptions, steps: int, bounds: Bounds, loss: Loss) -> objectives.Objective:
     (eps,), rising = options.eps, int(options.eps_warmup * steps)
     return objectives.Objective(
         _method(options, steps),
         eps=optax.linear_schedule(eps / rising, eps, rising - 1) if rising > 1 else eps,
         norm=options.norm,
         bounds=bounds,
-        loss=functools.partial(bounded_loss, exponent=options.loss_exponent) if options.loss_exponent else loss,
+        loss=bounded(loss, options.loss_exponent) if options.loss_exponent else loss,
         **(_penalty(options, steps, bounds) if options.penalty else {}),
     )
 
 
-def bounded_loss(logits: jax.Array, y: jax.Array, *, exponent: float) -> jax.Array:
-    """The generalised cross-entropy (Zhang and Sabuncu, 2018). Its gradient is the plain one's, times p^exponent."""
-    return -jnp.expm1(-exponent * LOSSES["cross-entropy"](logits, y)) / exponent
+def bounded(loss: Loss, exponent: float) -> Loss:
+    """An example's gradient is multiplied by exp(-exponent loss).
+
+    Of the cross-entropy, that makes the generalised one (Zhang and Sabuncu, 2018).
+    """
+    return lambda logits, y: -jnp.expm1(-exponent * loss(logits, y)) / exponent
 
 
 def _method(options: AdversarialOptions, steps: int) -> Method:

@@ -24,7 +24,6 @@ from robustlr.training import _adversarial
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _FACTORS_SCALE, _DENSE_SCALE = 3.0, 8.0  # Truncation has moved the weights, and they have further to go.
-_TRAINED_BASES = {"learning_rate": 1e-3}  # Their entries are small, so Adam's steps move the kernels far.
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
@@ -63,11 +62,10 @@ def with_defaults(
         **ModelOptions.usual_values(),
         **PrivacyOptions.usual_values(),
         **config.privacy_defaults(rows),
-        **_optimizer_defaults(config, rows, fine_tuning=fine_tuning, private=bool(config.epsilon)),
+        **_optimizer_defaults(config, rows, fine_tuning=fine_tuning),
         "augment": "shift" if is_colour(dataset) and image_side(dataset) >= 24 else "none",
         "eps": default_radii(readable(dataset, config), config.norm) if config.eps is None else config.eps,
         "kernel_scale": usual_scale if fine_tuning else 0.0,  # An initialiser's norm says nothing of the final one.
-        **(_TRAINED_BASES if fine_tuning and (config.method, config.optimizer) == ("simultaneous", "adamw") else {}),
         **(own or {}),
         **(inherited or {}),
         **_preset(config, dataset, has_ranks="rank" in (inherited or {})),
@@ -89,14 +87,16 @@ def with_defaults(
     return config
 
 
-def _optimizer_defaults(options: OptimizerOptions, rows: int, *, fine_tuning: bool, private: bool) -> dict[str, Any]:
+def _optimizer_defaults(options: Config, rows: int, *, fine_tuning: bool) -> dict[str, Any]:
     batch_size = 64 if rows >= _LARGE_SET else 32
-    if private:  # Noise is added once a step, so large batches pay.
+    if options.epsilon:  # Noise is added once a step, so large batches pay.
         batch_size = min(2 ** (rows // 8).bit_length(), 512)
     batch_size = options.batch_size or min(batch_size, rows)
     low, high = (1e-2, 3e-2) if options.optimizer == "muon" else (1e-3, 3e-3)
     long = options.epochs * (rows // batch_size) > _SHORT_RUN_STEPS
-    rate, decay = (0.05, 5e-4) if options.optimizer == "sgd" else (low if fine_tuning and long else high, 0.01)
+    # The bases' entries are small, so Adam's steps on them move the kernels far.
+    gentle = fine_tuning and (long or (options.method, options.optimizer) == ("simultaneous", "adamw"))
+    rate, decay = (0.05, 5e-4) if options.optimizer == "sgd" else (low if gentle else high, 0.01)
     return OptimizerOptions.usual_values() | {"batch_size": batch_size, "learning_rate": rate, "weight_decay": decay}
 
 

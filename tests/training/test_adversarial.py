@@ -14,8 +14,9 @@ from robustlr.reports import summary
 from robustlr.store._folder import RunFolder
 from robustlr.store._identity import check_run, with_stored_defaults
 from robustlr.store.checkpoints import restore_model
+from robustlr.tasks import Classification
 from robustlr.training import Config, _feed, _loop, _monitor
-from robustlr.training._adversarial import bounded_loss
+from robustlr.training._adversarial import bounded
 from robustlr.training._optimizers import inner_optimizer, learning_rate
 from robustlr.training._planning import make_plan
 from tests.helpers import KEY, ROOT, assert_close
@@ -166,7 +167,7 @@ def test_the_preset_has_the_paper_s_weights(penalty, levels, weight):
 def test_the_bounded_loss_weights_the_cross_entropy_s_gradient_by_a_power_of_the_probability(exponent):
     logits, y = 3 * np.random.default_rng(0).standard_normal((16, 5), np.float32), np.arange(16) % 5
     p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
-    gradient = jax.grad(lambda logits: bounded_loss(logits, y, exponent=exponent).sum())(logits)
+    gradient = jax.grad(lambda logits: bounded(Classification().loss, exponent)(logits, y).sum())(logits)
     assert_close(gradient, p[range(16), y, None] ** exponent * (p - np.eye(5)[y]))
 
 

@@ -127,6 +127,15 @@ def test_the_distillation_loss_has_its_closed_form():
     assert_close(distillation.loss(student, distillation.targets(None, y)), expected)
 
 
+def test_the_loss_exponent_bounds_the_teacher_s_loss_too(source):
+    taught = plan(teacher=source, adversarial="clean", eps=0.1, loss_exponent=0.5)
+    logits, batch = 3 * normal(4, 10), taught.dataset.train.take(slice(4))
+    objective, x = taught.objective(), batch.inputs()
+    targets = taught.distillation.targets(x, batch.y)
+    _, _, info = objective.grad(jax.random.key(0), lambda logits, x: logits, logits, objective.init(x), x, targets)
+    assert_close(info.loss, 2 * np.mean(1 - np.exp(-taught.distillation.loss(logits, targets) / 2)))
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, pytest.param({"adversarial": "rs-fgsm", "penalty": "elle-a", "eps": 0.02}, marks=pytest.mark.slow)],

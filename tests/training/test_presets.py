@@ -100,7 +100,7 @@ def test_any_other_way_to_set_the_size_replaces_the_preset_s(given, size):
     [
         ("--epsilon 6", "--preset robust trains adversarially"),
         ("--eps 0.1 0.2", "--preset robust needs one radius"),
-        ("--loss-exponent 0.5 --adversarial advmixup", "--loss-exponent is for plain labels"),
+        ("--loss-exponent 0.5 --adversarial advmixup", "cannot go with --loss-exponent"),
         ("--loss-exponent 6", "must be at most 1"),
         ("--adversarial-steps 3", "got --adversarial n-fgsm"),
     ],
