@@ -98,7 +98,7 @@ def _judge(plan: compressing.Plan, dense: Twin) -> Callable[[Twin], float | None
     """A model's divergence from the dense one on the validation split; with a radius, under attack."""
     split = plan.dataset.validation
     count = max(_JUDGED["tokens"] // split.x.shape[1], 1) if plan.task.generates else _JUDGED["examples"]
-    split = split.take(np.sort(np.random.default_rng(plan.config.seed).permutation(len(split))[:count]))
+    split = split.sample(plan.config.seed, count)
     if not plan.config.radius:
         likeness = compressing.Likeness(plan, split)
         return lambda model: likeness.of(model.logits)[0]["divergence"]

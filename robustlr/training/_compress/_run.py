@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from robustlr._tree import PyTree
 from robustlr.deploy import stored_model
 from robustlr.options import CompressConfig
@@ -81,9 +79,8 @@ def compress(config: CompressConfig, out: str | os.PathLike[str], *, progress: b
 def _validation_likeness(plan: Plan) -> Likeness:
     """On a random part of the validation split, small enough to look at often."""
     validation = plan.dataset.validation
-    order = np.random.default_rng(plan.config.seed).permutation(len(validation))
     count = math.ceil(_VALIDATION_TOKENS / validation.x.shape[1]) if plan.task.generates else _VALIDATION_EXAMPLES
-    return Likeness(plan, validation.take(np.sort(order[:count])))
+    return Likeness(plan, validation.sample(plan.config.seed, count))
 
 
 def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
