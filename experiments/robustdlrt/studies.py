@@ -10,6 +10,8 @@ from experiments.robustdlrt import published
 from experiments.robustdlrt.published import Attack, Figures, columns, under
 from robustlr.options import unused_options
 
+_DECAY = 1.0  # AdamW multiplies it by the rate.
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -23,6 +25,7 @@ class Setting:
         tuned: Whether to tune at all.
         resplit: Whether each seed draws its own test split. It then tunes for itself, as another seed's validation
             split would hold some of its test images.
+        decay: The control's weight decay, and the factor to either side of it that tuning tries.
     """
 
     dataset: str
@@ -33,6 +36,7 @@ class Setting:
     examples: int
     tuned: bool = True
     resplit: bool = False
+    decay: tuple[float, float] = (_DECAY, 3)
 
     def run(self, method: str, **changes: Any) -> Options:
         # Beside a compression, a rank would be a ceiling, and leave the model smaller than its label.
@@ -49,7 +53,7 @@ class Setting:
     def rows(self, attacks: Sequence[Attack] = (), figures: Sequence[Figures] = ({},) * 3, **changes: Any) -> list[Row]:
         """The paper's three, and plain DLRT with weight decay, tuned like the regulariser."""
         regularised = self.candidates("robust-dlrt", "beta", self.beta, 3, **changes)
-        decayed = self.candidates("dlrt", "weight_decay", _DECAY, 9, **changes)
+        decayed = self.candidates("dlrt", "weight_decay", *self.decay, **changes)
         candidates = [self.run("dense", **changes)], [self.run("dlrt", **changes)], regularised
         theirs = [under(attacks, row) for row in figures]
         return [*map(Row, ("Dense", "DLRT", "RobustDLRT"), candidates, theirs), Row("DLRT, weight decay", decayed)]
@@ -82,7 +86,6 @@ _DIFFERENCES = (
     "Our compression counts the whole model, attacks use the data's own statistics, and the Mixup attack works on the "
     "logits of a grey image."
 )
-_DECAY = 1.0  # AdamW multiplies it by the rate.
 _HALF_BATCH = {"adversarial": "half-batch", "eps": 0.1 * 0.226, "eps_warmup": 0.0, "keep": "last"}
 _RIVALS: dict[str, tuple[str, Options]] = {
     "Cayley SGD": ("cayley", {}),
@@ -181,7 +184,7 @@ def _nearest_to_the_paper() -> dict[str, Study]:
     }
     studies, attacks = {}, columns(l2_fgsm=[0.1, 0.3])
     for name, (description, options, beta, theirs) in cases.items():
-        setting = Setting("ucmerced", options, beta, 3, "apgd-ce", 420)
+        setting = Setting("ucmerced", options, beta, 3, "apgd-ce", 420, decay=(3.0, 3))
         dense, *low_rank = setting.rows(attacks, published.MAIN["ucmerced", theirs])
         dense = dataclasses.replace(dense, candidates=[dense.options | {"learning_rate": 1e-4}])
         description += " The dense model has a tenth of the paper's rate, which suits it better."
@@ -199,7 +202,7 @@ def _cpu() -> dict[str, Study]:
     note = "An untuned, short run of ResNet-18 on UC Merced. The paper has VGG16, and in Tables 4 and 7 CIFAR-10."
     studies = {"main": main} | _beside_the_main_table(setting, setting, rivals)
     small = {"model": "convnet", "width": 2, "epochs": 8, "compression": 0.8, "batch_size": 128, "augment": "flip"}
-    objects = Setting("cifar10", small, 0.075, 3, "standard", 500)
+    objects = Setting("cifar10", small, 0.075, 3, "standard", 500, decay=(_DECAY, 9))
     rows = objects.rows()
     # Weight decay reaches the dense first and last layers, so the regulariser gets a row in which it does too.
     everywhere = Row("RobustDLRT, all layers", [run | {"regularize_ends": True} for run in rows[2].candidates])
