@@ -44,6 +44,13 @@ def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
 
+def _decays() -> Study:
+    shared = {"model": PHOTO_MODEL, "method": "robust-dlrt", "rank": 64, "epochs": 10, "validation": 0.2}
+    arms = {f"Weight decay {decay:g}": {"weight_decay": decay} for decay in (0.01, 0.5, 1.5)}
+    description = "Standard fine-tuning of a ResNet-18 on UC Merced."
+    return Study(description, "ucmerced", _arms("Rank 64", arms, shared), 3, eps=1 / 255, ensemble=TUNING)
+
+
 _RECIPE: Options = {"model": "cnn", "adversarial": "n-fgsm", "eps": 8 / 255, "batch_size": 128, "augment": "flip"}
 _RECIPE |= {"learning_rate": 0.005, "monitor_examples": 0, "epochs": 4}
 
@@ -148,6 +155,7 @@ def _cpu() -> dict[str, Study]:
     narrow = _second_stage(arms[1].options | {"epochs": 20})
     return {
         "ucmerced": _photos(1, "quick"),
+        "decays": _decays(),
         "recipes": _recipes(),
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", arms),
         "finishes": _finishes(narrow),
