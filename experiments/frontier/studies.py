@@ -147,6 +147,23 @@ def _hour(preset: Arm, narrow: Options) -> Study:
     return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", _arms(preset.size, arms), ensemble="standard")
 
 
+def _lessons(shared: Options, size: Size) -> Study:
+    """The low-rank student also starts from the teacher's weights, which do not fit the narrow one."""
+    robust = shared | {"preset": "robust", "augment": "shift-flip"}
+    teacher = robust | {"method": "dense", "epochs": 24}
+    low_rank = _second_stage(teacher) | {"method": "robust-dlrt", "compression": size.compression, "epochs": 1}
+    narrow = robust | {"method": "dense", "width": size.width, "epochs": 2}
+    losses: dict[str, Options] = {
+        "half taught": {"teacher": teacher},
+        "half taught, bounded loss": {"teacher": teacher, "loss_exponent": 0.6},
+        "wholly taught": {"teacher": teacher, "teacher_share": 1.0},
+    }
+    rows = _arms("1,200,000", {"The teacher": teacher})
+    for name, student in (("Low rank", low_rank), ("Narrow dense", narrow)):
+        rows += _arms(size.name, {f"{name}, {label}": student | loss for label, loss in losses.items()})
+    return Study("Short lessons from one teacher on CIFAR-10.", "cifar10", rows, ensemble=TUNING, examples=5000)
+
+
 def _cpu() -> dict[str, Study]:
     shared = {"model": "smooth-cnn", "eps": 8 / 255, "monitor_examples": 0}
     # The epochs are estimates of what fills 15 minutes on one core of a Zen 3.
@@ -160,6 +177,7 @@ def _cpu() -> dict[str, Study]:
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", arms),
         "finishes": _finishes(narrow),
         "hour": _hour(arms[0], narrow),
+        "lessons": _lessons(shared, sizes[0]),
     }
 
 

@@ -63,7 +63,10 @@ class OptimizerOptions(SecondOrderOptions):
     )
     schedule: str = option("the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps"))
     warmup: float = option("the first share of steps, with a rising rate", usual=0.05, below=1)
-    weight_decay: float = option("the decay of kernels and cores (default: 0.01; sgd: 0.0005; snopt: 0)")
+    weight_decay: float = option(
+        "the decay of kernels and cores (default: 0.01, or up to 0.5 to fine-tune by dlrt on pictures without an "
+        "attack; sgd: 0.0005; snopt: 0)"
+    )
     clip: float = option("the largest norm of the gradient or, with --epsilon, of each example's; 0 for none", 1.0)
     batch_adversary: float | None = option(
         "take each gradient this far up the batch's own gradient, at twice the cost", positive=True

@@ -1,5 +1,6 @@
 """The defaults of a training run that follow from its data and its other options."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -24,6 +25,8 @@ from robustlr.training import _adversarial
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
 _FACTORS_SCALE, _DENSE_SCALE = 3.0, 8.0  # Truncation has moved the weights, and they have further to go.
+# To fine-tune factors on pictures. Decay, rate and steps multiply to a constant, so that long runs shrink no further.
+_DECAY_OF_A_RUN, _MOST_DECAY = 0.6, 0.5
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.
 _BENCHMARK_RADII = {"linf": 8 / 255, "l2": 0.5}  # Those of CIFAR-10.
 
@@ -80,11 +83,20 @@ def with_defaults(
         defaults |= {"beta": 0.0, "regularize_ends": False}
     sized = config.compression is not None or "compression" in defaults
     unused = unused_options(config.method) + config.unused_by_model() + ["rank", "tolerance"] * sized
+    decay_is_ours = not config.is_given("weight_decay")
     config = config.filled({name: value for name, value in defaults.items() if name not in unused})
+    steps = config.epochs * max(rows // config.batch_size, 1)
     if config.adversarial:
-        steps = config.epochs * max(rows // config.batch_size, 1)
-        config = config.filled(_adversarial.defaults(config, dataset, steps, paper=config.preset == ELLE_PAPER))
+        return config.filled(_adversarial.defaults(config, dataset, steps, paper=config.preset == ELLE_PAPER))
+    if decay_is_ours and config.adapts_ranks and config.kernel_scale and config.optimizer == "adamw":
+        return _with_more_decay(config, steps) if image_side(dataset) else config
     return config
+
+
+def _with_more_decay(config: Config, steps: int) -> Config:
+    """Without an attack to train against, small weights are what adds robustness."""
+    decay = min(_DECAY_OF_A_RUN / (config.learning_rate * steps), _MOST_DECAY)
+    return dataclasses.replace(config, weight_decay=max(float(f"{decay:.2g}"), config.weight_decay))
 
 
 def _optimizer_defaults(options: Config, rows: int, *, fine_tuning: bool) -> dict[str, Any]:
