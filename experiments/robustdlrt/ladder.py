@@ -16,7 +16,6 @@ from robustlr.models import Network
 from robustlr.weights import active_ranks, factors_in, freeze_bases, is_structured, with_capacity
 
 BATCH = 32
-_CYCLE = 10
 _WARMUP = 0.05
 _CALIBRATION_EXAMPLES = 512
 
@@ -38,6 +37,7 @@ class Rule:
     bases: str
     moments: str = "transport"
     align: bool = False
+    cycle: int = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Trainer:
         adaptive_steps = len(batches) - int(settle * len(batches))
         for index, batch in enumerate(batches):
             settled = index >= adaptive_steps
-            with_bases = index % _CYCLE == 0 and not settled if adapts else rule.bases != "frozen"
+            with_bases = index % rule.cycle == 0 and not settled if adapts else rule.bases != "frozen"
             grads, rest = self._gradient(params, rest, batch.inputs(), batch.y, with_bases)
             params, state = _update(rule, len(batches), settled, strengths, params, state, grads)
             if adapts and index + 1 == adaptive_steps:
@@ -118,7 +118,7 @@ def _optimizer(rule: Rule, strengths: Strengths, steps: int, params: PyTree) -> 
             inner,
             beta=strengths.beta,
             tolerance=strengths.tolerance,
-            coefficient_steps=_CYCLE - 1,
+            coefficient_steps=rule.cycle - 1,
             moments=rule.moments,
             align=rule.align,
         )
