@@ -116,7 +116,7 @@ def _smoke() -> dict[str, Study]:
 
 
 def _second_stage(first: Options) -> Options:
-    """It drops the first stage's shifts, and starts at a quarter of its rate."""
+    """It follows `first` with shifts added, and starts at a quarter of its rate."""
     kept = {name: first[name] for name in ("model", "eps", "monitor_examples", "preset", "method", "augment")}
     second = {"optimizer": "muon", "learning_rate": 0.015, "eps_warmup": 0.0}
     return kept | second | {"warm_start": first | {"augment": "shift-flip"}}
@@ -147,21 +147,25 @@ def _hour(preset: Arm, narrow: Options) -> Study:
     return Study("`smooth-cnn` on CIFAR-10, for longer.", "cifar10", _arms(preset.size, arms), ensemble="standard")
 
 
-def _lessons(shared: Options, size: Size) -> Study:
+def _with_a_teacher(shared: Options, size: Size) -> dict[str, Study]:
     """The low-rank student also starts from the teacher's weights, which do not fit the narrow one."""
     robust = shared | {"preset": "robust", "augment": "shift-flip"}
     teacher = robust | {"method": "dense", "epochs": 24}
-    low_rank = _second_stage(teacher) | {"method": "robust-dlrt", "compression": size.compression, "epochs": 1}
-    narrow = robust | {"method": "dense", "width": size.width, "epochs": 2}
+    low_rank = _second_stage(teacher) | {"method": "robust-dlrt", "compression": size.compression, "teacher": teacher}
+    narrow = robust | {"method": "dense", "width": size.width, "teacher": teacher}
     losses: dict[str, Options] = {
-        "half taught": {"teacher": teacher},
-        "half taught, bounded loss": {"teacher": teacher, "loss_exponent": 0.6},
-        "wholly taught": {"teacher": teacher, "teacher_share": 1.0},
+        "half taught": {},
+        "half taught, bounded loss": {"loss_exponent": 0.6},
+        "wholly taught": {"teacher_share": 1.0},
     }
-    rows = _arms("1,200,000", {"The teacher": teacher})
-    for name, student in (("Low rank", low_rank), ("Narrow dense", narrow)):
-        rows += _arms(size.name, {f"{name}, {label}": student | loss for label, loss in losses.items()})
-    return Study("Short lessons from one teacher on CIFAR-10.", "cifar10", rows, ensemble=TUNING, examples=5000)
+    short = _arms("1,200,000", {"The teacher": teacher})
+    for name, student in (("Low rank", low_rank | {"epochs": 1}), ("Narrow dense", narrow | {"epochs": 2})):
+        short += _arms(size.name, {f"{name}, {label}": student | loss for label, loss in losses.items()})
+    long = _arms(size.name, {"Low rank": low_rank | {"epochs": 18}})
+    return {
+        "lessons": Study("Short lessons from one teacher.", "cifar10", short, ensemble=TUNING, examples=5000),
+        "taught": Study("Two students of one teacher, for about the same time.", "cifar10", long, ensemble="standard"),
+    }
 
 
 def _cpu() -> dict[str, Study]:
@@ -177,8 +181,7 @@ def _cpu() -> dict[str, Study]:
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", arms),
         "finishes": _finishes(narrow),
         "hour": _hour(arms[0], narrow),
-        "lessons": _lessons(shared, sizes[0]),
-    }
+    } | _with_a_teacher(shared, sizes[0])
 
 
 def _paper() -> dict[str, Study]:

@@ -68,6 +68,7 @@ _RUNGS = [
     Rung("Scale 3, beta 0.075", _DLRT, _RELATIVE._replace(beta=0.075), _SETTLE),
     Rung("Scale 3, decay 1", _DLRT, _RELATIVE._replace(decay=1.0), _SETTLE),
     Rung("Scale 3, fixed rank, cycles of 3", Rule("augmented", cycle=3), Strengths(scale=3.0), _SETTLE),
+    Rung("Scale 3, fixed rank, cycles of 25", Rule("augmented", cycle=25), Strengths(scale=3.0), _SETTLE),
 ]
 _CHECK = Study("A check of the script.", "digits", [_RUNGS[2], _RUNGS[8]], model="mlp", rank=4, epochs=1)
 _PHOTOS = Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", _RUNGS, 3, model=PHOTO_MODEL, rank=48, epochs=4)
