@@ -97,7 +97,7 @@ class Ablation(studies.Runner):
         return {"": (header, [_cells(row, records) for row, records in results])}
 
     def figures(self, results: studies.Results) -> dict[str, Figure]:
-        figure, panels = plots.panels(2, size=(11, 4))
+        figure, panels = plots.panels(2, size=(11, 4.6))
         for axes, (key, label) in zip(panels, {"clean": "Clean", "attacked": diagnostic(_ATTACK)}.items(), strict=True):
             for index, (row, records) in enumerate(results):
                 points = column(records, "movement"), 100 * np.array(column(records, key))
