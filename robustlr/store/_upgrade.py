@@ -57,7 +57,10 @@ def _changed_defaults(config: Content) -> Content:
     """The values that a run without `given` took by default, and that a new run would have to ask for."""
     changed = {"kernel_scale": 0.0} | ({"augment": config["augment"]} if "flip" in config["augment"] else {})
     if config["start"] != "scratch":
-        changed |= {name: config[name] for name in ("beta", "rank", "tolerance") if config[name] is not None}
+        names = ["beta", "rank", "tolerance"]
+        names += ["compression"] if config["preset"] else []  # Beside a rank, the preset would not set it again.
+        names += ["learning_rate"] if config["method"] == "simultaneous" else []
+        changed |= {name: config[name] for name in names if config[name] is not None}
     if is_import_path(config["model"]) and config["start"] == "scratch":
         changed["start"] = "scratch"
     if (config["preset"], config.get("adversarial")) in (("robust", "n-fgsm"), ("compress", "fgsm")):
