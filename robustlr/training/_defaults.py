@@ -83,7 +83,7 @@ def with_defaults(
         defaults |= {"beta": 0.0, "regularize_ends": False}
     sized = config.compression is not None or "compression" in defaults
     unused = unused_options(config.method) + config.unused_by_model() + ["rank", "tolerance"] * sized
-    decay_is_ours = not config.is_given("weight_decay")
+    decay_is_ours = not any(map(config.is_given, ("weight_decay", "freeze", "train_only")))
     config = config.filled({name: value for name, value in defaults.items() if name not in unused})
     steps = config.epochs * max(rows // config.batch_size, 1)
     if config.adversarial:

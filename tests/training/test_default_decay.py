@@ -36,6 +36,8 @@ def test_it_is_bounded_for_very_short_and_very_long_runs():
         {"epsilon": 6},
         {"kernel_scale": 0},
         {"weight_decay": 0.01},
+        {"train_only": ["head"]},
+        {"freeze": ["stem"]},
     ],
 )
 def test_other_runs_have_the_usual_one(options):
