@@ -1,6 +1,7 @@
 """The frontier's figure."""
 
 import statistics
+import textwrap
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ def overview(results: Results, attack: str, clean_key: str) -> Figure:
     height = 1.2 + 0.25 * len(lines) if one_size else 3.8
     figure, (robust, clean) = plots.panels(2, size=(10, height), sharey=one_size)
     (_by_training if one_size else _against_size)(robust, clean, lines)
-    robust.set_title(f"Accuracy under {attack}, %", fontsize="medium")
+    robust.set_title(textwrap.fill(f"Accuracy under {attack}, %", 45), fontsize="medium")
     clean.set_title("Clean accuracy, %", fontsize="medium")
     return figure
 
