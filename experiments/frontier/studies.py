@@ -161,7 +161,7 @@ def _with_a_teacher(shared: Options, size: Size) -> dict[str, Study]:
     short = _arms("1,200,000", {"The teacher": teacher})
     for name, student in (("Low rank", low_rank | {"epochs": 1}), ("Narrow dense", narrow | {"epochs": 2})):
         short += _arms(size.name, {f"{name}, {label}": student | loss for label, loss in losses.items()})
-    students = {"Low rank": low_rank | {"epochs": 12}, "Narrow dense": narrow | {"teacher_share": 1.0, "epochs": 16}}
+    students = {"Low rank": low_rank | {"epochs": 8}, "Narrow dense": narrow | {"teacher_share": 1.0, "epochs": 11}}
     long = _arms(size.name, students)
     return {
         "lessons": Study("Short lessons from one teacher.", "cifar10", short, ensemble=TUNING, examples=5000),
