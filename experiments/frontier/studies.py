@@ -165,7 +165,7 @@ def _with_a_teacher(shared: Options, size: Size) -> dict[str, Study]:
     long = _arms(size.name, students)
     return {
         "lessons": Study("Short lessons from one teacher.", "cifar10", short, ensemble=TUNING, examples=5000),
-        "taught": Study("Two students of one teacher, for about the same time.", "cifar10", long, ensemble="standard"),
+        "taught": Study("Two students of one teacher.", "cifar10", long, ensemble="standard", examples=700),
     }
 
 
