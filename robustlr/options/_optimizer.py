@@ -58,7 +58,7 @@ class OptimizerOptions(SecondOrderOptions):
     )
     kernel_scale: float = option(
         "train each kernel as if it began at this multiple of He's norm, so that a larger one moves it less; 0 for "
-        "the norm that it has (default: 3 to fine-tune factors, and 8 dense kernels; 1 for text; 0 from scratch, and "
+        "the norm that it has (default: 3 to fine-tune factors, and 4 dense kernels; 1 for text; 0 from scratch, and "
         "for a model of your own without --start)"
     )
     schedule: str = option("the rate after the warm-up", "cosine", choices=("cosine", "constant", "cyclic", "steps"))

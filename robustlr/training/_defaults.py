@@ -24,7 +24,7 @@ from robustlr.training import _adversarial
 
 _SHORT_RUN_STEPS = 1000
 _LARGE_SET = 10_000
-_FACTORS_SCALE, _DENSE_SCALE = 3.0, 8.0  # Truncation has moved the weights, and they have further to go.
+_FACTORS_SCALE, _DENSE_SCALE = 3.0, 4.0  # Truncation has moved the weights, and they have further to go.
 # To fine-tune factors on pictures. Decay, rate and steps multiply to a constant, so that long runs shrink no further.
 _DECAY_OF_A_RUN, _MOST_DECAY = 0.6, 0.5
 _DROWNING = 0.7  # The radius, in the data's standard deviations, beyond which N-FGSM's noise hides the example.

@@ -106,7 +106,7 @@ def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usu
     narrow, usual = chosen(128), chosen(128, rank=32)
     removed = 1 - usual.parameters(usual.layers()) / usual.dense_parameters
     assert usual.config.compression is None and removed - 0.01 < narrow.config.compression <= removed < 0.9
-    assert (narrow.config.kernel_scale, chosen(128, method="dense").config.kernel_scale) == (3, 8)
+    assert (narrow.config.kernel_scale, chosen(128, method="dense").config.kernel_scale) == (3, 4)
     monkeypatch.setitem(A_TENTH, "compression", 0.2)
     assert chosen(128).config.compression == 0.2
     options = {"data": tmp_path / "set.npz", "epochs": 1, "attack_examples": 0}
@@ -115,7 +115,7 @@ def test_a_pretrained_image_model_loses_the_usual_share_but_no_more_than_the_usu
 
 
 @pytest.mark.parametrize(
-    ("before", "method", "after"), [(8.0, "robust-dlrt", 3), (3.0, "dense", 8), (5.0, "dlrt", 5), (0.0, "dlrt", 0)]
+    ("before", "method", "after"), [(4.0, "robust-dlrt", 3), (3.0, "dense", 4), (5.0, "dlrt", 5), (0.0, "dlrt", 0)]
 )
 def test_a_warm_start_keeps_its_scale_unless_that_is_the_other_method_s_default(before, method, after):
     config = with_defaults(training.Config(method=method), DIGITS, pretrained=True, inherited={"kernel_scale": before})
