@@ -39,16 +39,32 @@ def _arms(size: str, arms: dict[str, Options], shared: Options | None = None) ->
 
 def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
-    arms = {"--preset compress": ours, "Dense, standard training": {"method": "dense", "epochs": 6}}
-    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip", "kernel_scale": 0.0} | options)
+    dense = {"method": "dense", "epochs": 6, "kernel_scale": 0.0}
+    arms = {"--preset compress": ours, "Dense, standard training": dense}
+    rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
     return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
 
-def _decays() -> Study:
-    shared = {"model": PHOTO_MODEL, "method": "robust-dlrt", "rank": 64, "epochs": 10, "validation": 0.2}
-    arms = {f"Weight decay {decay:g}": {"weight_decay": decay} for decay in (0.01, 0.5, 1.5)}
+_DENSE_PHOTOS: Options = {"model": PHOTO_MODEL, "method": "dense", "epochs": 6, "validation": 0.2}
+_SMALL_PHOTOS = _DENSE_PHOTOS | {"method": "robust-dlrt", "rank": 64, "epochs": 10}
+
+
+def _fine_tunings(rows: list[Arm]) -> Study:
     description = "Standard fine-tuning of a ResNet-18 on UC Merced."
-    return Study(description, "ucmerced", _arms("Rank 64", arms, shared), 3, eps=1 / 255, ensemble=TUNING)
+    return Study(description, "ucmerced", rows, 3, eps=1 / 255, ensemble=TUNING)
+
+
+def _decays() -> Study:
+    arms = {f"Weight decay {decay:g}": {"weight_decay": decay} for decay in (0.01, 0.5, 1.5)}
+    return _fine_tunings(_arms("Rank 64", arms, _SMALL_PHOTOS))
+
+
+def _scales() -> Study:
+    dense = {f"Scale {scale:g}" if scale else "Its own scale": {"kernel_scale": scale} for scale in (0.0, 8.0, 4.0)}
+    small: dict[str, Options] = {"Scale 3": {}, "Scale 1.5": {"kernel_scale": 1.5}}
+    return _fine_tunings(
+        _arms("Dense", dense, _DENSE_PHOTOS) + _arms("Rank 64", small, _SMALL_PHOTOS | {"weight_decay": 0.5})
+    )
 
 
 _RECIPE: Options = {"model": "cnn", "adversarial": "n-fgsm", "eps": 8 / 255, "batch_size": 128, "augment": "flip"}
@@ -163,9 +179,12 @@ def _with_a_teacher(shared: Options, size: Size) -> dict[str, Study]:
         short += _arms(size.name, {f"{name}, {label}": student | loss for label, loss in losses.items()})
     students = {"Low rank": low_rank | {"epochs": 8}, "Narrow dense": narrow | {"teacher_share": 1.0, "epochs": 11}}
     long = _arms(size.name, students)
+    again = _second_stage(students["Low rank"]) | {"method": "simultaneous", "teacher": teacher, "augment": "flip"}
+    longer = _arms(size.name, {"A second lesson": again | {"loss_exponent": 0.6, "epochs": 6}}) + long[:1]
     return {
         "lessons": Study("Short lessons from one teacher.", "cifar10", short, ensemble=TUNING, examples=5000),
         "taught": Study("Two students of one teacher.", "cifar10", long, ensemble="standard", examples=700),
+        "longer": Study("A student that is taught twice.", "cifar10", longer, ensemble="standard", examples=700),
     }
 
 
@@ -178,6 +197,7 @@ def _cpu() -> dict[str, Study]:
     return {
         "ucmerced": _photos(1, "quick"),
         "decays": _decays(),
+        "scales": _scales(),
         "recipes": _recipes(),
         "cifar10": Study("`smooth-cnn` on CIFAR-10, for about the same time each.", "cifar10", arms),
         "finishes": _finishes(narrow),
@@ -207,7 +227,7 @@ def _first_row(study: Study, **changes: int) -> Study:
 AVERAGED = {
     "smoke": {"averaged-digits": _first_row(SCALES["smoke"]["digits"], batch_size=32)},
     "cpu": {
-        "averaged-compress": _first_row(SCALES["cpu"]["ucmerced"], kernel_scale=3),
-        "averaged-robust": _first_row(SCALES["cpu"]["cifar10"]),
+        "averaged-compress": _first_row(SCALES["cpu"]["ucmerced"]),
+        "averaged-robust": _first_row(SCALES["cpu"]["longer"]),
     },
 }
