@@ -39,8 +39,8 @@ def _arms(size: str, arms: dict[str, Options], shared: Options | None = None) ->
 
 def _photos(seeds: int, ensemble: str, **options: int) -> Study:
     ours = {"preset": "compress", "method": "robust-dlrt", "compression": 0.9}
-    dense = {"method": "dense", "epochs": 6, "kernel_scale": 0.0}
-    arms = {"--preset compress": ours, "Dense, standard training": dense}
+    controls = {"Dense, standard training": {"method": "dense", "epochs": 6}, "The preset at its own scale": ours}
+    arms = {"--preset compress": ours} | {label: own | {"kernel_scale": 0.0} for label, own in controls.items()}
     rows = _arms("A tenth", arms, {"model": PHOTO_MODEL, "augment": "shift-flip"} | options)
     return Study("A pretrained ResNet-18 on UC Merced.", "ucmerced", rows, seeds, eps=1 / 255, ensemble=ensemble)
 
