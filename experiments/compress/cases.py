@@ -74,7 +74,7 @@ _CPU = {
         "ucmerced",
         {"compression": 0.9, "attack_examples": 0},
         {"full": 1000},
-        _RESNET | _DEFENCE,
+        _RESNET | _DEFENCE | {"kernel_scale": 8.0},
     ),
     "dinov2": Case(
         "DINOv2-small on photos, half removed",

@@ -27,7 +27,7 @@ from robustlr.runtime import retain_freed_memory
 from robustlr.store import checkpoints, run_to_end
 from robustlr.training import compressing
 
-METHODS = "ours", *CONTROLS, "pruning", "int8", "autoattack"
+METHODS = "ours", *CONTROLS, "pruning", "int8", "unattacked", "autoattack"
 _FIGURES = "clean_accuracy", "perplexity", "agreement", "divergence", "cosine"
 _OTHER_TOKENS = 2**13
 
@@ -46,7 +46,7 @@ class Trial:
         measures = dict.fromkeys(("ours", *CONTROLS), self._factorised)
         measures |= {"pruning": self._pruned} if self.case.peer else {}
         measures |= {"int8": self._quantised} if self.case.int8 else {}
-        measures |= {"autoattack": self._autoattacked} if self.case.eps else {}
+        measures |= {"unattacked": self._factorised, "autoattack": self._autoattacked} if self.case.eps else {}
         found = []
         for (recovery, steps), (method, measure) in itertools.product(self.case.steps().items(), measures.items()):
             work = self.workspace.work and method in methods and recovery in recoveries
@@ -75,6 +75,7 @@ class Trial:
     def _factorised(self, method: str, steps: int) -> Record:
         """A recovery starts from the stored model of the run without one."""
         config, folder = self._config(steps), self.workspace.folder(self._name(method, steps))
+        config = dataclasses.replace(config, eps=0) if method == "unattacked" else config
         start = self.workspace.folder(self._name(method, 0)) / "start"
 
         def stored(plan: compressing.Plan, *_: Any) -> tuple[PyTree, list[Record]]:

@@ -25,6 +25,7 @@ _NAMES = {
     "svd": "Plain SVD",
     "whitening": "Input whitening",
     "pruning": "Torch-Pruning",
+    "unattacked": "compress --eps 0",
     "autoattack": "compress, AutoAttack",
     "ours-int8": "compress, int8",
     "dense-int8": "int8 alone",
