@@ -44,6 +44,9 @@ def test_a_watched_run_s_longest_average_lags_behind_its_last_step(tmp_path):
     averaging.main(["--scale", "smoke", "--out", str(tmp_path)])
     ((last, *_, longest),) = (json.loads(path.read_text())["models"] for path in tmp_path.glob("records/*.json"))
     assert last["robust"] != longest["robust"] and min(last["clean"], longest["clean"]) > 0.5
+    (watched,) = tmp_path.glob("runs/*-watched")
+    kept = watched.with_name(watched.name.removesuffix("-watched"))
+    assert json.loads((kept / "report.json").read_text())["validation_accuracy"] > 0.5
 
 
 @pytest.mark.slow

@@ -332,6 +332,20 @@ def test_compress_and_its_controls_have_one_size_and_ours_is_closest(tmp_path, c
     assert "Input whitening" in capsys.readouterr().out and (tmp_path / "quality.png").is_file()
 
 
+@pytest.mark.slow
+def test_only_the_control_of_a_robust_model_recovers_without_attacks(tmp_path, monkeypatch):
+    case = quality.SCALES["smoke"]["mlp"]
+    robust = dataclasses.replace(case, trained=case.trained | {"adversarial": "fgsm", "eps": 0.05})
+    monkeypatch.setitem(quality.SCALES["smoke"], "mlp", robust)
+    chosen = ["--methods", "ours", "unattacked", "--recoveries", "none"]
+    quality.main(["--scale", "smoke", *chosen, "--out", str(tmp_path)])
+    radii = {}
+    for method in ("ours", "unattacked"):
+        (report,) = tmp_path.glob(f"runs/mlp-{method}-*/report.json")
+        radii[method] = max(json.loads(report.read_text())["config"]["eps"], default=0)
+    assert radii == {"ours": 0.05, "unattacked": 0}
+
+
 def test_the_demo_s_narrow_net_has_the_size_that_it_was_chosen_for():
     model = models.create(KEY, "mlp", (8, 8, 1), 10, width=demo.units_for(16_600) / 512)
     assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == pytest.approx(16_600, rel=0.01)

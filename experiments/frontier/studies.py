@@ -180,7 +180,7 @@ def _with_a_teacher(shared: Options, size: Size) -> dict[str, Study]:
     students = {"Low rank": low_rank | {"epochs": 8}, "Narrow dense": narrow | {"teacher_share": 1.0, "epochs": 11}}
     long = _arms(size.name, students)
     again = _second_stage(students["Low rank"]) | {"method": "simultaneous", "teacher": teacher, "augment": "flip"}
-    longer = _arms(size.name, {"A second lesson": again | {"loss_exponent": 0.6, "epochs": 6}}) + long[:1]
+    longer = _arms(size.name, {"A second lesson": again | {"loss_exponent": 0.6, "epochs": 18}}) + long[:1]
     return {
         "lessons": Study("Short lessons from one teacher.", "cifar10", short, ensemble=TUNING, examples=5000),
         "taught": Study("Two students of one teacher.", "cifar10", long, ensemble="standard", examples=700),
