@@ -75,7 +75,7 @@ class Trial:
     def _factorised(self, method: str, steps: int) -> Record:
         """A recovery starts from the stored model of the run without one."""
         config, folder = self._config(steps), self.workspace.folder(self._name(method, steps))
-        config = dataclasses.replace(config, eps=0) if method == "unattacked" else config
+        config = dataclasses.replace(config, eps=(0.0,)) if method == "unattacked" else config
         start = self.workspace.folder(self._name(method, 0)) / "start"
 
         def stored(plan: compressing.Plan, *_: Any) -> tuple[PyTree, list[Record]]:
