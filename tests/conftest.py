@@ -3,6 +3,7 @@ import os
 
 # Before JAX starts: no search for accelerators or cloud hosts, and four devices for the parallel tests.
 PLATFORM = os.environ["JAX_PLATFORMS"] = os.environ.get("ROBUSTLR_TEST_PLATFORM", "cpu")
+os.environ["JAX_PLATFORMS"] += "" if PLATFORM == "cpu" else ",cpu"  # Callbacks run there.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The matrices are small, and idle threads spin on the other worker's core.
 os.environ["NO_GCE_CHECK"] = "true"

@@ -57,7 +57,8 @@ def unit_rows(rows: jax.Array) -> jax.Array:
 @precise
 def leading_direction(rows: jax.Array) -> jax.Array:
     """The top right singular vector, by power iteration from the longest row. It is exact at rank 1."""
-    direction = unit_rows(rows[jnp.argmax(jnp.sum(rows**2, -1))])
+    squares = jnp.sum(rows**2, -1)
+    direction = unit_rows(rows[jnp.argmax(squares >= 0.99 * squares.max())])  # Or rounding would choose the sign.
     return jax.lax.fori_loop(0, 16, lambda _, v: unit_rows((rows @ v) @ rows), direction)
 
 

@@ -64,6 +64,12 @@ def test_the_units_of_the_data_do_not_matter():
     assert_close(2500 * scaled.losses, plain.losses, 0.02)
 
 
+@pytest.mark.parametrize("longer", [[1, 1 + 1e-6], [1 + 1e-6, 1]])
+def test_rounding_does_not_choose_among_equally_bad_points(longer):
+    constant = TwoLayer(jnp.array([[1.0], [-1.0]]) * jnp.array(longer)[:, None], jnp.full(2, 9.0), jnp.zeros(2))
+    assert multiindex.worst_case(KEY, constant, jnp.zeros((1, 1)), jnp.ones(1), eps=0.5, attack="exact").item() == -0.5
+
+
 @pytest.mark.parametrize(("train", "moved"), [("output", "a"), ("biases", "ab"), ("all", "Wab")])
 def test_frozen_parts_stay_bit_for_bit_and_the_last_layer_in_its_ball(train, moved):
     options = {"optimizer": optax.sgd(0.5), "steps": 10, "batch_size": 32, "train": train, "bound": 0.2}

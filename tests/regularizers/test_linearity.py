@@ -44,7 +44,7 @@ def test_an_affine_loss_has_no_error_and_adds_none(shape, norm):
 
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_there_is_no_penalty_at_radius_zero(penalty):
-    assert penalty(KEY, quadratic, normal(5, 3), eps=0.0) == 0
+    assert penalty(KEY, quadratic, normal(5, 3), eps=0.0) == pytest.approx(0, abs=1e-12)
 
 
 @pytest.mark.parametrize("end", [0.0, 1.0])

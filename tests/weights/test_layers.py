@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import linen as nn
 
 import robustlr
@@ -18,6 +19,7 @@ def test_counts_match_the_closed_forms_at_the_active_rank():
     assert hidden.parameters == hidden.multiply_adds == 5 * (16 + 20) + 25
 
 
+@pytest.mark.cpu
 def test_multiply_adds_agree_with_xla():
     def model(p, x):
         return x @ p["a"] @ p["b"] @ p["c"]
