@@ -58,14 +58,21 @@ def svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
 
     LAPACK's default method sometimes gives NaN or wrong vectors for such matrices, which the regulariser, a clamp and
     an orthogonal start all produce. So on a CPU we check the result, and use the slower QR iteration if it is wrong.
+    A GPU's vectors are orthonormal only within 3e-4, so there we correct them.
     """
     if min(matrix.shape) <= _LARGEST_UNDIVIDED:
         return _thin_svd(matrix)
-    return jax.lax.platform_dependent(matrix, cpu=_checked_svd, default=_thin_svd)
+    return jax.lax.platform_dependent(matrix, cpu=_checked_svd, cuda=_corrected_svd, default=_thin_svd)
 
 
 def _thin_svd(matrix: jax.Array, algorithm: SvdAlgorithm | None = None) -> tuple[jax.Array, ...]:
     return tuple(jax.lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+
+
+def _corrected_svd(matrix: jax.Array) -> tuple[jax.Array, ...]:
+    """One step of Newton and Schulz squares each side's distance from orthonormal."""
+    left, values, right_t = _thin_svd(matrix)
+    return 1.5 * left - 0.5 * left @ (left.T @ left), values, 1.5 * right_t - 0.5 * (right_t @ right_t.T) @ right_t
 
 
 def _checked_svd(matrix: jax.Array) -> tuple[jax.Array, ...]:

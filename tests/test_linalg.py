@@ -78,6 +78,13 @@ def test_the_svd_of_almost_equal_values(seed):
     assert_decomposed(matrix := almost_orthogonal(seed), jax.jit(_linalg.svd)(matrix))
 
 
+def test_the_skew_of_a_gpus_singular_vectors_is_corrected(monkeypatch):
+    left, values, right_t = np.linalg.svd(matrix := almost_orthogonal(0))
+    skew = np.eye(128) + 1e-4 * normal(128, 128)
+    monkeypatch.setattr(_linalg, "_thin_svd", lambda _: (left @ (skew + skew.T) / 2, values, 1.0003 * right_t))
+    assert_decomposed(matrix, _linalg._corrected_svd(matrix))
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize("fault", [0, np.nan])
 def test_a_faulty_svd_is_made_again(fault, monkeypatch):

@@ -65,6 +65,10 @@ def median_and_range(values: Sequence[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
+def milliseconds(values: Sequence[float]) -> str:
+    return median_and_range(values, 0 if statistics.median(values) >= 100 else 1)
+
+
 def diagnostic(label: str) -> str:
     """For a figure from an attack that is weaker than APGD."""
     return f"{label} (diagnostic)"

@@ -13,7 +13,7 @@ import numpy as np
 from experiments.harness import plots, workers
 from experiments.harness.arguments import count, parsed, script_parser
 from experiments.harness.logbook import Logbook
-from experiments.harness.tables import Table, median_and_range
+from experiments.harness.tables import Table, median_and_range, milliseconds
 from experiments.harness.workers import ALLOCATORS, Timings
 
 _EPILOG = "Run it while nothing else runs. The same command again keeps the timings that it has finished."
@@ -85,7 +85,7 @@ def times_table(title: str, results: Mapping[str, Timings], labels: Mapping[str,
         [
             labels[case],
             allocator,
-            median_and_range(timed["milliseconds"], 0),
+            milliseconds(timed["milliseconds"]),
             *(median_and_range(ratios(timings, case, base), 2) for base in bases),
             f"{timed['peak_bytes'] / 1e9:.1f}",
         ]
@@ -99,9 +99,9 @@ def plot_times(path: Path, results: Mapping[str, Timings], labels: Mapping[str, 
     """A panel for each result under its name, and a bar for each case."""
     figure, panels = plots.panels(len(results), size=(4 + 2.6 * len(results), 3.8), sharey=True)
     for axes, (name, timings) in zip(panels, results.items(), strict=True):
-        medians = [statistics.median(timed["milliseconds"]) for timed in timings.values()]
+        medians = [round(statistics.median(timed["milliseconds"]), 1) for timed in timings.values()]
         colours = [plots.PEERS if workers.is_peer(case) else plots.OURS for case in timings]
-        axes.bar_label(axes.barh([labels[case] for case in timings], medians, color=colours), fmt="%.0f", padding=2)
+        axes.bar_label(axes.barh([labels[case] for case in timings], medians, color=colours), fmt="%.4g", padding=2)
         axes.set_title("\n".join(name.rsplit(", ", 1)), fontsize=10)
         axes.set(xlabel=f"ms per step on {next(iter(timings.values()))['device']}", xlim=(0, 1.2 * max(medians)))
     panels[0].invert_yaxis()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments.harness.tables import median_and_range, write_table
+from experiments.harness.tables import median_and_range, milliseconds, write_table
 from experiments.harness.timing import Benchmark, plot_times, ratios, timing_arguments
 from experiments.harness.workers import ALLOCATORS, Timings
 from experiments.harness.workloads import CYCLE, Workload
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _write_tables(out: Path, results: dict[str, Timings], cases: Sequence[str]) -> None:
     def times(result: dict[str, Any]) -> str:
-        return median_and_range(result["milliseconds"], 0)
+        return milliseconds(result["milliseconds"])
 
     def start_up(result: dict[str, Any]) -> str:
         seconds = result["first_cycle_seconds"] - CYCLE * statistics.median(result["milliseconds"]) / 1000

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, project, svd
+from robustlr._linalg import fit_to, orthonormalize, precise, project
+from robustlr.optim._spectra import spectra
 from robustlr.optim._state import Limits, Weights
-from robustlr.weights import Factors, Layout, LowRank, count_parameters, layout_of
+from robustlr.weights import Factors, Layout, count_parameters, layout_of
 
 _BISECTIONS = 40
 _LEAST_SHARE = 1e-20  # A floor for empty directions, so that the costliest of them is dropped first.
@@ -67,9 +68,9 @@ def plan_truncation(
     a `budget`, more go until it is met: those that hold the least of their core's energy for each parameter.
     """
     paths = sorted(weights)
-    lefts, rights, spectra = zip(*(decompose(weights[path]) for path in paths), strict=True)
-    longest = max(spectrum.shape[1] for spectrum in spectra)
-    values = jnp.stack([fit_to(spectrum, (2, longest)) for spectrum in spectra])
+    lefts, rights, by_weight = zip(*spectra([weights[path] for path in paths]), strict=True)
+    longest = max(values.shape[1] for values in by_weight)
+    values = jnp.stack([fit_to(values, (2, longest)) for values in by_weight])
     lowest = jnp.stack([limits[path].min_rank for path in paths])
     highest = jnp.stack([jnp.minimum(ranks[path], limits[path].max_rank) for path in paths])
     needed = jnp.sum(relative_tails(values) >= tolerance, axis=-1, dtype=jnp.int32)
@@ -133,18 +134,6 @@ def _costs(layout: Layout, ranks: jax.Array, count: int) -> jax.Array:
         return jnp.broadcast_to(layout.n_in + layout.n_out + 2 * place, (2, count))
     across = math.prod(layout.window) * (ranks[::-1] / ranks)[:, None] * place
     return jnp.array([[layout.n_in], [layout.n_out]]) + across
-
-
-@jax.jit
-@precise
-def decompose(weight: Factors) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The core's singular vectors on each side, and both sides' singular values as `[2, c]`."""
-    if isinstance(weight, LowRank):
-        left, values, right_t = svd(weight.S)
-        return left, right_t.T, jnp.stack([values, values])
-    (left, values_in), (right, values_out) = mode_svd(weight.S, -2), mode_svd(weight.S, -1)
-    longer = (max(weight.S.shape[-2:]),)
-    return left, right, jnp.stack([fit_to(values_in, longer), fit_to(values_out, longer)])
 
 
 def relative_tails(values: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ import robustlr
 from robustlr import optim
 from robustlr.optim._basis import Rotation, allocate, augment
 from robustlr.optim._moments import RULES, transport
+from robustlr.optim._spectra import _by_gram_matrices, _by_svd
 from robustlr.weights._layout import Layout
 from tests.helpers import assert_close, assert_orthonormal, low_rank, normal, orthonormal
 
@@ -33,6 +34,24 @@ def test_the_worked_truncation(tolerance, rank):
     assert_close(np.linalg.svd(kept.S, compute_uv=False), values[:rank])
     assert_close(np.linalg.norm(kept.dense() - weight.dense()), np.linalg.norm(values[rank:]))
     assert_orthonormal(kept)
+
+
+@pytest.mark.parametrize("route", [_by_svd, _by_gram_matrices])
+@given(seeds, st.sampled_from([1, 0.6, 0.1, 0]), st.sampled_from([1e-25, 1, 1e25]))
+def test_each_devices_spectra_are_numpys_and_say_what_a_cut_discards(route, seed, decay, scale):
+    matrix = orthonormal(6, 6, seed) * decay ** np.arange(6) @ orthonormal(6, 6, seed + 1)
+    tensor = normal(3, 5, 8, seed=seed) * decay ** np.arange(8) @ orthonormal(8, 8, seed)
+    weights = [low_rank(scale * matrix, 13, 9, 8), robustlr.Tucker(orthonormal(9, 5), scale * tensor, np.eye(8))]
+    for weight, (left, right, values) in zip(weights, jax.jit(route)(weights), strict=True):
+        core, values = np.float64(weight.S) / scale, np.float64(values) / scale
+        turned = np.einsum("ip,...io,oq->...pq", left, core, right)
+        for vectors, found, axis in zip((left, right), values, (-2, -1), strict=True):
+            assert_close(vectors.T @ vectors, np.eye(size := len(vectors)))
+            rows = np.moveaxis(turned, axis, 0).reshape(size, -1)
+            assert_close(found[:size], np.linalg.svd(rows, compute_uv=False), 1e-3)
+        for rank in range(1, 5):
+            lost = np.linalg.norm(turned - optim.mask(turned, (rank, rank)))
+            assert lost <= np.linalg.norm(values[: core.ndim - 1, rank:]) + 1e-5
 
 
 def test_the_limits_bound_the_rank_and_a_zero_core_gets_the_least():
