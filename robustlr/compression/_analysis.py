@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._checks import is_concrete
+from robustlr._compile import jit
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.compression._batches import Batch, alike
 from robustlr.compression._directions import Directions, cut, directions, masked
@@ -51,7 +52,7 @@ class Analysis:
         fits = {path: self._may_fit(usages[path]) for path in ranks if refitted}
         fits = {path: fit for path, fit in fits.items() if not is_concrete(fit) or fit}
 
-        @jax.jit
+        @jit
         def run(model: Batch, found: dict[str, Directions], batches: list[Batch], fits: dict[str, Any]) -> Any:
             leaves = named_leaves(model.inputs)
             cuts = {path: cut(leaves[path], usages[path].layout, found[path], ranks[path]) for path in ranks}

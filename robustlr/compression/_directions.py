@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from robustlr._compile import jit
 from robustlr._linalg import mode_svd, orthonormalize, precise, project, svd, widen
 from robustlr.compression._moments import Moments
 from robustlr.weights import Factors, Layout, Ranks, assemble, capped
@@ -53,7 +54,7 @@ class Cut(NamedTuple):
         return assemble(self.U, self.core @ (self.outputs.write.T @ V), V, layout, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit, static_argnums=1)
 @precise
 def directions(parameter: jax.Array, layout: Layout, moments: Moments) -> Directions:
     kernel = layout.to_standard(widen(parameter))
@@ -88,7 +89,7 @@ def cut(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks) -
     return Cut(U, (U.T @ write) @ best.T @ whitened, outputs)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit, static_argnums=1)
 @precise
 def masked(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks) -> jax.Array:
     """The dense parameter, with only its best directions. The ranks are traced."""

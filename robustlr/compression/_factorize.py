@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from robustlr._compile import jit
 from robustlr._linalg import mode_svd, precise, project, svd, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.compression._analysis import analyse
@@ -113,10 +114,10 @@ def _in_batches(calibration: Any, inputs: Sequence[Any]) -> list[Batch]:
     return [Batch.of(tuple(x[start : start + size] if x is calibration else x for x in whole)) for start in starts]
 
 
-_pad = jax.jit(with_capacity, static_argnums=1)
+_pad = jit(with_capacity, static_argnums=1)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jit, static_argnums=(1, 2))
 @precise
 def _truncated_svd(parameter: jax.Array, layout: Layout, ranks: Ranks) -> Factors:
     kernel = layout.to_standard(widen(parameter))

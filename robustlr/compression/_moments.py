@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from robustlr._compile import jit
 from robustlr._linalg import precise, widen
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.compression._batches import Batch
@@ -76,7 +77,7 @@ def collect(
         dtypes = {path: jnp.promote_types(usage.dtype, jnp.float32) for path, usage in usages.items()}
         return {path: Moments(*(jnp.zeros(s, dtypes[path]) for s in _shapes(u))) for path, u in usages.items()}
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jit, donate_argnums=0)
     def add(sums: dict[str, Moments], key: jax.Array, model: Batch, batch: Batch) -> dict[str, Moments]:
         leaves = named_leaves(model.inputs)
 
@@ -86,7 +87,7 @@ def collect(
 
         return jax.tree.map(jnp.add, sums, jax.grad(loss)(zeros()))
 
-    sums = jax.jit(zeros)()
+    sums = jit(zeros)()
     for index, batch in enumerate(batches):
         sums = jax.block_until_ready(add(sums, jax.random.fold_in(key, index), Batch.of(params), batch))
         advance(len(usages))

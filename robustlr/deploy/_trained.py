@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.deploy._finished_run import FinishedRun, open_export, open_run
 from robustlr.models import TextModel, packed_texts
@@ -110,7 +111,7 @@ def _trained(run: FinishedRun) -> Trained:
             )
         return x
 
-    @jax.jit
+    @jit
     def apply_fn(params: PyTree, x: jax.Array) -> jax.Array:
         return infer(params, state, checked(x))
 
@@ -122,7 +123,7 @@ def _trained(run: FinishedRun) -> Trained:
         return model
     draw = factored(network.draw)
 
-    @jax.jit
+    @jit
     def keyed(params: PyTree, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         if key is None:
             raise ValueError(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robustlr._compile import GPU_OPTIONS, jit
 from robustlr._tree import PyTree, is_array
 from robustlr.attacks import (
     LABELS,
@@ -29,8 +30,8 @@ from robustlr.attacks import (
 )
 from robustlr.runtime import Devices
 
-# LLVM's higher levels take longer to compile these loops, and run them no faster.
-_COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_backend_optimization_level": 1}}
+# On a CPU, LLVM's higher levels take longer to compile these loops, and run them no faster.
+_COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_backend_optimization_level": 1}, "gpu": GPU_OPTIONS}
 
 
 @jax.tree_util.register_dataclass
@@ -194,7 +195,7 @@ class Batches:
         return jax.tree.map(lambda rows: np.asarray(rows)[: len(index)], tree)
 
 
-@jax.jit
+@jit
 def _examine(setting: Setting, index: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Diagnostics]:
     problem = setting.pose(jax.random.fold_in(setting.key, index.sum()), x, y)  # Fresh noise for each batch.
     return is_correct(problem.logits, y), examine(setting.key, problem, index)
@@ -212,13 +213,13 @@ def _search(setting: Setting, search: Any, task: Assignment) -> tuple[jax.Array,
     return point, nonfinite, noise_key(problem, keys, -1)
 
 
-@jax.jit
+@jit
 def _judge(setting: Setting, key: jax.Array, x: jax.Array, y: jax.Array, point: jax.Array) -> tuple[Any, Any, Any]:
     problem = setting.pose(key, point, y)
     return problem.logits, jnp.logical_not(is_correct(problem.logits, y)), problem.threat.length(point - x)
 
 
-@jax.jit
+@jit
 def _signature(setting: Setting, x: jax.Array, y: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
     problem = setting.pose(setting.key, x, y)
     point = problem.threat.project(x + problem.threat.eps * noise)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robustlr._compile import jit
 from robustlr.attacks import Diagnostics, drawn_verdicts, example_keys, standing
 from robustlr.evaluation._batches import Assignment, Attempt, Batches, Setting
 from robustlr.evaluation._scoreboard import Scoreboard
@@ -70,7 +71,7 @@ class RandomScoreboard(Scoreboard):
         return {"robust": robust, "survived": survived, "shares": self.shares}
 
 
-@jax.jit
+@jit
 def _judge(setting: Setting, numbers: jax.Array, x: jax.Array, y: jax.Array, point: jax.Array) -> tuple[Any, Any]:
     problem = dataclasses.replace(setting.pose(setting.key, x, y), keys=example_keys(setting.key, numbers))
     verdicts = jnp.stack([standing(problem.answers(point), y), problem.verdict(point)], 1)

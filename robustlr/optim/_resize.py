@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from robustlr._checks import check_number, is_concrete
+from robustlr._compile import jit
 from robustlr._linalg import fit_to
 from robustlr._tree import PyTree, path_name, replace_leaves
 from robustlr.optim._basis import reorthonormalize
@@ -19,7 +20,7 @@ from robustlr.optim._preconditions import basis_errors, check_state_fits
 from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
 from robustlr.weights import Factors, Ranks, active_ranks, factors_in, is_structured, with_capacity
 
-_truncate = jax.jit(truncate)
+_truncate = jit(truncate)
 _ROUNDING = 1e-4  # A basis within this error of orthonormal differs from it only by rounding.
 
 
@@ -176,7 +177,7 @@ def _fit(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def _reshape(params: PyTree, columns: dict[str, Ranks]) -> PyTree:
     weights = factors_in(params)
-    resized = jax.jit(lambda weights: {path: with_capacity(weights[path], columns[path]) for path in columns})
+    resized = jit(lambda weights: {path: with_capacity(weights[path], columns[path]) for path in columns})
     return replace_leaves(params, resized(weights), is_structured)
 
 

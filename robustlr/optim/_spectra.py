@@ -47,7 +47,7 @@ def _by_gram_matrices(weights: Sequence[Factors]) -> list[Spectrum]:
     for index, weight in enumerate(weights):
         for axis in (-1,) if isinstance(weight, LowRank) else (-2, -1):
             by_size[weight.S.shape[axis]].append((index, axis))
-    vectors = {}
+    vectors: dict[tuple[int, int], jax.Array] = {}
     for sides in by_size.values():
         grams = jnp.stack([_gram(weights[index].S, axis) for index, axis in sides])
         vectors |= dict(zip(sides, jnp.linalg.eigh(grams)[1], strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from robustlr import privacy
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.federated import Message
 from robustlr.runtime import hosts
@@ -38,7 +39,7 @@ class Clients:
         self._devices = jax.local_devices()[: plan.config.per_round]
         microbatch, lengths = plan.learner.batching(plan.arrays["train"])
         self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
-        self._step = jax.jit(functools.partial(client_step, plan, microbatch))
+        self._step = jit(functools.partial(client_step, plan, microbatch))
         # One client's small products keep a CPU's cores less busy than several clients do.
         on_cpu = self._devices[0].platform == "cpu"
         self._threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS) if on_cpu else len(self._devices)

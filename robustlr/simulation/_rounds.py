@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustlr._compile import jit
 from robustlr.federated import Message
 from robustlr.reports import budget
 from robustlr.runtime import Progress, hosts
@@ -24,7 +25,7 @@ class Meter:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._score = jax.jit(lambda params, message, x: plan.learner.score(plan.federation.model(params, message), x))
+        self._score = jit(lambda params, message, x: plan.learner.score(plan.federation.model(params, message), x))
 
     def __call__(self, message: Message, part: str) -> tuple[float | None, float | None]:
         """The mean loss, if it is finite, and the accuracy."""
@@ -50,7 +51,7 @@ def run_rounds(
     if first:
         progress.say(f"Resuming after round {first} of {config.rounds}.")
     folder.write_metrics(history)
-    clients, server = Clients(plan), jax.jit(plan.federation.server_step)
+    clients, server = Clients(plan), jit(plan.federation.server_step)
 
     with progress.bar(first, config.rounds, unit="round") as bar, hosts.noticing_termination() as asked:
         for index in range(first, config.rounds):

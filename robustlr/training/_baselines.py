@@ -9,6 +9,7 @@ import jax
 import optax
 
 from robustlr import optim, regularizers
+from robustlr._compile import jit
 from robustlr._linalg import orthonormalize, precise, project
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.options import LowRankOptions
@@ -48,7 +49,7 @@ def baseline_optimizer(
     return inner()
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(jit, static_argnums=1)
 @precise
 def with_orthonormal_bases(params: PyTree, paths: frozenset[str]) -> PyTree:
     """The same kernels, in the form whose cores have their singular values."""

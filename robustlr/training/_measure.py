@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.attacks import APGD, SEARCH_DRAWS, EnsembleResult, full_precision
 from robustlr.data import Dataset, Split, as_inputs, scoring_batches
@@ -39,7 +40,7 @@ class Meter:
     def __init__(self, plan: Measured) -> None:
         self._plan, self._random = plan, plan.network.draw is not None
         self._infer = factored(plan.network.draw or plan.network.infer)
-        self._score = jax.jit(self._score_batch, out_shardings=plan.devices.replicated)
+        self._score = jit(self._score_batch, out_shardings=plan.devices.replicated)
 
     @full_precision
     def score(self, params: PyTree, state: PyTree, split: Split) -> Scores:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from robustlr import objectives
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import as_inputs
 from robustlr.reports import robust_figure
@@ -32,7 +33,7 @@ class Monitor:
         self._size = max(wanted // batches // devices, 1) * devices  # Equal batches, so that their means average.
         order = np.random.default_rng(config.seed).permutation(len(split))
         self._examples = split.take(np.resize(order, batches * self._size))
-        self._plan, self._check = plan, jax.jit(self._check_batch)
+        self._plan, self._check = plan, jit(self._check_batch)
         self._infer = factored(plan.network.draw or plan.network.infer)
 
     def examine(self, params: PyTree, model_state: PyTree, history: History, done: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import jax
 import optax
 
 from robustlr import privacy
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import (
     as_inputs,
@@ -66,4 +67,4 @@ def make_private_step(
             tally = dataclasses.replace(tally, loss=tally.loss + info.loss / batch_size)
         return TrainState(optax.apply_updates(state.params, updates), state.model_state, optimizer_state, tally)
 
-    return jax.jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=devices.replicated)
+    return jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=devices.replicated)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
@@ -154,5 +155,5 @@ def make_step(
             dataclasses.replace(state, tally=state.tally.after_skipping()),
         )
 
-    compiled = jax.jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)
+    compiled = jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)
     return functools.partial(compiled, teacher=distillation) if distillation else compiled

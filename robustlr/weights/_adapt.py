@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._checks import check_choice, check_integer, check_number, check_trainable
+from robustlr._compile import jit
 from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
@@ -106,7 +107,7 @@ def orthonormal(adapter: LoRA) -> LoRA:
     return dataclasses.replace(adapter, A=orthonormalize(adapter.A.T).T)
 
 
-@jax.jit
+@jit
 @precise
 def pissa(adapter: LoRA) -> LoRA:
     """A fresh adapter whose product is its kernel's best approximation. The base keeps the rest."""
@@ -167,4 +168,4 @@ def _input_moments(
         intercept(apply_fn, record, keep_remat=False, unroll=stacks)(densify(params), *inputs)
         return moments, nonfinite
 
-    return over_arrays(jax.jit, measure, params, *inputs)
+    return over_arrays(jit, measure, params, *inputs)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr._checks import is_concrete
+from robustlr._compile import jit
 from robustlr._linalg import widen
 from robustlr._tree import PyTree, is_array
 
@@ -45,7 +46,7 @@ def check_finite_inputs(name: str, inputs: PyTree) -> None:
             raise ValueError(f"{name} must be finite, got NaN or infinity. Remove those examples.")
 
 
-@jax.jit
+@jit
 def row_weights(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A factor `[..., 1]` for each row of `x`, and the number of rows that are not finite.
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._checks import check_number
+from robustlr._compile import jit
 from robustlr._linalg import orthonormalize
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._choices import Choice, choose
@@ -81,7 +82,7 @@ def _fresh(key: jax.Array, scale: float, choice: Choice) -> Factors:
     return _random_factors(key, scale, layout, choice.usage.dtype, choice.ranks, choice.capacity)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jit, static_argnums=(2, 3, 4, 5))
 def _random_factors(key: jax.Array, scale: float, layout: Layout, dtype: Any, ranks: Ranks, capacity: Ranks) -> Factors:
     wide = jnp.promote_types(dtype, jnp.float32)
     keys = jax.random.split(key, 3)

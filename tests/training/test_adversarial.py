@@ -138,7 +138,7 @@ def test_too_heavy_a_penalty_is_reported_as_a_collapse(tmp_path):
 def test_every_objective_makes_a_step_for_a_model_with_state(adversarial, penalty):
     run = plan(adversarial=adversarial, penalty=penalty, model=f"{MODELS}:small", method="dense", precision="bfloat16")
     state, batch = run.state_template(), run.dataset.train.take(slice(32))
-    after = run.step().eval_shape(state, KEY, 0, batch.x, batch.y, False)
+    after = jax.eval_shape(lambda state: run.step()(state, KEY, 0, batch.x, batch.y, False), state)
     assert jax.tree.map(lambda a: (a.shape, a.dtype), after) == jax.tree.map(lambda a: (a.shape, a.dtype), state)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustlr import attacks
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import Split, as_inputs
 from robustlr.training._compress._divergence import divergences
@@ -48,7 +49,7 @@ def attacked(
 def attacked_calibration(plan: Plan) -> list[np.ndarray]:
     """The calibration batches, each moved against the dense model's own answer."""
 
-    @jax.jit
+    @jit
     def moved(key: jax.Array, dense: tuple[PyTree, PyTree], x: jax.Array) -> jax.Array:
         logits = plan.source.outputs(*dense, x)
         sure = jnp.where(logits == logits.max(-1, keepdims=True), 0, jnp.finfo(logits.dtype).min / 2)
@@ -72,7 +73,7 @@ def robustness(plan: Plan, params: PyTree) -> dict[str, Any]:
         return {"robust_accuracy": [], "under_attack": None}
     sample = test.sample(config.seed, config.attack_examples)
     if not plan.dataset.has_labels:
-        dense = functools.partial(jax.jit(plan.source.outputs), network.params, network.state)
+        dense = functools.partial(jit(plan.source.outputs), network.params, network.state)
         batches = np.split(sample.x, range(config.batch_size, len(sample), config.batch_size))
         sample = Split(sample.x, np.concatenate([np.argmax(dense(as_inputs(x)), -1) for x in batches]).astype("int32"))
     meter, replicate = Meter(plan), plan.devices.replicate

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.attacks import full_precision
 from robustlr.data import Split, as_inputs, in_order, scoring_batches
@@ -45,8 +46,8 @@ class Likeness:
     def __init__(self, plan: Plan, split: Split) -> None:
         self._plan, self._split = plan, split
         self._batches = scoring_batches(split.x, min(plan.config.batch_size, len(split)))
-        self._outputs = jax.jit(factored(plan.source.outputs))
-        self._attacked = jax.jit(functools.partial(attacked_divergences, plan))
+        self._outputs = jit(factored(plan.source.outputs))
+        self._attacked = jit(functools.partial(attacked_divergences, plan))
         self._dense: dict[int, np.ndarray] = {}
 
     def of_params(self, params: PyTree) -> dict[str, Any]:
@@ -100,7 +101,7 @@ class Likeness:
         return dense
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _compare(task: Task, own: jax.Array, dense: jax.Array, x: jax.Array, y: jax.Array) -> _Rows:
     own, mask, outputs = own.astype(jnp.float32), asked(task, x), None
     if has_logits(task):

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import as_inputs, training_batches
 from robustlr.reports import recovery_status
@@ -43,7 +44,7 @@ def recover(
     steps, optimizer = config.recover_steps, _optimizer(plan)
 
     def fresh() -> PyTree:
-        return jax.jit(lambda params: (jax.tree.map(jnp.copy, params), optimizer.init(params)))(start)
+        return jit(lambda params: (jax.tree.map(jnp.copy, params), optimizer.init(params)))(start)
 
     first, state, history = folder.load_checkpoint(lambda: jax.eval_shape(fresh), progress.say) or (0, fresh(), [])
     if first:
@@ -73,7 +74,7 @@ def recover(
                     progress.say(f"Stopped after step {done}, which is stored. The same command resumes the run.")
                     raise hosts.terminated()
     params = jax.device_get(state[0])
-    return jax.jit(functools.partial(with_orthonormal_bases, paths=frozenset(factors_in(params))))(params), history
+    return jit(functools.partial(with_orthonormal_bases, paths=frozenset(factors_in(params))))(params), history
 
 
 def _optimizer(plan: Plan) -> optax.GradientTransformation:
@@ -133,4 +134,4 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), loss
 
-    return jax.jit(step, donate_argnums=0, out_shardings=plan.devices.replicated)
+    return jit(step, donate_argnums=0, out_shardings=plan.devices.replicated)
