@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from experiments.frontier.accuracy import TUNING_ATTACK, interval_cell, outcome_by_example
 from experiments.frontier.studies import AVERAGED, TUNING, Study
 from experiments.harness.records import Record
-from experiments.harness.runs import Options, earlier_runs, seeded
+from experiments.harness.runs import Options, seeded
 from experiments.harness.studies import Results, Row, Runner, run_studies
 from experiments.harness.tables import Table, column, diagnostic, percentages
 from robustlr import factored, optim, training
@@ -85,8 +85,6 @@ class Averaging(Runner):
 
     def _measured(self, run: Options) -> Record:
         """A checkpoint has no averages, so an interrupted training starts again. A finished one serves `accuracy`."""
-        for earlier in earlier_runs(run):
-            self.runs.report(earlier)
         folder, seen = self.workspace.folder(f"{self.runs.name(run)}-watched"), dict[Any, Any]()
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -94,7 +92,7 @@ class Averaging(Runner):
             plan = training.make_plan(*given)
             return Watched(**{field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}, seen=seen)
 
-        config = self.runs.config(run)
+        config = self.runs.ready(run)
         options: Options = {"secret": None, "progress": True, "tensorboard": False}
         run_to_end("train", config, folder, make_plan=make_plan, finish=training.finish, **options)
         if not self.runs.folder(run).exists():

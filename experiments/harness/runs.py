@@ -57,15 +57,20 @@ class Runs:
         """Trains the run, and those that it starts or learns from, as far as they are unfinished."""
         if (path := self.folder(run) / "report.json").exists():
             return json.loads(path.read_text(encoding="utf-8"))
-        for earlier in earlier_runs(run):
-            self.report(earlier)
+        config = self.ready(run)
         if any((self.workspace.out / "records").glob(f"{self.name(run)}*.json")):
             warnings.warn(
                 f"{self.name(run)} has records but no model, and training it again may give other weights. Remove "
                 "its records, so that all its figures are of one model.",
                 stacklevel=2,
             )
-        return training.train(self.config(run), self.folder(run))
+        return training.train(config, self.folder(run))
+
+    def ready(self, run: Options) -> training.Config:
+        """The run's config, once the runs that it starts or learns from are finished."""
+        for earlier in earlier_runs(run):
+            self.report(earlier)
+        return self.config(run)
 
     def config(self, run: Options) -> training.Config:
         folders: Options = {option: self.folder(run[option]) for option in EARLIER_RUNS if option in run}
