@@ -15,6 +15,7 @@ nav:
       - data.md
       - pretrained.md
       - adopting.md
+      - sharding.md
   - Small, robust, private:
       - small.md
       - adversarial.md

@@ -21,6 +21,7 @@ from robustlr.weights import (
     freeze_bases,
     initialize,
     layers,
+    split_bases,
     trainable,
 )
 
@@ -50,5 +51,6 @@ __all__ = [
     "optim",
     "privacy",
     "regularizers",
+    "split_bases",
     "trainable",
 ]

@@ -62,6 +62,30 @@ def test_transposed_factors_are_refused():
         linalg.refactorize(B.T, A.T)
 
 
+@given(
+    st.integers(0, 10_000),
+    st.sampled_from([(6, 6), (40, 12), (3000, 12)]),
+    st.sampled_from([1, 0.5, 0.1, 0]),
+    st.sampled_from(["plain", "dead rows", "zero columns", "constant", "scaled"]),
+)
+def test_the_basis_by_gram_matrices_is_a_qr_factor_at_any_rank(seed, shape, decay, kind):
+    (n, c), rng = shape, np.random.default_rng(seed)
+    columns = rng.normal(size=shape) * decay ** np.arange(c) @ rng.normal(size=(c, c))
+    columns *= {"dead rows": np.arange(n)[:, None] < 3, "zero columns": np.arange(c) % 2}.get(kind, 1)
+    columns = np.ones(shape) if kind == "constant" else columns
+    scales = np.geomspace(1e-25, 1e25, c) if kind == "scaled" else 1
+    q = np.float64(_linalg.orthonormal_basis(np.float32(columns * scales)))
+    assert_close(q.T @ q, np.eye(c), 2e-5)
+    assert np.all(
+        np.linalg.norm(q @ np.triu(q.T @ columns) - columns, axis=0) <= 1e-4 * np.linalg.norm(columns, axis=0)
+    )
+
+
+def test_the_basis_by_gram_matrices_is_householders_at_full_rank_and_passes_nan_on():
+    assert_close(_linalg.orthonormal_basis(A.T), _linalg.orthonormalize(A.T), 1e-5)
+    assert np.isnan(_linalg.orthonormal_basis(normal(5, 2).at[0, 0].set(np.nan))).any()
+
+
 def almost_orthogonal(seed, n=128):
     rng = np.random.default_rng(seed)
     return np.float32(np.linalg.qr(rng.normal(size=(n, n)))[0] + 1e-5 * rng.normal(size=(n, n)) / n**0.5)

@@ -67,7 +67,7 @@ def _directions(apply_fn: Callable[..., jax.Array], params: PyTree, x: jax.Array
         seen.append(inputs if site.repeats == 1 and not site.lookup else None)
         return weight._apply(site, inputs) if is_structured(weight) else None
 
-    intercept(apply_fn, handler, keep_remat=False)(params, x)
+    intercept(apply_fn, handler, keep_remat=False, on_mesh="typed")(params, x)
     if seen[-1] is None or len(seen[-1]) != len(x):
         raise ValueError("The model must end in a kernel of params, outside any loop, that reads a batch of features.")
     features = widen(seen[-1]).reshape(len(x), -1)

@@ -10,13 +10,14 @@ import numpy as np
 
 from robustlr._checks import is_concrete
 from robustlr._compile import jit
+from robustlr._sharding import sharding_of
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.compression._batches import Batch, alike
 from robustlr.compression._directions import Directions, cut, directions, masked
 from robustlr.compression._moments import Moments, collect, in_groups
 from robustlr.compression._refit import refit
 from robustlr.compression._signals import Signal
-from robustlr.weights import Factors, Ranks, Usage, densify, unstack, warn_of_nonfinite
+from robustlr.weights import Factors, Ranks, Usage, densify, placed_as, unstack, warn_of_nonfinite
 
 _NEARLY_ALL = 0.95
 _MOST_ACTIVATIONS = 2**26  # Of one layer, over the batches that the cores are fitted to.
@@ -61,7 +62,8 @@ class Analysis:
                 cuts |= {p: c._replace(core=jnp.where(fits[p], c.core, cuts[p].core)) for p, c in fitted.items()}
             return {path: each.factors(usages[path].layout, usages[path].dtype) for path, each in cuts.items()}
 
-        return run(Batch.of(self.params), self.directions, self._to_fit(), fits)
+        weights, leaves = run(Batch.of(self.params), self.directions, self._to_fit(), fits), named_leaves(self.params)
+        return {path: placed_as(weight, sharding_of(leaves[path])) for path, weight in weights.items()}
 
     def preview(self, ranks: Mapping[str, Ranks]) -> PyTree:
         """Dense parameters with these kernels cut to their ranks, and nothing fitted. All ranks share its programs."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from robustlr._compile import jit
 from robustlr._linalg import mode_svd, orthonormalize, precise, project, svd, widen
+from robustlr._sharding import replicated
 from robustlr.compression._moments import Moments
 from robustlr.weights import Factors, Layout, Ranks, assemble, capped
 
@@ -57,7 +58,7 @@ class Cut(NamedTuple):
 @functools.partial(jit, static_argnums=1)
 @precise
 def directions(parameter: jax.Array, layout: Layout, moments: Moments) -> Directions:
-    kernel = layout.to_standard(widen(parameter))
+    kernel = layout.to_standard(widen(replicated(parameter)))
     before, after = _root(moments.inputs, moments.counts[0]), _root(moments.outputs, moments.counts[1])
     # The whitened kernel is decomposed, and not its Gram matrix, in which one huge channel would round off the others.
     whitened = _times(_times(kernel, after).mT, before).mT
@@ -78,7 +79,7 @@ def directions(parameter: jax.Array, layout: Layout, moments: Moments) -> Direct
 @precise
 def cut(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks) -> Cut:
     outputs = Side(*(part[:, : ranks[1]] for part in found.outputs))
-    kept = layout.to_standard(widen(parameter)) @ outputs.read
+    kept = layout.to_standard(widen(replicated(parameter))) @ outputs.read
     if found.inputs is None or found.taps is None:
         U = orthonormalize(kept)
         return Cut(U, U.T @ kept, outputs)
@@ -97,7 +98,7 @@ def masked(parameter: jax.Array, layout: Layout, found: Directions, ranks: Ranks
     def kept(kernel: jax.Array, side: Side, rank: int) -> jax.Array:
         return (kernel @ side.read * (jnp.arange(side.read.shape[1]) < rank)) @ side.write.T
 
-    kernel = kept(layout.to_standard(widen(parameter)), found.outputs, ranks[1])
+    kernel = kept(layout.to_standard(widen(replicated(parameter))), found.outputs, ranks[1])
     kernel = kernel if found.inputs is None else kept(kernel.mT, found.inputs, ranks[0]).mT
     return layout.from_standard(kernel).astype(parameter.dtype)
 

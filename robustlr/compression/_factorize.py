@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from robustlr._compile import jit
 from robustlr._linalg import mode_svd, precise, project, svd, widen
+from robustlr._sharding import replicated, sharding_of
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.compression._analysis import analyse
 from robustlr.compression._batches import Batch
@@ -25,6 +26,7 @@ from robustlr.weights import (
     check_kernels,
     choose,
     kernels,
+    placed_as,
     survey,
     unstack,
     with_capacity,
@@ -88,8 +90,8 @@ def factorize(
     usages, chosen = choose(apply_fn, params, inputs, rank, capacity, where)
     check_kernels(params, chosen)
     params = unstack(params, chosen)
+    leaves = named_leaves(params)
     if calibration is None:
-        leaves = named_leaves(params)
         weights = {
             path: _truncated_svd(leaves[path], usage.layout, ranks) for path, (usage, ranks, _) in chosen.items()
         }
@@ -101,6 +103,7 @@ def factorize(
         signal = Signal(apply_fn, "values", None if last.path in chosen or last.stack is not None else last.path)
         analysis = analyse(jax.random.key(0), signal, params, batches, {path: measured[path] for path in chosen})
         weights = analysis.factors({path: choice.ranks for path, choice in chosen.items()})
+    weights = {path: placed_as(w, sharding_of(leaves[path])) for path, w in weights.items()}
     return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
 
 
@@ -120,7 +123,7 @@ _pad = jit(with_capacity, static_argnums=1)
 @functools.partial(jit, static_argnums=(1, 2))
 @precise
 def _truncated_svd(parameter: jax.Array, layout: Layout, ranks: Ranks) -> Factors:
-    kernel = layout.to_standard(widen(parameter))
+    kernel = layout.to_standard(widen(replicated(parameter)))
     if layout.window:  # The higher-order SVD: each side's leading directions, and the core by projection.
         U, V = mode_svd(kernel, -2)[0][:, : ranks[0]], mode_svd(kernel, -1)[0][:, : ranks[1]]
         return assemble(U, project(kernel, U, V), V, layout, parameter.dtype)

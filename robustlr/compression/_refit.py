@@ -35,6 +35,7 @@ def refit(
     """New cuts for the `fitted` kernels, each of which is applied once in a call. The `batches` are alike."""
     settled = {p: cut.factors(usages[p].layout, usages[p].dtype) for p, cut in cuts.items() if p not in fitted}
     options: dict[str, Any] = {"keep_remat": False, "unroll": {usages[path].whole for path in fitted}}
+    options["on_mesh"] = "gathered"
 
     def of_dense(batch: Batch) -> dict[str, Target]:
         targets: dict[str, Target] = {}

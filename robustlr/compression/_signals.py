@@ -41,7 +41,7 @@ class Signal:
                 return weight._apply(site, x)
             return site.apply(x, site.layout.to_standard(weight)) if site.geometry else None
 
-        result = intercept(self.apply_fn, handle)(params, *inputs)
+        result = intercept(self.apply_fn, handle, on_mesh="gathered")(params, *inputs)
         if callable(self.outputs):
             return jnp.sum(self.outputs(result, *inputs))
         arrays = [widen(leaf) for leaf in jax.tree.leaves(result) if jnp.issubdtype(leaf.dtype, jnp.floating)]

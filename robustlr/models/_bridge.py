@@ -90,6 +90,9 @@ class Factored(nnx.Module):
         else:
             params = initialize(scratch_key, apply_fn, params, *inputs, **options)
         self.module = nnx.merge(graphdef, params, rest, copy=True)
+        for _, kernel in nnx.to_flat_state(nnx.state(self.module, nnx.Param)):
+            if stands_in(kernel.get_raw_value()) and kernel.get_metadata().get("out_sharding"):
+                kernel.set_metadata("optimizer_sharding", ())  # Or a core's statistics would be split as the kernel is.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run("__call__", *args, **kwargs)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from robustlr._linalg import fit_to, orthonormalize, precise, project
+from robustlr._linalg import fit_to, orthonormal_basis, orthonormalize, precise, project
+from robustlr._sharding import inner
 from robustlr.optim._spectra import spectra
 from robustlr.optim._state import Limits, Weights
 from robustlr.weights import Factors, Layout, count_parameters, layout_of
@@ -47,10 +48,10 @@ def augment(weight: Factors, gradient: Factors, ranks: jax.Array) -> tuple[Facto
     def extend(basis: jax.Array, directions: jax.Array, rank: jax.Array) -> jax.Array:
         column = jnp.arange(basis.shape[1])
         new = jnp.where(column < 2 * rank, jnp.roll(directions, rank, axis=1), 0)
-        return orthonormalize(jnp.where(column < rank, basis, new))
+        return orthonormal_basis(jnp.where(column < rank, basis, new))
 
     U, V = extend(weight.U, gradient.U, ranks[0]), extend(weight.V, gradient.V, ranks[1])
-    S = mask(project(weight.S, weight.U.T @ U, weight.V.T @ V), ranks)
+    S = mask(project(weight.S, inner(weight.U, U), inner(weight.V, V)), ranks)
     capacity = jnp.array(S.shape[-2:], ranks.dtype)
     return dataclasses.replace(weight, U=U, S=S, V=V), jnp.minimum(2 * ranks, capacity)
 
@@ -148,9 +149,9 @@ def relative_tails(values: jax.Array) -> jax.Array:
 @precise
 def reorthonormalize(weight: Factors) -> Factors:
     """The same kernel on orthonormal bases. The core keeps its active block."""
-    U, V = orthonormalize(weight.U), orthonormalize(weight.V)
+    U, V = orthonormal_basis(weight.U), orthonormal_basis(weight.V)
     return dataclasses.replace(
-        weight, U=U, S=project(weight.S, jnp.tril(weight.U.T @ U), jnp.tril(weight.V.T @ V)), V=V
+        weight, U=U, S=project(weight.S, jnp.tril(inner(weight.U, U)), jnp.tril(inner(weight.V, V))), V=V
     )
 
 

@@ -125,7 +125,7 @@ def tapped(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(jax.tree.unflatten(jax.tree.structure(params), [leaves[path] for path in named]), *args, **kwargs)
 
         named = named_leaves(params)
-        return intercept(of_leaves, handler)(named)
+        return intercept(of_leaves, handler, on_mesh="typed")(named)
 
     return wrapped
 

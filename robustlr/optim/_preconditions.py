@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from robustlr._checks import check_integer, check_trainable, is_concrete
 from robustlr._linalg import precise
+from robustlr._sharding import inner
 from robustlr._tree import PyTree, named_leaves
 from robustlr.optim import _moments
 from robustlr.optim._state import DLRTState, Limits, Weights
@@ -68,7 +69,7 @@ def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
 @precise
 def basis_errors(weights: Weights) -> dict[str, jax.Array]:
     def error(basis: jax.Array) -> jax.Array:
-        return jnp.abs(basis.T @ basis - jnp.eye(basis.shape[1])).max()
+        return jnp.abs(inner(basis, basis) - jnp.eye(basis.shape[1])).max()
 
     return {path: jnp.maximum(error(w.U), error(w.V)) for path, w in weights.items()}
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from robustlr._sharding import place, sharding_of
 from robustlr._tree import PyTree, is_key, named_leaves, replace_leaves
 from robustlr.runtime import as_path, hosts, in_bucket, is_taken, local_copy, upload
 from robustlr.weights import factors_in, layout_of
@@ -170,6 +171,7 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
         path: The folder.
         like: A tree with the same structure, of arrays or shapes. Ranks come from the checkpoint, so a
             model that was factorised at any rank will do for one that was trained and compacted.
+            Each array gets the sharding of its leaf, on whatever mesh it was saved from.
 
     Examples:
         >>> from robustlr import training
@@ -177,7 +179,7 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
         >>> training.restore("weights", [jax.ShapeDtypeStruct((3,), "int32")])[0].tolist()
         [0, 1, 2]
     """
-    return fill(like, read(path))
+    return fill(like, read(path), sharded=True)
 
 
 def read(path: str | os.PathLike[str]) -> Checkpoint:
@@ -205,8 +207,8 @@ def _read(folder: Path, path: Path) -> Checkpoint:
     raise later_version(manifest["format_version"], FORMAT_VERSION, path)
 
 
-def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
-    """`like` with each leaf replaced by the array of its name."""
+def fill(like: PyTree, checkpoint: Checkpoint, *, sharded: bool = False) -> PyTree:
+    """`like` with each leaf replaced by the array of its name. With `sharded`, it takes the leaf's sharding."""
     leaves, arrays, layouts = named_leaves(like), checkpoint.arrays, _layouts(like)
 
     def mismatch(what: str) -> ValueError:
@@ -221,9 +223,7 @@ def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
         if checkpoint.layouts.get(name, layout) != layout:
             raise mismatch(f"its kernel {name!r} has another shape or order of axes")
     values = {
-        name: jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
-        if is_key(leaf)
-        else _as_stored(arrays[name])
+        name: jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype) if is_key(leaf) else arrays[name]
         for name, leaf in leaves.items()
     }
     for name, value in values.items():
@@ -231,12 +231,15 @@ def fill(like: PyTree, checkpoint: Checkpoint) -> PyTree:
         ranked = name.rpartition("/")[0] in layouts or "inner_state" in name.split("/")
         if not ranked and value.shape != (shape := getattr(leaves[name], "shape", ())):
             raise mismatch(f"its {name!r} has the shape {value.shape}, not {shape}")
-    return replace_leaves(like, values)
+    shardings = {name: sharding_of(leaf) for name, leaf in leaves.items() if sharded}
+    return replace_leaves(like, {name: _as_stored(value, shardings.get(name)) for name, value in values.items()})
 
 
-def _as_stored(array: np.ndarray) -> np.ndarray | jax.Array:
-    """On a device, unless JAX would narrow it there."""
-    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
+def _as_stored(array: Any, sharding: jax.NamedSharding | None) -> np.ndarray | jax.Array:
+    """On its devices, unless JAX would narrow it there."""
+    if not is_key(array) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return array
+    return place(array, sharding) if sharding else jax.device_put(array)
 
 
 def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:
@@ -251,5 +254,5 @@ def save_model(path: Path, params: PyTree, model_state: PyTree) -> None:
 
 def restore_model(path: Path, params: PyTree, model_state: PyTree) -> tuple[PyTree, PyTree]:
     """What `save_model` wrote, given a model like it at any ranks."""
-    stored = restore(path, {"params": params, "state": model_state})
+    stored = fill({"params": params, "state": model_state}, read(path))
     return stored["params"], stored["state"]

@@ -35,6 +35,8 @@ from robustlr.weights._lowrank import (
     factors_in,
     freeze_bases,
     layout_of,
+    placed_as,
+    split_bases,
     with_capacity,
 )
 from robustlr.weights._merge import merge_adapters

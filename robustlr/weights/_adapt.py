@@ -11,13 +11,16 @@ import jax.numpy as jnp
 from robustlr._checks import check_choice, check_integer, check_number, check_trainable
 from robustlr._compile import jit
 from robustlr._linalg import orthonormalize, precise, svd
+from robustlr._sharding import place, replicated, split
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
 from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
 from robustlr.weights._calibration import calibration_inputs, row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._layers import Where, plan, reasons_for
+from robustlr.weights._layout import Layout
+from robustlr.weights._placement import side_axes
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
-from robustlr.weights._structured import densify, is_structured, unstack
+from robustlr.weights._structured import densify, is_structured, kernel_sharding_of, unstack
 from robustlr.weights._usages import Usage, kernels, survey
 
 # The weight of the random directions that fill in where the data span too few, as a share of the mean eigenvalue.
@@ -99,7 +102,24 @@ def adapt(
         moments, nonfinite = _input_moments(apply_fn, params, calibration_inputs(calibration, inputs), fitted, stacks)
         warn_of_nonfinite(nonfinite)
         adapters |= {path: _along(adapters[path], moments[path]) for path in fitted}
-    return replace_leaves(params, {path: STARTS[start](adapter) for path, adapter in adapters.items()}, is_structured)
+    started = {path: _started(adapter, STARTS[start]) for path, adapter in adapters.items()}
+    return replace_leaves(params, started, is_structured)
+
+
+def _started(adapter: LoRA, start: Callable[[LoRA], LoRA]) -> LoRA:
+    """On a mesh, A then follows the base's inputs and B its outputs."""
+    if (kernel := kernel_sharding_of(adapter.base)) is None:
+        return start(adapter)
+    inputs, outputs = side_axes(adapter._layout or Layout.standard(adapter.shape), kernel)
+    base = adapter.base
+    if start is pissa:
+        adapter = start(jax.tree.map(replicated, adapter))
+        base = place(adapter.base, kernel)
+    else:
+        adapter = start(adapter)
+    parts = {"A": split(kernel, (), inputs), "B": split(kernel, outputs), "magnitude": split(kernel, outputs)}
+    placed = {name: place(getattr(adapter, name), where) for name, where in parts.items() if hasattr(adapter, name)}
+    return dataclasses.replace(adapter, base=base, **placed)
 
 
 def orthonormal(adapter: LoRA) -> LoRA:
@@ -137,7 +157,8 @@ def _fresh(key: jax.Array, base: Any, usage: Usage, rank: int, scale: float, dor
     adapter = LoRA(base, A, B, scale=scale, _layout=layout)
     if not dora:
         return adapter
-    return DoRA(base, A, B, jnp.linalg.norm(base_matrix(adapter), axis=1), scale=scale, _layout=layout)
+    norms = jnp.linalg.norm(base_matrix(jax.tree.map(replicated, adapter)), axis=1)
+    return DoRA(base, A, B, norms, scale=scale, _layout=layout)
 
 
 @precise
@@ -165,7 +186,7 @@ def _input_moments(
                 rows = site.patches(weighted(x, weights))
                 moments[site.path] = jnp.matmul(rows.T, rows, precision="highest")
 
-        intercept(apply_fn, record, keep_remat=False, unroll=stacks)(densify(params), *inputs)
+        intercept(apply_fn, record, keep_remat=False, unroll=stacks, on_mesh="gathered")(densify(params), *inputs)
         return moments, nonfinite
 
     return over_arrays(jit, measure, params, *inputs)

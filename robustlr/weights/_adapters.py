@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from robustlr._checks import check_number, is_concrete
 from robustlr._linalg import precise, widen
+from robustlr._sharding import partitioned
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._site import Site
-from robustlr.weights._structured import Structured, densify, is_structured, misuse
+from robustlr.weights._structured import Structured, densify, is_structured, kernel_sharding_of, misuse
 
 
 @jax.tree_util.register_dataclass
@@ -54,8 +56,14 @@ class LoRA(Structured):
     @precise
     def dense(self) -> jax.Array:
         """The merged kernel, in the shape and type that the model declared."""
+        return partitioned(type(self)._merged, self, out=self._sharding())
+
+    def _merged(self) -> jax.Array:
         merged = base_matrix(self) + self.scale * self.B @ self.A
         return as_base(self, merged if (gains := self._gains()) is None else gains[:, None] * merged)
+
+    def _sharding(self) -> NamedSharding | None:
+        return kernel_sharding_of(self.base)
 
     def _gains(self) -> jax.Array | None:
         """The factor that scales each output, or None if there is none. `DoRA` overrides this."""

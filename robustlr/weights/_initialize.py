@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from robustlr._checks import check_number
 from robustlr._compile import jit
 from robustlr._linalg import orthonormalize
+from robustlr._sharding import place, sharding_of, with_declared_shardings
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.weights._choices import Choice, choose
 from robustlr.weights._layers import Rank, Where
 from robustlr.weights._layout import Layout
-from robustlr.weights._lowrank import Factors, Ranks, assemble
+from robustlr.weights._lowrank import Factors, Ranks, assemble, placed_as
 from robustlr.weights._structured import unstack
 from robustlr.weights._usages import Usage
 
@@ -61,18 +63,20 @@ def initialize(
         0.125
     """
     check_number("scale", scale, positive=True)
+    shapes = with_declared_shardings(shapes)
     usages, chosen = choose(apply_fn, shapes, inputs, rank, capacity, where)
     shapes = unstack(shapes, chosen)
     leaves = named_leaves(shapes)
+    shardings = {path: sharding_of(leaf) for path, leaf in leaves.items()}
     fresh: dict[str, Any] = {}
     for usage, leaf_key in zip(usages, jax.random.split(key, len(usages)), strict=True):
         if usage.path in chosen:
-            fresh[usage.path] = _fresh(leaf_key, scale, chosen[usage.path])
+            fresh[usage.path] = placed_as(_fresh(leaf_key, scale, chosen[usage.path]), shardings[usage.path])
         elif stacked := [choice for choice in chosen.values() if choice.usage.stack == usage.path]:
             for choice, layer_key in zip(stacked, jax.random.split(leaf_key, len(stacked)), strict=True):
-                fresh[choice.usage.path] = _fresh(layer_key, scale, choice)
+                fresh[choice.usage.path] = placed_as(_fresh(layer_key, scale, choice), shardings[choice.usage.path])
         elif isinstance(leaves[usage.path], jax.ShapeDtypeStruct):
-            fresh[usage.path] = _plain_leaf(leaf_key, scale, usage)
+            fresh[usage.path] = _plain_leaf(leaf_key, scale, usage, shardings[usage.path])
     return replace_leaves(shapes, fresh)
 
 
@@ -97,11 +101,17 @@ def _random_factors(key: jax.Array, scale: float, layout: Layout, dtype: Any, ra
     return assemble(U, jnp.pad(core, padding), V, layout, dtype)
 
 
-def _plain_leaf(key: jax.Array, scale: float, usage: Usage) -> jax.Array:
+def _plain_leaf(key: jax.Array, scale: float, usage: Usage, sharding: NamedSharding | None) -> jax.Array:
     if not (usage.is_kernel or usage.sites) or not jnp.issubdtype(usage.dtype, jnp.floating):
-        return jnp.full(usage.shape, not _NEEDS_ONES.isdisjoint(usage.other_uses), usage.dtype)
+        return place(jnp.full(usage.shape, not _NEEDS_ONES.isdisjoint(usage.other_uses), usage.dtype), sharding)
     if usage.is_table or "gather" in usage.other_uses:
         variance = 1 / usage.shape[-1]
     else:
         variance = scale / (math.prod(usage.layout.window) * usage.layout.n_in)
-    return (variance**0.5 * jax.random.normal(key, usage.shape)).astype(usage.dtype)
+    return (variance**0.5 * _normal(key, usage.shape, sharding)).astype(usage.dtype)
+
+
+@functools.partial(jit, static_argnums=(1, 2))
+def _normal(key: jax.Array, shape: tuple[int, ...], sharding: NamedSharding | None) -> jax.Array:
+    """Each device draws only its own part."""
+    return place(jax.random.normal(key, shape), sharding)

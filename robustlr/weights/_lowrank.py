@@ -6,10 +6,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from robustlr._linalg import fit_to, project, resize_basis
+from robustlr._sharding import Axes, axes_of, partitioned, place, sharding_of, split
 from robustlr._tree import PyTree, named_leaves
 from robustlr.weights._layout import Layout, Shape
+from robustlr.weights._placement import divides, kernel_sharding, side_axes
 from robustlr.weights._site import Site
 from robustlr.weights._structured import Structured, is_structured, misuse
 
@@ -34,8 +37,14 @@ class Factors(Structured):
 
     def dense(self) -> jax.Array:
         """The kernel as a plain array, in the shape and type that the model declared."""
-        kernel = layout_of(self).from_standard(project(self.S, self.U.T, self.V.T))
+        kernel = partitioned(
+            lambda w: layout_of(w).from_standard(project(w.S, w.U.T, w.V.T)), self, out=self._sharding()
+        )
         return kernel.astype(self._dtype or self.S.dtype)
+
+    def _sharding(self) -> NamedSharding | None:
+        of_u, of_v = sharding_of(self.U), sharding_of(self.V)
+        return of_u and of_v and kernel_sharding(layout_of(self), of_u, axes_of(of_u, 1)[0], axes_of(of_v, 1)[0])
 
     def _oriented(self, site: Site) -> Self:
         """The weight as `site` reads it: itself, or the transpose of a tied matrix."""
@@ -126,6 +135,50 @@ def freeze_bases(params: PyTree) -> PyTree:
         return dataclasses.replace(w, U=jax.lax.stop_gradient(w.U), V=jax.lax.stop_gradient(w.V))
 
     return jax.tree.map(freeze, params, is_leaf=is_structured)
+
+
+def split_bases(params: PyTree) -> PyTree:
+    """Splits both bases of each factorised weight by rows, over every mesh axis that splits either. This is for FSDP.
+
+    `factorize` and `initialize` split U like the kernel's inputs and V like its outputs. That suits tensor parallelism,
+    but a kernel that is split on one side only then has a basis that is whole on every device.
+
+    Args:
+        params: Parameters on a mesh. On an Auto mesh call this outside `jit`, which hides their shardings.
+
+    Returns:
+        The same values. A basis leaves out a mesh axis that does not divide its rows.
+
+    Examples:
+        >>> mesh = jax.make_mesh((1,), ("fsdp",))
+        >>> weight = robustlr.LowRank(U=jnp.eye(4, 1), S=jnp.ones((1, 1)), V=jnp.eye(2, 1))
+        >>> specs = robustlr.LowRank(U=jax.P("fsdp"), S=jax.P(), V=jax.P())
+        >>> weight = jax.device_put(weight, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
+        >>> robustlr.split_bases(weight).V.sharding.spec[0]
+        'fsdp'
+    """
+
+    def over(basis: jax.Array, like: NamedSharding, names: Axes) -> jax.Array:
+        taken: Axes = ()
+        for name in dict.fromkeys(names):
+            taken += (name,) * divides(like, (*taken, name), len(basis))
+        return place(basis, split(like, taken))
+
+    def both(w: Any) -> Any:
+        if not isinstance(w, Factors) or not (of_u := sharding_of(w.U)) or not (of_v := sharding_of(w.V)):
+            return w
+        inputs, outputs = axes_of(of_u, 1)[0], axes_of(of_v, 1)[0]
+        return dataclasses.replace(w, U=over(w.U, of_u, inputs + outputs), V=over(w.V, of_v, outputs + inputs))
+
+    return jax.tree.map(both, params, is_leaf=lambda node: isinstance(node, Factors))
+
+
+def placed_as(weight: Factors, kernel: NamedSharding | None) -> Factors:
+    """The factors of a kernel that has this sharding."""
+    if kernel is None:
+        return weight
+    U, V = (split(kernel, axes) for axes in side_axes(layout_of(weight), kernel))
+    return dataclasses.replace(weight, U=place(weight.U, U), S=place(weight.S, split(kernel)), V=place(weight.V, V))
 
 
 def factors_in(params: PyTree) -> dict[str, Factors]:

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from robustlr._sharding import gathered, partitioned
 from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._convolution import CHOICE_NAME
 from robustlr.weights._layout import View
@@ -23,6 +24,7 @@ Handler = Callable[[Site, jax.Array, Any], jax.Array | None]
 
 SLICED = "slicing"  # What `on_other_use` is told when a scan or a batched product takes an array's slices.
 
+_LINEAR = {"dot_general", "conv_general_dilated", "gather"}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _REMAT = {"remat2", "remat", "checkpoint"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
@@ -36,6 +38,7 @@ def intercept(
     on_other_use: Callable[[str, str], None] = lambda path, primitive: None,
     keep_remat: bool = True,
     unroll: Collection[str] = (),
+    on_mesh: Literal["partitioned", "gathered", "typed"] = "partitioned",
 ) -> Callable[..., Any]:
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
@@ -51,6 +54,8 @@ def intercept(
         keep_remat: False dissolves `remat` blocks, so that a handler may keep values from inside them.
         unroll: Paths of plain parameters. A scan or a batched product that takes one is unrolled, so that a handler
             may keep its values. The slices of such a parameter have the paths `PATH/0`, `PATH/1` and so on.
+        on_mesh: How a handler sees an Explicit mesh. `"partitioned"` makes its axes Auto, and the handler must then
+            use no arrays but its arguments. `"gathered"` gives it those whole, and `"typed"` as they are.
     """
 
     @functools.wraps(fn, updated=())
@@ -65,12 +70,15 @@ def intercept(
             return fn(jax.tree.unflatten(treedef, dense), *args, **kwargs)
 
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(_stand_in(f.weight) for f in followed))
-        replay = _Replay(handler, on_other_use, keep_remat, unroll)
+        replay = _Replay(handler, on_other_use, keep_remat, unroll, on_mesh)
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_as_result, replay.run(closed, followed)))
 
     return wrapped
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["weight", "value"], meta_fields=["path", "view", "stopped"]
+)
 @dataclasses.dataclass(frozen=True)
 class _Followed:
     """A value that is still a parameter, rearranged. Only a plain parameter has a `value`."""
@@ -128,6 +136,7 @@ class _Replay:
     on_other_use: Callable[[str, str], None]
     keep_remat: bool
     unroll: Collection[str]
+    on_mesh: str
     repeats: int = 1
     undoing: bool = False  # True inside a `robustlr_convolution` that an earlier rewrite put in.
 
@@ -158,14 +167,9 @@ class _Replay:
 
     def _rewrite(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         name = eqn.primitive.name
-        if name == "dot_general":
-            return self._product(eqn, operands)
-        if name == "conv_general_dilated":
-            return self._convolution(eqn, operands)
-        if name == "gather" and isinstance(operands[0], _Followed):
-            table, indices = operands[0], jnp.asarray(operands[1])
-            use = lookup_use(eqn, indices, table.view, path=table.path, repeats=self.repeats)
-            return self._handle(eqn, use, table.operand(), operands)
+        if name in _LINEAR:
+            results = self._on_mesh(eqn, operands)
+            return _bind(eqn, list(map(_value, operands))) if results == [] else results
         if name == "jit" and (call := read_driven(eqn.params["jaxpr"], operands)):
             return self._drive(eqn, call)
         if name in _CALLS:
@@ -181,6 +185,25 @@ class _Replay:
             return _rearrange(eqn, operands[0])
         return None
 
+    def _on_mesh(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        """`_linear`, with the sharding that the model's own operation has."""
+        out = eqn.outvars[0].aval.sharding  # type: ignore[attr-defined]
+        if self.on_mesh == "typed":
+            return self._linear(eqn, operands)
+        run = gathered if self.on_mesh == "gathered" else partitioned
+        return run(functools.partial(self._linear, eqn), operands, out=out)
+
+    def _linear(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        """The handler's result. It is empty if the handler leaves the operation as it was, and None without a site."""
+        if eqn.primitive.name == "dot_general":
+            return self._product(eqn, operands)
+        if eqn.primitive.name == "conv_general_dilated":
+            return self._convolution(eqn, operands)
+        if not isinstance(table := operands[0], _Followed):
+            return None
+        use = lookup_use(eqn, jnp.asarray(operands[1]), table.view, path=table.path, repeats=self.repeats)
+        return self._handle(eqn, use, table.operand())
+
     def _product(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         left, right = operands
         left_is_kernel = isinstance(left, _Followed) and (left.value is None or not isinstance(right, _Followed))
@@ -190,7 +213,7 @@ class _Replay:
         if batched[side]:
             return self._experts(eqn, operands, x, side) if len(batched[side]) == 1 else None
         use = product_use(eqn, x, kernel.view, contracted, side=side, path=kernel.path, repeats=self.repeats)
-        return self._handle(eqn, use, kernel.operand(), operands)
+        return self._handle(eqn, use, kernel.operand())
 
     def _experts(self, eqn: core.JaxprEqn, operands: list[Any], x: jax.Array, side: int) -> list[Any] | None:
         """A product for each slice of a parameter, each with an input of its own."""
@@ -216,7 +239,7 @@ class _Replay:
         else:
             y = jax.vmap(functools.partial(expert, path=stack.path, repeats=self.repeats * len(x)))(x, weights)
         if y is None:
-            return None if stack.value is None else _bind(eqn, [_value(each) for each in operands])
+            return None if stack.value is None else []
         return [y.astype(eqn.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
 
     def _unrolls(self, path: str) -> bool:
@@ -228,16 +251,16 @@ class _Replay:
             path, view, weight = kernel.path, kernel.view, kernel.operand()
         else:
             path, view, weight = None, View.whole(kernel.shape), jnp.asarray(kernel)
-        return self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight, operands)
+        return self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight)
 
-    def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any, operands: list[Any]) -> list[Any] | None:
+    def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any) -> list[Any] | None:
         if use is None or isinstance(weight, Stacked):
             return None
         y = self.handler(use.site, use.x, weight)
         if y is not None:
             aval: Any = eqn.outvars[0].aval
             return [use.restore(y).astype(aval.dtype)]
-        return None if is_structured(weight) else _bind(eqn, [_value(x) for x in operands])
+        return None if is_structured(weight) else []
 
     def _remat(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if self.undoing or not self.keep_remat:

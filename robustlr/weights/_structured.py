@@ -6,8 +6,10 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from robustlr._linalg import fit_to
+from robustlr._sharding import axes_of, place, sharding_of, split
 from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._site import Site
 
@@ -22,6 +24,10 @@ class Structured(abc.ABC):
     @abc.abstractmethod
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
         """What `site` would compute from `x` and the dense kernel, without forming that kernel."""
+
+    def _sharding(self) -> NamedSharding | None:
+        """That of the dense kernel, if it is known."""
+        return None
 
     def __jax_array__(self) -> NoReturn:
         raise TypeError(
@@ -85,6 +91,10 @@ def stands_in(node: Any) -> bool:
     return isinstance(node, Structured | Stacked)
 
 
+def kernel_sharding_of(weight: Any) -> NamedSharding | None:
+    return weight._sharding() if is_structured(weight) else sharding_of(weight)
+
+
 def slice_path(path: str, index: int) -> str:
     return f"{path}/{index}".lstrip("/")
 
@@ -96,11 +106,20 @@ def unstack(params: PyTree, paths: Iterable[str]) -> PyTree:
     def sliced(path: str, leaf: Any) -> Any:
         if path not in wholes or not is_array(leaf):
             return leaf
-        shaped = isinstance(leaf, jax.ShapeDtypeStruct)
-        slices = (jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if shaped else leaf[n] for n in range(leaf.shape[0]))
-        return Stacked(sliced(slice_path(path, index), each) for index, each in enumerate(slices))
+        return Stacked(sliced(slice_path(path, index), each) for index, each in enumerate(_slices(leaf)))
 
     return jax.tree.map_with_path(lambda path, leaf: sliced(path_name(path), leaf), params, is_leaf=is_structured)
+
+
+def _slices(leaf: Any) -> list[Any]:
+    """Each keeps the sharding of the other axes. A mesh axis that split the stack then holds every slice."""
+    own = None
+    if sharding := sharding_of(leaf):
+        own = split(sharding, *axes_of(sharding, leaf.ndim)[1:])
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=own)] * leaf.shape[0]
+    leaf = place(leaf, own and split(own, (), *axes_of(own, leaf.ndim - 1)))
+    return [place(leaf[index], own) for index in range(len(leaf))]
 
 
 def densify(params: PyTree) -> PyTree:
