@@ -1,5 +1,6 @@
 """The table and the plot of `quality`."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,10 @@ _HEADER += ["Speed-up"]
 
 def write(out: Path, results: Mapping[str, list[Record]]) -> str:
     """`results` has each case's records, of all seeds."""
-    figure, panels = plots.panels(max(len(results), 1), size=(1.5 + 3.2 * len(results), 3.6))
+    lines = max(math.ceil(len(results) / 3), 1)
+    figure, panels = plots.panels(3, lines, size=(12, 3.8 * lines))
+    for unused in panels[len(results) :]:
+        unused.remove()
     rows = []
     for (title, records), axes in zip(results.items(), panels, strict=False):
         groups = {("dense", 0): list({r["seed"]: r["dense"] for r in records[::-1] if "dense" in r}.values())}
@@ -78,9 +82,11 @@ def _cells(method: str, steps: int, records: list[Record], key: str) -> list[str
 
 def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]], key: str) -> None:
     label, _, unit = _FIGURES[key]
+    attacked = all(record.get("attacked") for records in groups.values() for record in records)
+    label, keys = ("accuracy under attack %", ("attacked", "accuracy")) if attacked else (label, (key,))
     methods = list(dict.fromkeys(method for method, _ in groups if method not in ("dense", "autoattack")))
     for (method, steps), records in groups.items():
-        if None in (values := column(records, key)) or method == "autoattack":
+        if None in (values := column(records, *keys)) or method == "autoattack":
             continue
         if method == "dense":
             axes.axhline(unit * np.mean(values), color="0.2", linestyle="--", label="dense")
@@ -99,4 +105,6 @@ def _draw(axes: Axes, title: str, groups: Mapping[tuple[str, int], list[Record]]
         axes.plot([], [], "o", color="0.3", markerfacecolor=fill, markersize=size, label=name)
     axes.set_xticks(range(len(methods)), [_NAMES[method] for method in methods], rotation=35, ha="right")
     axes.set(ylabel=label, yscale="log" if key == "perplexity" else "linear", xlim=(-0.5, len(methods) - 0.5))
+    if unit == 100:  # A narrower range would make chance look like a difference.
+        axes.set_ylim(bottom=min(axes.get_ylim()[0], axes.get_ylim()[1] - 20), top=axes.get_ylim()[1] + 1)
     axes.set_title(title, fontsize=9)

@@ -103,7 +103,7 @@ class Trainer:
         return jax.grad(loss, has_aux=True)(params)
 
 
-def _optimizer(rule: Rule, strengths: Strengths, steps: int, params: PyTree) -> optax.GradientTransformation:
+def _optimizer(rule: Rule, strengths: Strengths, steps: int) -> optax.GradientTransformation:
     """AdamW as the trainer has it, but no basis decays."""
 
     def decays(tree: PyTree) -> PyTree:
@@ -122,18 +122,17 @@ def _optimizer(rule: Rule, strengths: Strengths, steps: int, params: PyTree) -> 
             moments=rule.moments,
             align=rule.align,
         )
-    outputs = {path: weight.shape[-1] for path, weight in factors_in(params).items()}
-    return optim.relative(inner, scale=strengths.scale, outputs=outputs)
+    return optim.relative(inner, scale=strengths.scale)
 
 
 @jax.jit(static_argnums=0)
 def _first_state(rule: Rule, strengths: Strengths, params: PyTree) -> optax.OptState:
-    return _optimizer(rule, strengths, 1, params).init(params)
+    return _optimizer(rule, strengths, 1).init(params)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _update(rule: Rule, steps: int, settled: bool, strengths: Strengths, params: Any, state: Any, grads: Any) -> Any:
-    optimizer = optax.with_extra_args_support(_optimizer(rule, strengths, steps, params))
+    optimizer = optax.with_extra_args_support(_optimizer(rule, strengths, steps))
     updates, state = optimizer.update(grads, state, params, basis_gradients=not settled)
     params = optax.apply_updates(params, updates)
     if rule.bases == "orthonormal":

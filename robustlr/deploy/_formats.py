@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.deploy._balance import balanced
 from robustlr.deploy._tracing import Axes, Traced, trace
@@ -53,7 +54,7 @@ class Program:
     @functools.cached_property
     def expected(self) -> list[np.ndarray]:
         with jax.default_matmul_precision("highest"):
-            outputs = jax.jit(factored(self.apply_fn))(self.original, self.state, *self.examples.values())
+            outputs = jit(factored(self.apply_fn))(self.original, self.state, *self.examples.values())
         return list(map(np.asarray, jax.tree.leaves(outputs)))
 
     def traced(self, params: PyTree) -> Traced:

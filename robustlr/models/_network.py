@@ -15,6 +15,7 @@ import numpy as np
 from flax import errors, linen, nnx
 
 from robustlr._checks import check_integer, draws_noise
+from robustlr._compile import jit
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.models._bridge import split
 from robustlr.models._image_config import find_checkpoint
@@ -215,7 +216,7 @@ def from_nnx(module: nnx.Module, x: jax.Array | None = None) -> Network:
 
     streams = []
     if x is not None and draws_noise(infer, params, state, x):
-        streams = advancing(state, jax.jit(functools.partial(call, training=False))(params, state, x)[1])
+        streams = advancing(state, jit(functools.partial(call, training=False))(params, state, x)[1])
     return Network(
         params,
         state,

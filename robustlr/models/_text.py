@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from robustlr._checks import check_choice, check_integer, check_number
+from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import numbered
 from robustlr.models._architectures import checked_architecture
@@ -128,7 +129,7 @@ class TextModel:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self.apply)
+        return jit(self.apply)
 
 
 def load_text_model(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._checks import Scalar, check_integer, check_number
+from robustlr._compile import jit
 from robustlr._linalg import mode_svd, precise, project, svd, widen
 from robustlr._tree import PyTree, path_name
 from robustlr.weights import Factors, LowRank, is_structured, with_capacity
@@ -23,7 +24,7 @@ class AverageState(NamedTuple):
 def average(decay: Scalar, *, every: int = 1) -> optax.GradientTransformation:
     """An exponential moving average of parameters, which averages the kernels and not their factors.
 
-    Use it beside the optimizer, as you would `optax.ema` on parameters: `update(params, state)` gives the average so
+    Use it beside the optimizer, and not in its chain: after each step, `update(params, state)` gives the average so
     far and the new state. The start counts for nothing. The tree may hold BatchNorm statistics too; leaves that are
     no floats take their newest value.
 
@@ -57,7 +58,9 @@ def average(decay: Scalar, *, every: int = 1) -> optax.GradientTransformation:
                 raise TypeError(f"{path_name(path)!r} is a {type(leaf).__name__}. Average robustlr.densify(params).")
         return AverageState(jnp.zeros((), jnp.int32), jax.tree.map(_stored, params))
 
-    def update(params: PyTree, state: AverageState, _: PyTree = None) -> tuple[PyTree, AverageState]:
+    def update(params: PyTree, state: AverageState, unwanted: PyTree = None) -> tuple[PyTree, AverageState]:
+        if unwanted is not None:
+            raise ValueError("In a chain, average would get the updates. Call update(params, state) after each step.")
         past = jax.tree.map(_fitted, state.average, params, is_leaf=is_structured)
         left = jnp.asarray(decay, jnp.float32) ** every
         share = (1 - left) / (1 - left ** (state.calls // every + 1))
@@ -95,7 +98,7 @@ def _blend(old: Any, new: Any, share: jax.Array) -> Any:
     return old + share * (new - old) if _is_float(new) else new
 
 
-@jax.jit
+@jit
 @precise
 def _blend_factors(old: Factors, new: Factors, share: jax.Array) -> Factors:
     """Both kernels are written in a joint basis, where their cores can be added."""

@@ -38,7 +38,7 @@ def relative(
         inner: Any first-order Optax optimizer. Put `dlrt` and clipping inside, so that they are covered too.
         scale: The norm that each kernel seems to start at, as a multiple of He's, which is the root of twice its
             outputs. A larger one moves the kernels less, and leaves other parameters their full steps.
-        outputs: The kernels by path, each with its number of outputs. By default they are the factorised ones. Leave
+        outputs: Dense kernels to cover beside the factorised ones, by path, each with its number of outputs. Leave
             out any that is new, such as a classifier, as it would stay as small as it began. One of zeros is skipped.
 
     Returns:
@@ -82,17 +82,16 @@ def relative(
 
 def _kernels(params: PyTree, outputs: Mapping[str, int] | None) -> Mapping[str, int]:
     factorised = {path: layout_of(weight).n_out for path, weight in trained_factors(params).items()}
-    if outputs is None:
-        if not factorised:
-            raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
-        return factorised
+    outputs = {} if outputs is None else outputs
     leaves = named_leaves(params, is_structured)
     found = factorised.keys() | {path for path, x in leaves.items() if not is_structured(x) and jnp.ndim(x) > 1}
     if not isinstance(outputs, Mapping) or not outputs.keys() <= found:
         raise ValueError(f"outputs must map paths of kernels, from {sorted(found)}, to numbers; got {outputs!r}.")
     for path, count in outputs.items():
         check_integer(f"outputs[{path!r}]", count)
-    return outputs
+    if not (covered := factorised | dict(outputs)):
+        raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
+    return covered
 
 
 def _unit(kernel: Any, outputs: int, scale: Scalar) -> jax.Array:

@@ -50,7 +50,9 @@ def headline(report: dict[str, Any]) -> str:
     smaller += " than its dense form" if size["earlier_parameters"] else ""
     smaller = "no smaller" if size["dense_bytes"] < 1.05 * size["bytes"] else smaller
     if has_lost_much(report):
-        return f"This model has lost much: {change}. It is {smaller}; remove less, or give more --recover-steps."
+        advice = "remove less, or give more --recover-steps."
+        advice += " A lower --eps keeps more of the clean figure, and less under attack." if attacked else ""
+        return f"This model has lost much: {change}. It is {smaller}; {advice}"
     return f"The model is {smaller}, with {change}."
 
 

@@ -84,6 +84,12 @@ def test_narrow_floats_are_averaged_wide_and_counters_are_not():
     assert mean["w"].dtype == jnp.bfloat16 and mean["w"].tolist() == [258, 258] and mean["count"] == 258
 
 
+def test_a_place_in_the_optimizers_chain_is_refused():
+    chained, params = optax.chain(optax.adam(0.1), AVERAGER), normal(3)
+    with pytest.raises(ValueError, match="In a chain, average would get the updates"):
+        chained.update(params, chained.init(params), params)
+
+
 def test_adapters_are_refused():
     params = robustlr.adapt(
         jax.random.key(0), lambda w, x: x @ w["a"], {"a": normal(6, 6)}, normal(1, 6), rank=2, where="a"

@@ -93,6 +93,14 @@ def test_it_trains_an_nnx_model_and_resizes():
     assert jax.tree.leaves(params)[1].shape == (4, 4)
 
 
+def test_naming_a_dense_kernel_leaves_the_factorised_ones_covered():
+    params = {"dense": normal(4, 5), "small": low_rank(0.05 * np.eye(2), 6, 5), "large": low_rank(10 * np.eye(2), 6, 5)}
+    optimizer = optim.relative(optim.dlrt(optax.adam(0.01)), outputs={"dense": 5})
+    updates, _ = optimizer.update(params, optimizer.init(params), params, basis_gradients=False)
+    assert_close(updates["small"].S / 0.05, updates["large"].S / 10, 1e-5)
+    assert updates["large"].S.any()
+
+
 def test_mistakes_are_refused():
     params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
     optimizer = optim.relative(optax.sgd(0.1), outputs={"w": 2})

@@ -38,6 +38,7 @@ def test_a_robust_run_stays_robust_unasked_and_the_report_says_how_far(dense, tm
     assert "under APGD at Linf 0.1" in (tmp_path / "kept/report.html").read_text()
     worse = report | {"under_attack": attacked | {"small": attacked["dense"] - 0.06}}
     assert compression_summary(worse).startswith("This model has lost much")
+    assert "A lower --eps" in compression_summary(worse)
 
 
 def test_without_labels_the_dense_answers_stand_in(dense, tmp_path):
