@@ -64,7 +64,7 @@ def _directions(apply_fn: Callable[..., jax.Array], params: PyTree, x: jax.Array
     seen: list[jax.Array | None] = [None]
 
     def handler(site: Site, inputs: jax.Array, weight: Any) -> jax.Array | None:
-        seen.append(inputs if site.repeats == 1 and not site.lookup else None)
+        seen.append(inputs if site.repeats == 1 and not (site.lookup or site.in_while) else None)
         return weight._apply(site, inputs) if is_structured(weight) else None
 
     intercept(apply_fn, handler, keep_remat=False, on_mesh="typed")(params, x)

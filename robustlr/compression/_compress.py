@@ -102,6 +102,7 @@ def candidates(
     by_path: dict[str, Usage] = kernels(usages)
     layers = plan(usages, None, (lambda layer: True) if where is None else where)
     chosen = {layer.path: by_path[layer.path] for layer in layers if layer.reason is None}
+    chosen = {path: usage for path, usage in chosen.items() if not usage.in_while}  # No gradient could weigh them.
     check_kernels(params, chosen)
     if measure == "parameters":
         dense = sum(math.prod(usage.shape) for usage in usages)

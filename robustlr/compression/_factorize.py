@@ -91,18 +91,17 @@ def factorize(
     check_kernels(params, chosen)
     params = unstack(params, chosen)
     leaves = named_leaves(params)
-    if calibration is None:
-        weights = {
-            path: _truncated_svd(leaves[path], usage.layout, ranks) for path, (usage, ranks, _) in chosen.items()
-        }
-    else:
+    # No gradient reaches into a while loop, so calibration cannot weigh its kernels.
+    weighed = {path: choice for path, choice in chosen.items() if calibration is not None and not choice.usage.in_while}
+    weights = {p: _truncated_svd(leaves[p], c.usage.layout, c.ranks) for p, c in chosen.items() if p not in weighed}
+    if weighed:
         batches = _in_batches(calibration, inputs)
         measured = kernels(survey(apply_fn, params, batches[0].inputs))
         # The last layer may be new and untrained, so what it reads is kept, and not what it makes of that.
         last = max(kernels(usages).values(), key=lambda usage: usage.last_call)
         signal = Signal(apply_fn, "values", None if last.path in chosen or last.stack is not None else last.path)
-        analysis = analyse(jax.random.key(0), signal, params, batches, {path: measured[path] for path in chosen})
-        weights = analysis.factors({path: choice.ranks for path, choice in chosen.items()})
+        analysis = analyse(jax.random.key(0), signal, params, batches, {path: measured[path] for path in weighed})
+        weights |= analysis.factors({path: choice.ranks for path, choice in weighed.items()})
     weights = {path: placed_as(w, sharding_of(leaves[path])) for path, w in weights.items()}
     return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
 

@@ -180,8 +180,8 @@ def _input_moments(
 
         def record(site: Site, x: jax.Array, weight: Any) -> None:
             if site.path is not None and site.path in paths and site.path not in moments:
-                if site.repeats > 1:
-                    raise ValueError(f"calibration cannot see the inputs of {site.path!r}, which is inside a scan.")
+                if site.repeats > 1 or site.in_while:
+                    raise ValueError(f"calibration cannot see the inputs of {site.path!r}, which is inside a loop.")
                 weights, nonfinite[site.path] = row_weights(x)
                 rows = site.patches(weighted(x, weights))
                 moments[site.path] = jnp.matmul(rows.T, rows, precision="highest")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from robustlr._linalg import widen
 from robustlr._sharding import gathered, partitioned
 from robustlr._tree import PyTree, is_array, path_name
 from robustlr.weights._convolution import CHOICE_NAME
@@ -43,8 +44,9 @@ def intercept(
     """Wraps `fn(params, *args, **kwargs)` so that `handler(site, x, weight)` computes its linear layers.
 
     `fn` sees every structured weight as a dense array. Parameters are followed through casts, transposes,
-    reshapes, `stop_gradient`, `jit`, `remat`, the constants and slices of a `scan`, the experts of a batched product
-    and the field of `ode.solve`. Any other use of a structured weight raises.
+    reshapes, scalar factors, `stop_gradient`, `jit`, `remat`, `while_loop`, the constants and slices of a `scan`, the
+    experts of a batched product and the field of `ode.solve`.
+    Any other use of a structured weight raises.
 
     Args:
         fn: A pure function.
@@ -77,17 +79,26 @@ def intercept(
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["weight", "value"], meta_fields=["path", "view", "stopped"]
+    jax.tree_util.register_dataclass, data_fields=["weight", "value", "factor"], meta_fields=["path", "view", "stopped"]
 )
 @dataclasses.dataclass(frozen=True)
 class _Followed:
-    """A value that is still a parameter, rearranged. Only a plain parameter has a `value`."""
+    """A value that is still a parameter, rearranged and times a scalar `factor`. Only a plain one has a `value`."""
 
     path: str
     weight: Any
     view: View
     value: Any
     stopped: bool = False
+    factor: Any = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.view == View.whole(self.view.source) and self.factor is None
+
+    def scaled(self, results: list[Any] | None) -> list[Any] | None:
+        """The results of a product with the parameter itself, as those of one with this value."""
+        return results and [y if self.factor is None else (y * self.factor).astype(y.dtype) for y in results]
 
     def operand(self) -> Any:
         return lax.stop_gradient(self.weight) if self.stopped else self.weight
@@ -114,8 +125,8 @@ def _value(x: Any) -> Any:
 def _as_result(x: Any) -> Any:
     if not isinstance(x, _Followed) or x.value is not None:
         return _value(x) if isinstance(_value(x), jax.Array) else jnp.asarray(_value(x))
-    if x.view != View.whole(x.view.source):
-        raise misuse(x.path, "is returned in another shape")
+    if not x.is_whole:
+        raise misuse(x.path, "is returned in another shape or scale")
     return x.operand()
 
 
@@ -138,6 +149,7 @@ class _Replay:
     unroll: Collection[str]
     on_mesh: str
     repeats: int = 1
+    in_while: bool = False
     undoing: bool = False  # True inside a `robustlr_convolution` that an earlier rewrite put in.
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -181,6 +193,10 @@ class _Replay:
             return self._remat(eqn, operands)
         if name == "scan":
             return self._scan(eqn, operands)
+        if name == "while":
+            return self._while(eqn, operands)
+        if name in ("mul", "div"):
+            return self._scale(eqn, operands)
         if len(operands) == 1 and isinstance(operands[0], _Followed):
             return _rearrange(eqn, operands[0])
         return None
@@ -202,7 +218,7 @@ class _Replay:
         if not isinstance(table := operands[0], _Followed):
             return None
         use = lookup_use(eqn, jnp.asarray(operands[1]), table.view, path=table.path, repeats=self.repeats)
-        return self._handle(eqn, use, table.operand())
+        return table.scaled(self._handle(eqn, use, table.operand()))
 
     def _product(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         left, right = operands
@@ -211,9 +227,9 @@ class _Replay:
         kernel, x = operands[side], jnp.asarray(self._release(operands[1 - side], eqn))
         contracted, batched = eqn.params["dimension_numbers"]
         if batched[side]:
-            return self._experts(eqn, operands, x, side) if len(batched[side]) == 1 else None
+            return kernel.scaled(self._experts(eqn, operands, x, side)) if len(batched[side]) == 1 else None
         use = product_use(eqn, x, kernel.view, contracted, side=side, path=kernel.path, repeats=self.repeats)
-        return self._handle(eqn, use, kernel.operand())
+        return kernel.scaled(self._handle(eqn, use, kernel.operand()))
 
     def _experts(self, eqn: core.JaxprEqn, operands: list[Any], x: jax.Array, side: int) -> list[Any] | None:
         """A product for each slice of a parameter, each with an input of its own."""
@@ -226,7 +242,7 @@ class _Replay:
 
         def expert(x: jax.Array, weight: Any, path: str, repeats: int) -> jax.Array | None:
             use = product_use(eqn, x, view, contracted, side=side, path=path, repeats=repeats)
-            if use is None or isinstance(weight, Stacked) or (y := self.handler(use.site, use.x, weight)) is None:
+            if use is None or isinstance(weight, Stacked) or (y := self._handled(use, weight)) is None:
                 return None
             return use.restore(y)
 
@@ -251,16 +267,48 @@ class _Replay:
             path, view, weight = kernel.path, kernel.view, kernel.operand()
         else:
             path, view, weight = None, View.whole(kernel.shape), jnp.asarray(kernel)
-        return self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight)
+        results = self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight)
+        return kernel.scaled(results) if isinstance(kernel, _Followed) else results
 
     def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any) -> list[Any] | None:
         if use is None or isinstance(weight, Stacked):
             return None
-        y = self.handler(use.site, use.x, weight)
+        y = self._handled(use, weight)
         if y is not None:
             aval: Any = eqn.outvars[0].aval
             return [use.restore(y).astype(aval.dtype)]
         return None if is_structured(weight) else []
+
+    def _handled(self, use: Use, weight: Any) -> jax.Array | None:
+        return self.handler(dataclasses.replace(use.site, in_while=self.in_while), use.x, weight)
+
+    def _scale(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        """Follows a kernel that is multiplied or divided by a scalar."""
+        shapes = [var.aval.shape for var in eqn.invars]  # type: ignore[attr-defined]
+        side = int(eqn.primitive.name == "mul" and not shapes[0])
+        kernel = operands[side]
+        if shapes[1 - side] or not isinstance(kernel, _Followed) or sum(n > 1 for n in kernel.view.source) < 2:
+            return None
+        scalar = self._release(operands[1 - side], eqn)
+        value = None if kernel.value is None else _bind(eqn, list(map(_value, operands)))[0]
+        factor = jnp.asarray(scalar if eqn.primitive.name == "mul" else 1 / widen(scalar))
+        factor = factor if kernel.factor is None else kernel.factor * factor
+        return [dataclasses.replace(kernel, value=value, factor=factor)]
+
+    def _while(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        p, inner = eqn.params, dataclasses.replace(self, in_while=True)
+        if p["cond_jaxpr"].out_avals[0].shape or not any(isinstance(x, _Followed) for x in operands):
+            return None  # After `vmap` each example may stop at its own round, which `while_loop` cannot express.
+        first, last = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+
+        def replayed(jaxpr: Any, consts: list[Any], carry: list[Any]) -> list[Any]:
+            return [inner._release(x, eqn) for x in inner.run(jaxpr, [*consts, *carry])]
+
+        return lax.while_loop(
+            lambda carry: replayed(p["cond_jaxpr"], operands[:first], carry)[0],
+            functools.partial(replayed, p["body_jaxpr"], operands[first:last]),
+            [self._release(x, eqn) for x in operands[last:]],
+        )
 
     def _remat(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if self.undoing or not self.keep_remat:
@@ -269,16 +317,17 @@ class _Replay:
 
         def block() -> list[Any]:
             results[:] = self.run(eqn.params["jaxpr"], operands)
-            return [_value(x) for x in results]
+            return [(x.value, x.factor) if isinstance(x, _Followed) else (x, None) for x in results]
 
         prevent_cse = eqn.params["prevent_cse"]
         prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
         values = jax.checkpoint(block, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
         passed = set(map(id, operands))
-        return [
-            x if id(x) in passed else dataclasses.replace(x, value=value) if isinstance(x, _Followed) else value
-            for x, value in zip(results, values, strict=True)
-        ]
+
+        def outside(x: Any, value: Any, factor: Any) -> Any:
+            return dataclasses.replace(x, value=value, factor=factor) if isinstance(x, _Followed) else value
+
+        return [x if id(x) in passed else outside(x, *pair) for x, pair in zip(results, values, strict=True)]
 
     def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         p = eqn.params
@@ -312,7 +361,7 @@ class _Replay:
         return [*carry, *(returned.get(k, y) for k, y in enumerate(ys))]
 
     def _to_slice(self, x: Any, eqn: core.JaxprEqn) -> Any:
-        if not isinstance(x, _Followed) or x.view != View.whole(x.view.source) or is_structured(x.weight):
+        if not isinstance(x, _Followed) or not x.is_whole or is_structured(x.weight):
             return self._release(x, eqn)
         self.on_other_use(x.path, SLICED)
         return x.operand()._scanned() if x.value is None else x.value
@@ -341,4 +390,6 @@ def _rearrange(eqn: core.JaxprEqn, x: _Followed) -> list[Any] | None:
     if view is None:
         return None
     value = None if x.value is None else _bind(eqn, [x.value])[0]
-    return [dataclasses.replace(x, view=view, value=value, stopped=x.stopped or name == "stop_gradient")]
+    if name == "stop_gradient":
+        x = dataclasses.replace(x, stopped=True, factor=lax.stop_gradient(x.factor))
+    return [dataclasses.replace(x, view=view, value=value)]

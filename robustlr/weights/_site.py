@@ -38,6 +38,7 @@ class Site:
         precision, accumulator: XLA's `precision` and `preferred_element_type`.
         convolutions: How `apply` convolves; see `factored`.
         lookup: None unless it reads the rows of a table.
+        in_while: Whether it is inside a `while_loop`, whose rounds count as one, and which has no reverse gradient.
     """
 
     path: str | None
@@ -50,6 +51,7 @@ class Site:
     accumulator: Any
     convolutions: str = "native"
     lookup: Lookup | None = None
+    in_while: bool = False
 
     def convolving(self, choice: str) -> "Site":
         """The site with this choice of convolution. In a loop "auto" takes patches, which are faster there on a CPU."""

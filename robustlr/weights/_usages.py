@@ -21,7 +21,7 @@ _OBSTACLES = {
     "scan": "a scan carries it, or slices it along another axis than the first",
     "gather": "it is indexed in another way than by the whole rows of a matrix",
     "dot_general": "it is the input of another kernel, or a product is batched along another axis than its first",
-    "while": "it is used inside a while loop",
+    "while": "a while loop changes it, or uses it under vmap",
     "cond": "it is used inside a conditional",
 }
 
@@ -55,6 +55,10 @@ class Usage:
     @property
     def is_table(self) -> bool:
         return any(site.lookup for site in self.sites)
+
+    @property
+    def in_while(self) -> bool:
+        return any(site.in_while for site in self.sites)
 
     @property
     def calls(self) -> int:
