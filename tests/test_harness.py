@@ -14,7 +14,7 @@ from experiments.gtsono import step_times as gtsono_times
 from experiments.harness import names, timing, workers
 from experiments.harness.arguments import data_sources
 from experiments.harness.records import Workspace
-from experiments.harness.runs import Runs
+from experiments.harness.runs import Runs, earlier_runs
 from experiments.harness.studies import Row
 from experiments.harness.tables import write_table
 from experiments.robustdlrt import accuracy as robustdlrt
@@ -160,3 +160,10 @@ def test_a_benchmark_s_script_loads_nothing_that_would_count_in_its_workers_memo
     assert not {"jax", "matplotlib", "torch"} & set(
         helpers.run([sys.executable, "-c", program], cwd=ROOT).stdout.split()
     )
+
+
+def test_a_teacher_of_two_lessons_is_one_earlier_run():
+    teacher = {"method": "dense"}
+    student = {"warm_start": teacher, "teacher": teacher}
+    assert earlier_runs({"warm_start": student, "teacher": teacher}) == [teacher, student]
+    assert earlier_runs({"warm_start": student}) == [teacher, student]

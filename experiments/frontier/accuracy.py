@@ -44,7 +44,7 @@ class Frontier(Trials):
             return {
                 **{name: report[name] for name in ("clean_accuracy", "validation_accuracy", "compression")},
                 "epochs": report["config"]["epochs"],
-                "seconds": report["training_seconds"] + sum(column(stages, "seconds")),
+                "seconds": sum(self.runs.report(each)["training_seconds"] for each in (run, *earlier_runs(run))),
                 "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
             }
 

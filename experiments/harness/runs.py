@@ -145,7 +145,8 @@ def outcome(result: attacks.EnsembleResult) -> Record:
 
 
 def earlier_runs(run: Options) -> list[Options]:
-    given = [run[option] for option in EARLIER_RUNS if option in run]
+    """All that the run starts or learns from, directly or through others. Each comes once, and after its own."""
+    given = [each for name in EARLIER_RUNS if name in run for each in (*earlier_runs(run[name]), run[name])]
     return [earlier for index, earlier in enumerate(given) if earlier not in given[:index]]
 
 
