@@ -183,7 +183,7 @@ def test_other_arguments_and_results_pass_through():
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
-        (lambda w, x: x @ (2 * w), "`mul`"),
+        (lambda w, x: x @ (jnp.tri(9, 7) * w), "`mul`"),
         (lambda w, x: w[jnp.array([1, 2]), jnp.array([0, 3])], "`gather`"),
         (lambda w, x: x[:, :7] @ w.reshape(7, 9), "`reshape`"),
         (lambda w, x: x[:, :3] @ w.reshape(3, 21), "other axes"),
