@@ -85,7 +85,9 @@ def _fit(site: Site, x: jax.Array, cut: Cut, target: Target) -> Cut:
     sound = jnp.sum(jnp.square(x), -1, keepdims=True) < _STRAY
     rows = jnp.where(site.patches(~sound).any(-1, keepdims=True), 0, site.patches(jnp.where(sound, x, 0) @ cut.U))
     residuals = target[1] - rows @ cut.core.reshape(-1, cut.core.shape[-1])
-    gram, cross, count = jax.lax.psum((rows.T @ rows, rows.T @ residuals, effective_count(rows)), _AXIS)
+    sums = rows.T @ rows, rows.T @ residuals, effective_count(rows)
+    # On an Explicit mesh, jax 0.12 cannot lower a `psum` over an axis of `vmap`.
+    gram, cross, count = (jax.lax.all_gather(each, _AXIS).sum(0) for each in sums)
     total = jnp.trace(gram)
     directions = 1 / jnp.sum(jnp.square(gram / total))
     ridge = jnp.where(total > 0, total / len(gram) * (_CORE_RIDGE + directions / count), 1)
