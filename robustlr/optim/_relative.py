@@ -82,16 +82,17 @@ def relative(
 
 def _kernels(params: PyTree, outputs: Mapping[str, int] | None) -> Mapping[str, int]:
     factorised = {path: layout_of(weight).n_out for path, weight in trained_factors(params).items()}
-    outputs = {} if outputs is None else outputs
+    if outputs is None:
+        if not factorised:
+            raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
+        return factorised
     leaves = named_leaves(params, is_structured)
     found = factorised.keys() | {path for path, x in leaves.items() if not is_structured(x) and jnp.ndim(x) > 1}
     if not isinstance(outputs, Mapping) or not outputs.keys() <= found:
         raise ValueError(f"outputs must map paths of kernels, from {sorted(found)}, to numbers; got {outputs!r}.")
     for path, count in outputs.items():
         check_integer(f"outputs[{path!r}]", count)
-    if not (covered := factorised | dict(outputs)):
-        raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
-    return covered
+    return factorised | dict(outputs)
 
 
 def _unit(kernel: Any, outputs: int, scale: Scalar) -> jax.Array:

@@ -221,8 +221,8 @@ class Plan(RunPlan):
 
     def optimizer(self) -> optax.GradientTransformation:
         """It is for the parameters that are not frozen."""
-        rule, scale, outputs = self._rule(), self.config.kernel_scale, self._outputs_of_kernels()
-        return optim.relative(rule, scale=scale, outputs=outputs) if scale and outputs else rule
+        rule, scale = self._rule(), self.config.kernel_scale
+        return optim.relative(rule, scale=scale, outputs=self._outputs_of_kernels()) if scale else rule
 
     def _outputs_of_kernels(self) -> dict[str, int]:
         """Those that are trained, but for tables and the last kernel, which may be new. A dense stack is one kernel."""
