@@ -55,8 +55,8 @@ def orthonormalize(columns: jax.Array) -> jax.Array:
 def orthonormal_basis(columns: jax.Array) -> jax.Array:
     """`orthonormalize` for columns whose rows may lie on several devices. Only `[c, c]` matrices cross between them.
 
-    It is Cholesky QR, repeated with a shift until the columns are well conditioned (Fukaya et al., 2020). A column
-    that depends on earlier ones gets noise somewhat above its rounding error, which grows into a direction of its own.
+    It is Cholesky QR, repeated with a shift until the columns are well conditioned. A column that depends on
+    earlier ones gets noise somewhat above its rounding error, which grows into a direction of its own.
     """
     columns = widen(columns)
     identity, eps = jnp.eye(columns.shape[1], dtype=columns.dtype), jnp.finfo(columns.dtype).eps

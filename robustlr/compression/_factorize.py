@@ -93,7 +93,11 @@ def factorize(
     leaves = named_leaves(params)
     # No gradient reaches into a while loop, so calibration cannot weigh its kernels.
     weighed = {path: choice for path, choice in chosen.items() if calibration is not None and not choice.usage.in_while}
-    weights = {p: _truncated_svd(leaves[p], c.usage.layout, c.ranks) for p, c in chosen.items() if p not in weighed}
+    weights = {
+        path: placed_as(_truncated_svd(leaves[path], usage.layout, ranks), sharding_of(leaves[path]))
+        for path, (usage, ranks, _) in chosen.items()
+        if path not in weighed
+    }
     if weighed:
         batches = _in_batches(calibration, inputs)
         measured = kernels(survey(apply_fn, params, batches[0].inputs))
@@ -102,7 +106,6 @@ def factorize(
         signal = Signal(apply_fn, "values", None if last.path in chosen or last.stack is not None else last.path)
         analysis = analyse(jax.random.key(0), signal, params, batches, {path: measured[path] for path in weighed})
         weights |= analysis.factors({path: choice.ranks for path, choice in weighed.items()})
-    weights = {path: placed_as(w, sharding_of(leaves[path])) for path, w in weights.items()}
     return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
 
 

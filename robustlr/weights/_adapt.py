@@ -13,10 +13,9 @@ from robustlr._compile import jit
 from robustlr._linalg import orthonormalize, precise, svd
 from robustlr._sharding import place, replicated, split
 from robustlr._tree import PyTree, named_leaves, over_arrays, replace_leaves
-from robustlr.weights._adapters import DoRA, LoRA, adapters_in, as_base, base_matrix
+from robustlr.weights._adapters import DoRA, LoRA, adapter_layout, adapters_in, as_base, base_matrix
 from robustlr.weights._calibration import calibration_inputs, row_weights, warn_of_nonfinite, weighted
 from robustlr.weights._layers import Where, plan, reasons_for
-from robustlr.weights._layout import Layout
 from robustlr.weights._placement import side_axes
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
@@ -110,7 +109,7 @@ def _started(adapter: LoRA, start: Callable[[LoRA], LoRA]) -> LoRA:
     """On a mesh, A then follows the base's inputs and B its outputs."""
     if (kernel := kernel_sharding_of(adapter.base)) is None:
         return start(adapter)
-    inputs, outputs = side_axes(adapter._layout or Layout.standard(adapter.shape), kernel)
+    inputs, outputs = side_axes(adapter_layout(adapter), kernel)
     base = adapter.base
     if start is pissa:
         adapter = start(jax.tree.map(replicated, adapter))

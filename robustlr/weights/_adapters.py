@@ -70,7 +70,7 @@ class LoRA(Structured):
         return None
 
     def _apply(self, site: Site, x: jax.Array) -> jax.Array:
-        layout, gains, base = _layout_of(self), self._gains(), jax.lax.stop_gradient(self.base)
+        layout, gains, base = adapter_layout(self), self._gains(), jax.lax.stop_gradient(self.base)
         if site.geometry is not None and site.geometry.groups > 1:
             raise misuse(site.path, "is the kernel of a grouped convolution")
         if layout not in (site.layout, site.transposed):
@@ -150,16 +150,16 @@ def adapters_in(params: PyTree) -> dict[str, LoRA]:
 
 def base_matrix(adapter: LoRA) -> jax.Array:
     """W0 as `[d_out, d_in]`, in float32 or wider."""
-    kernel = _layout_of(adapter).to_standard(widen(densify(jax.lax.stop_gradient(adapter.base))))
+    kernel = adapter_layout(adapter).to_standard(widen(densify(jax.lax.stop_gradient(adapter.base))))
     return kernel.reshape(-1, kernel.shape[-1]).T
 
 
 def as_base(adapter: LoRA, matrix: jax.Array) -> jax.Array:
     """A `[d_out, d_in]` matrix in the shape and type that the model declared."""
-    return _layout_of(adapter).from_standard(matrix.T).astype(jax.eval_shape(densify, adapter.base).dtype)
+    return adapter_layout(adapter).from_standard(matrix.T).astype(jax.eval_shape(densify, adapter.base).dtype)
 
 
-def _layout_of(adapter: LoRA) -> Layout:
+def adapter_layout(adapter: LoRA) -> Layout:
     layout = adapter._layout or Layout.standard(adapter.shape)
     d_in, A, B = math.prod(layout.window) * layout.n_in, adapter.A.shape, adapter.B.shape
     if len(A) != 2 or A[1] != d_in or (layout.n_out, A[0]) != B:
