@@ -239,7 +239,7 @@ def test_a_gradient_of_too_low_a_rank_extends_a_split_basis_as_it_does_a_whole_o
     def extended(dense, tokens):
         weight = MAKERS["svd"](dense, tokens)["up"].layers[0]
         gradient = jax.tree.map(lambda a: jnp.ones_like(a) * (jnp.arange(6) < 2), weight)
-        return jax.device_get(augment(weight, gradient, jnp.array([3, 3]))[0])
+        return jax.device_get(augment({"w": weight}, {"w": gradient}, {"w": jnp.array([3, 3])})[0]["w"])
 
     split, whole = mesh.both(extended)
     assert_orthonormal(split)

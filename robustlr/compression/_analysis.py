@@ -101,7 +101,7 @@ def analyse(
     `advance` counts a unit for each kernel and batch, and one more for each kernel. `weigh` may change the moments, as
     for a control that weighs the inputs alone.
     """
-    params = unstack(params, usages)
+    params = unstack(params, usages.values())
     leaves, found, reached, nonfinite = named_leaves(params), {}, {}, {}
     shares = []
     for group in in_groups(usages):

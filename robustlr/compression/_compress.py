@@ -85,7 +85,7 @@ def compress(
         return params
     analysis = analyse(key, Signal(apply_fn, outputs), params, taken, budget.usages)
     factors = analysis.factors(budget.ranks(analysis.worths(), size))
-    return replace_leaves(unstack(params, factors), factors)
+    return replace_leaves(unstack(params, map(budget.usages.__getitem__, factors)), factors)
 
 
 def candidates(
@@ -103,7 +103,7 @@ def candidates(
     layers = plan(usages, None, (lambda layer: True) if where is None else where)
     chosen = {layer.path: by_path[layer.path] for layer in layers if layer.reason is None}
     chosen = {path: usage for path, usage in chosen.items() if not usage.in_while}  # No gradient could weigh them.
-    check_kernels(params, chosen)
+    check_kernels(params, chosen.values())
     if measure == "parameters":
         dense = sum(math.prod(usage.shape) for usage in usages)
     else:

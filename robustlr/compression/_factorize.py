@@ -25,6 +25,7 @@ from robustlr.weights import (
     calibration_inputs,
     check_kernels,
     choose,
+    joined,
     kernels,
     placed_as,
     survey,
@@ -88,8 +89,8 @@ def factorize(
         Adversarial Attacks", NeurIPS 2025. The paper starts from the truncated SVD.
     """
     usages, chosen = choose(apply_fn, params, inputs, rank, capacity, where)
-    check_kernels(params, chosen)
-    params = unstack(params, chosen)
+    check_kernels(params, taken := [choice.usage for choice in chosen.values()])
+    params = unstack(params, taken)
     leaves = named_leaves(params)
     # No gradient reaches into a while loop, so calibration cannot weigh its kernels.
     weighed = {path: choice for path, choice in chosen.items() if calibration is not None and not choice.usage.in_while}
@@ -106,7 +107,7 @@ def factorize(
         signal = Signal(apply_fn, "values", None if last.path in chosen or last.stack is not None else last.path)
         analysis = analyse(jax.random.key(0), signal, params, batches, {path: measured[path] for path in weighed})
         weights |= analysis.factors({path: choice.ranks for path, choice in weighed.items()})
-    return replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()})
+    return joined(replace_leaves(params, {path: _pad(w, chosen[path].capacity) for path, w in weights.items()}))
 
 
 def _in_batches(calibration: Any, inputs: Sequence[Any]) -> list[Batch]:

@@ -31,12 +31,13 @@ def own_program(apply_fn: Callable[..., Any], params: PyTree, inputs: Any, axes:
         return apply_fn(params, *jax.tree.unflatten(structure, arrays))
 
     merged = merge_adapters(compact(params))
-    folded = fold(merged, survey(flat, merged, (None, *map(jnp.asarray, examples.values()))))
+    folded = fold(merged, usages := survey(flat, merged, (None, *map(jnp.asarray, examples.values()))))
     weights = named_leaves({"params": folded}, is_structured).items()
     card = {
         "format_version": export_file.FORMAT_VERSION,
         "inputs": list(examples),
         "layouts": {path: dataclasses.asdict(w.layout) for path, w in weights if isinstance(w, Folded)},
+        "slicing": {f"params/{u.path}".rstrip("/"): u.slicing for u in usages if any(u.slicing)},
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(folded)),
         "weights_sha256": digest(params),
     }
@@ -73,7 +74,9 @@ def load_params(export: str | os.PathLike[str], like: PyTree) -> PyTree:
 
 def _filled(like: PyTree, card: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTree:
     shapes = jax.tree.map(lambda w: jax.eval_shape(densify, w) if stands_in(w) else w, like, is_leaf=stands_in)
-    return export_file.filled({"params": shapes}, export_file.stored_layouts(card), arrays)["params"]
+    return export_file.filled(
+        export_file.with_stacks({"params": shapes}, card), export_file.stored_layouts(card), arrays
+    )["params"]
 
 
 def _named(apply_fn: Callable[..., Any], arguments: tuple[Any, ...]) -> dict[str, np.ndarray]:

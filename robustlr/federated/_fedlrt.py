@@ -136,9 +136,8 @@ class FeDLRT:
             arrays |= {f"{path}/gradient": means[f"{path}/S"] for path in factors}
             arrays |= {f"{path}/corrected": ranks[path] for path in factors}
         if phase == "bases":
-            for path, w in factors.items():
-                directions = dataclasses.replace(w, U=means[f"{path}/U"], V=means[f"{path}/V"])
-                factors[path], ranks[path] = augment(w, directions, ranks[path])
+            directions = {p: dataclasses.replace(w, U=means[f"{p}/U"], V=means[f"{p}/V"]) for p, w in factors.items()}
+            factors, ranks = augment(factors, directions, ranks)
         return Message(arrays | _packed(factors, ranks), message.round, message.phase + 1)
 
     def _requested(self, model: PyTree, message: Message) -> Leaves:
@@ -157,7 +156,7 @@ def _truncated(start: PyTree, factors: dict[str, Factors], ranks: Leaves, tolera
     factors = {path: dataclasses.replace(w, S=mask(w.S, ranks[path])) for path, w in factors.items()}
     rotations = plan_truncation(factors, ranks, limits, tolerance, None)
     kept = {path: rotation.ranks for path, rotation in rotations.items()}
-    return _packed({path: rotate(w, rotations[path]) for path, w in factors.items()}, kept)
+    return _packed(rotate(factors, rotations), kept)
 
 
 def _packed(factors: dict[str, Factors], ranks: Leaves) -> Leaves:

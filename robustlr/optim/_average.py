@@ -1,6 +1,7 @@
 """A moving average of parameters that is right for factors whose bases turn."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import optax
 from robustlr._checks import Scalar, check_integer, check_number
 from robustlr._compile import jit
 from robustlr._linalg import mode_svd, precise, project, svd, widen
-from robustlr._tree import PyTree, path_name
+from robustlr._tree import PyTree, over_layers, path_name
 from robustlr.weights import Factors, LowRank, is_structured, with_capacity
 
 
@@ -61,12 +62,12 @@ def average(decay: Scalar, *, every: int = 1) -> optax.GradientTransformation:
     def update(params: PyTree, state: AverageState, unwanted: PyTree = None) -> tuple[PyTree, AverageState]:
         if unwanted is not None:
             raise ValueError("In a chain, average would get the updates. Call update(params, state) after each step.")
-        past = jax.tree.map(_fitted, state.average, params, is_leaf=is_structured)
+        past = jax.tree.map_with_path(_fitted, state.average, params, is_leaf=is_structured)
         left = jnp.asarray(decay, jnp.float32) ** every
         share = (1 - left) / (1 - left ** (state.calls // every + 1))
 
         def blended() -> PyTree:
-            return jax.tree.map(lambda old, new: _blend(old, new, share), past, params, is_leaf=is_structured)
+            return jax.tree.map_with_path(functools.partial(_blend, share=share), past, params, is_leaf=is_structured)
 
         mean = blended() if every == 1 else jax.lax.cond(state.calls % every == 0, blended, lambda: past)
         typed = jax.tree.map(
@@ -86,15 +87,15 @@ def _stored(leaf: Any) -> jax.Array:
     return jnp.copy(widen(leaf) if _is_float(leaf) else leaf)
 
 
-def _fitted(old: Any, new: Any) -> Any:
+def _fitted(path: jax.tree_util.KeyPath, old: Any, new: Any) -> Any:
     """An average's directions are in order, so a smaller capacity drops the least ones."""
     resized = isinstance(new, Factors) and old.S.shape != new.S.shape
-    return with_capacity(old, new.S.shape[-2:]) if resized else old
+    return over_layers(lambda w: with_capacity(w, new.S.shape[-2:]), path_name(path))(old) if resized else old
 
 
-def _blend(old: Any, new: Any, share: jax.Array) -> Any:
+def _blend(path: jax.tree_util.KeyPath, old: Any, new: Any, share: jax.Array) -> Any:
     if isinstance(new, Factors):
-        return _blend_factors(old, new, share)
+        return over_layers(functools.partial(_blend_factors, share=share), path_name(path))(old, new)
     return old + share * (new - old) if _is_float(new) else new
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import optax
 
-from robustlr._tree import PyTree, named_leaves
+from robustlr._tree import PyTree, stored_leaves
 
 # Optax's wrappers that pass an update on whole, or skip it together with the change of state.
 _FAITHFUL = {
@@ -76,10 +76,10 @@ def _changed_by(links: list[Link], variables: Mapping[str, Any], paths: Collecti
     changed: list[str] = []
 
     def follow(updates: PyTree) -> None:
-        before = named_leaves(updates)
+        before = stored_leaves(updates)
         for update, state in links:
             updates, _ = update(updates, state, variables["params"], **variables["extra_args"])
-        after = named_leaves(updates)
+        after = stored_leaves(updates)
         others = [leaf for leaf in before if after.get(leaf) is not before[leaf]]
         changed.extend(path for path in paths if any(not path or f"{leaf}/".startswith(f"{path}/") for leaf in others))
 

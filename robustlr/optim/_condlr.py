@@ -9,7 +9,7 @@ import optax
 
 from robustlr._checks import Scalar, check_number, is_concrete
 from robustlr._linalg import orthonormalize, precise, svd
-from robustlr._tree import PyTree, replace_leaves
+from robustlr._tree import PyTree, by_layer, replace_leaves
 from robustlr.optim._chain_check import check_applied_whole
 from robustlr.optim._game import check_rate, rate_at
 from robustlr.optim._preconditions import check_params, check_state_shapes, trained_factors
@@ -48,7 +48,7 @@ def condlr(
     check_number("band", band)
 
     def init(params: PyTree) -> MomentumState:
-        for path, weight in check_params(params, ()).items():
+        for path, weight in by_layer(check_params(params, ())).items():
             if is_concrete(ranks := active_ranks(weight)) and tuple(ranks.tolist()) != weight.S.shape[-2:]:
                 raise ValueError(f"condlr has a fixed rank, but {path!r} has spare columns. Pass capacity=rank.")
         return MomentumState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params))
@@ -66,7 +66,7 @@ def condlr(
         )
         rate, trace = rate_at(learning_rate, state.count), optax.tree.add_scale(grads, momentum, state.trace)
         directions, updates = factors_in(trace), {}
-        for path, weight in weights.items():
+        for path, weight in by_layer(weights).items():
             moved, directions[path] = _step(weight, directions[path], rate, band)
             updates[path] = jax.tree.map(jnp.subtract, moved, weight)
         after = MomentumState(optax.safe_increment(state.count), replace_leaves(trace, directions, is_structured))

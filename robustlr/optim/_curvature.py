@@ -17,7 +17,7 @@ from robustlr._checks import check_integer, check_trainable
 from robustlr._linalg import precise, widen
 from robustlr._tree import PyTree, named_leaves, varying_with
 from robustlr.optim._layer_matrices import Block, find_blocks
-from robustlr.weights import Site, cores_of, factors_in, intercept
+from robustlr.weights import Site, apart, cores_of, factors_in, intercept
 
 WIDEST = 2048  # A larger Kronecker factor keeps only its diagonal, as its eigenvectors would cost too much.
 
@@ -109,6 +109,7 @@ def tapped(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn(params, *args)` as `(params, sums, *args)`, whose gradient in `sums` holds the statistics."""
 
     def wrapped(params: PyTree, sums: dict[str, Sums], /, *args: Any, **kwargs: Any) -> Any:
+        params = apart(params)
         blocks = find_blocks(cores_of(params))
         for path in factors_in(params):  # A bias adds to the layer's output, not to the core's.
             blocks[f"{path}/S".lstrip("/")] = dataclasses.replace(blocks.pop(path), bias=None)

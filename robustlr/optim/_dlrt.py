@@ -1,8 +1,9 @@
 """RobustDLRT as an Optax transform."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ import optax
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
-from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr._tree import PyTree, layer_paths, layer_shape, one_layer, over_layers, replace_leaves, stored_leaves
 from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
 from robustlr.optim._chain_check import check_applied_whole
+from robustlr.optim._groups import in_groups
 from robustlr.optim._preconditions import (
     check_params,
     check_rank_bounds,
@@ -57,7 +59,8 @@ def dlrt(
     and pass a static `basis_gradients=False`; an augmentation that is due then waits.
 
     Args:
-        inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core.
+        inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core, and the cores
+            of scanned layers as one array, like their dense kernels.
         beta: The regulariser's weight; 0 gives plain DLRT. The paper has 0.075. What a weight does depends on the
             kernels' scale, unless `relative` wraps this transform.
         tolerance: The share of a core's norm that a truncation may discard. By default 0.1.
@@ -125,13 +128,13 @@ def dlrt(
         cores = cores_of(params)
         if moments != "reset":
             _moments.check_transportable(inner, cores, list(weights))
-        ranks = {path: active_ranks(weight) for path, weight in weights.items()}
+        ranks = {path: over_layers(active_ranks, path)(weight) for path, weight in weights.items()}
         state = (DLRTState if align else UnalignedState)(
             step=jnp.zeros((), jnp.int32),
             phase=jnp.zeros((), jnp.int32),
             truncated=jnp.zeros((), bool),
             ranks=ranks,
-            limits={path: _limits(weight, ranks[path], min_rank, max_rank) for path, weight in weights.items()},
+            limits={path: _limits(one_layer(path, w), ranks[path], min_rank, max_rank) for path, w in weights.items()},
             tolerance=jnp.asarray(tolerance, jnp.float32),
             budget=budget(params, jnp.zeros((), jnp.int32)),
             moments=jnp.asarray(_moments.RULES.index(moments), jnp.int32),
@@ -170,7 +173,7 @@ def dlrt(
         if idle_pass:
             updates = jax.tree.map(lambda u: jnp.where(augmenting, 0, u), updates)
             inner_state = optax.tree.where(augmenting, state.inner_state, inner_state)
-        steps = named_leaves(updates)
+        steps = stored_leaves(updates)
         moved = {
             path: dataclasses.replace(w, S=mask(w.S + steps[path].astype(w.S.dtype), state.ranks[path]))
             for path, w in weights.items()
@@ -200,8 +203,8 @@ def truncate(weights: Weights, state: DLRTState) -> tuple[Weights, DLRTState]:
     tolerance = jnp.where(state.truncated, 0, state.tolerance)
     rotations = plan_truncation(weights, state.ranks, state.limits, tolerance, state.budget)
     if not isinstance(state, UnalignedState):
-        rotations = {path: aligned(rotation) for path, rotation in rotations.items()}
-    return {path: rotate(w, rotations[path]) for path, w in weights.items()}, state._replace(
+        rotations = in_groups(aligned, rotations, in_turn=True)
+    return rotate(weights, rotations), state._replace(
         phase=jnp.zeros_like(state.phase),
         truncated=jnp.ones_like(state.truncated),
         ranks={path: rotation.ranks for path, rotation in rotations.items()},
@@ -214,36 +217,37 @@ def _basis_step(
 ) -> tuple[Weights, DLRTState]:
     def begin(weights: Weights, state: DLRTState) -> tuple[Weights, DLRTState]:
         assert gradients is not None
-        pairs = {path: augment(w, gradients[path], state.ranks[path]) for path, w in weights.items()}
-        return {path: w for path, (w, _) in pairs.items()}, state._replace(
-            phase=jnp.ones_like(state.phase),
-            truncated=jnp.zeros_like(state.truncated),
-            ranks={path: ranks for path, (_, ranks) in pairs.items()},
+        weights, ranks = augment(weights, gradients, state.ranks)
+        return weights, state._replace(
+            phase=jnp.ones_like(state.phase), truncated=jnp.zeros_like(state.truncated), ranks=ranks
         )
 
-    branches = [lambda *unchanged: unchanged, truncate] + ([] if gradients is None else [begin])
-    # The dense parameters' moments stay outside the conditional, which would copy them on every call.
-    of_cores = _moments.map_moments(lambda path, _, m: m if path in weights else None, state.inner_state)
-    weights, after = jax.lax.switch(
-        truncating + 2 * augmenting, branches, weights, state._replace(inner_state=of_cores)
-    )
-    inner_state = jax.tree.map(
+    def branch(fn: Callable[..., tuple[Weights, DLRTState]]) -> tuple[Weights, dict[str, Any]]:
+        moved, after = fn(weights, state._replace(inner_state=of_cores))
+        return moved, {name: getattr(after, name) for name in ("phase", "truncated", "ranks", "inner_state")}
+
+    # What a basis step leaves alone stays outside the conditional, which would copy it on every call.
+    paths = {*weights, *(layer for path, w in weights.items() for layer in layer_paths(path, w))}
+    of_cores = _moments.map_moments(lambda path, _, m: m if path in paths else None, state.inner_state)
+    steps = [lambda *unchanged: unchanged, truncate] + ([] if gradients is None else [begin])
+    weights, changed = jax.lax.switch(truncating + 2 * augmenting, [functools.partial(branch, fn) for fn in steps])
+    changed["inner_state"] = jax.tree.map(
         lambda new, old: old if new is None else new,
-        after.inner_state,
+        changed["inner_state"],
         state.inner_state,
         is_leaf=lambda node: node is None,
     )
-    return weights, after._replace(inner_state=inner_state)
+    return weights, state._replace(**changed)
 
 
 def _core_gradients(
     cores: PyTree, grads: PyTree, ranks: dict[str, jax.Array], beta: Scalar | None, dense: Collection[str]
 ) -> PyTree:
     """The gradients of the regularised loss, with zeros outside each active block."""
-    values, named = named_leaves(cores), named_leaves(grads)
+    values, named = stored_leaves(cores), stored_leaves(grads)
     if beta is not None:
-        for path in ranks:
-            named[path] += beta * _spectral_gradient(values[path], rank=ranks[path])
+        for path, gradient in in_groups(_spectral_gradient, {path: values[path] for path in ranks}, ranks).items():
+            named[path] += beta * gradient
         for path in dense:
             matrix = widen(values[path]).reshape(-1, values[path].shape[-1])
             penalty = beta * jax.grad(gram_deviation)(matrix, matrix.shape[1])
@@ -251,23 +255,26 @@ def _core_gradients(
     return replace_leaves(grads, named | {path: mask(named[path], ranks[path]) for path in ranks})
 
 
-_spectral_gradient = jax.jit(jax.grad(spectral))
+@jax.jit
+def _spectral_gradient(core: jax.Array, ranks: jax.Array) -> jax.Array:
+    return jax.grad(spectral)(core, rank=ranks)
 
 
-def _limits(weight: Factors, ranks: jax.Array, min_rank: int | None, max_rank: int | None) -> Limits:
-    lowest = jnp.full(2, default_min_rank(layout_of(weight)) if min_rank is None else min_rank, jnp.int32)
+def _limits(layer: Factors, ranks: jax.Array, min_rank: int | None, max_rank: int | None) -> Limits:
+    lowest = jnp.full_like(ranks, default_min_rank(layout_of(layer)) if min_rank is None else min_rank)
     if max_rank is not None:
-        highest = jnp.full(2, max_rank, jnp.int32)
+        highest = jnp.full_like(ranks, max_rank)
     else:
         highest = jnp.array(ranks) if min_rank is None else jnp.maximum(ranks, lowest)
-    return Limits(jnp.minimum(lowest, highest), highest, jnp.array(weight.S.shape[-2:], jnp.int32))
+    return Limits(jnp.minimum(lowest, highest), highest, 0 * ranks + jnp.array(layer.S.shape[-2:], jnp.int32))
 
 
 def _sizes(params: PyTree) -> tuple[int, int]:
     """The dense model's parameter count, and how many of those are not factorised."""
-    leaves = [leaf for leaf in jax.tree.leaves(params, is_leaf=is_structured) if jax.tree.leaves(leaf)]
-    total = sum(math.prod(jnp.shape(leaf) if not is_structured(leaf) else leaf.shape) for leaf in leaves)
-    return total, sum(jnp.size(leaf) for leaf in leaves if not is_structured(leaf))
+    leaves = {path: leaf for path, leaf in stored_leaves(params, is_structured).items() if jax.tree.leaves(leaf)}
+    plain = sum(jnp.size(leaf) for leaf in leaves.values() if not is_structured(leaf))
+    shapes = ((*layer_shape(path, w), *one_layer(path, w).shape) for path, w in leaves.items() if is_structured(w))
+    return plain + sum(map(math.prod, shapes)), plain
 
 
 def _budget(params: PyTree, compression: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from robustlr._linalg import widen
-from robustlr._tree import PyTree, named_leaves
+from robustlr._tree import PyTree, layer_paths, named_leaves, stored_leaves
 
 Mask = PyTree | Callable[[PyTree], PyTree] | None
 
@@ -61,6 +61,10 @@ def masked_paths(mask: Mask, params: PyTree, among: Mapping[str, Any]) -> list[s
         raise ValueError("mask must be booleans in the structure of params, or a function that gives them.") from None
     if not all(isinstance(flag, bool) for flag in jax.tree.leaves(spread)):
         raise TypeError(f"mask must hold Python booleans, or be a function of params that gives them; got {mask!r}.")
-    if not (paths := [path for path, flag in named_leaves(spread).items() if flag and path in among]):
+    leaves = stored_leaves(params)
+    marked = (
+        layer for path, flag in stored_leaves(spread).items() if flag for layer in layer_paths(path, leaves[path])
+    )
+    if not (paths := [path for path in marked if path in among]):
         raise ValueError(f"mask matches nothing. It must be true for some of {list(among)}.")
     return paths

@@ -1,5 +1,6 @@
 """Carries an Optax optimizer's per-entry statistics of the cores through a change of basis."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._linalg import project
-from robustlr._tree import PyTree, named_leaves, path_name, replace_leaves
+from robustlr._tree import PyTree, by_layer, layer_axes, layer_paths, replace_leaves, stored_leaves
 from robustlr.optim._basis import Rotation, mask
 from robustlr.optim._eigenbasis import LayerState
 from robustlr.optim._gda import GDAState
+from robustlr.optim._groups import in_groups
 from robustlr.optim._second_order import KroneckerState
 
 RULES = ("transport", "transport-roots", "reset")
@@ -37,11 +39,17 @@ _ORDERS: dict[type, dict[str, int]] = {
 
 def map_moments(fn: Callable[[str, int, Any], Any], state: optax.OptState) -> optax.OptState:
     """Applies `fn(path, order, moment)` to each moment of each parameter in the states that we know."""
+    return _map_fields(lambda order, moments: {path: fn(path, order, m) for path, m in moments.items()}, state)
+
+
+def _map_fields(fn: Callable[[int, dict[str, Any]], dict[str, Any]], state: optax.OptState) -> optax.OptState:
+    """`fn(order, moments)` gets all moments of one kind by path, and gives those that change."""
+
+    def is_moment(node: Any) -> bool:
+        return isinstance(node, LayerState)
 
     def over_field(tree: PyTree, order: int) -> PyTree:
-        return jax.tree.map_with_path(
-            lambda path, moment: fn(path_name(path), order, moment), tree, is_leaf=lambda x: isinstance(x, LayerState)
-        )
+        return replace_leaves(tree, fn(order, stored_leaves(tree, is_moment)), is_moment)
 
     def over_state(node: Any) -> Any:
         orders = _ORDERS.get(type(node), {})
@@ -58,17 +66,18 @@ def transport(state: optax.OptState, rotations: dict[str, Rotation], rule: jax.A
     zero under a first moment that does not, which makes Adam take huge steps.
     """
 
-    def carry(path: str, order: int, moment: Any) -> Any:
-        if path not in rotations:
-            return moment
+    def carry(order: int, moments: dict[str, Any]) -> dict[str, Any]:
+        # The second-order optimizers and `gda` keep the layers of a joined stack apart.
+        own = rotations | by_layer({path: r for path, r in rotations.items() if path not in moments})
+        moments = {path: moment for path, moment in moments.items() if path in own}
         if order == 0:
-            return moment.following(rotations[path])
-        return _carry(moment, rotations[path], rule == RULES.index("transport-roots"), order)
+            return {path: moment.following(own[path]) for path, moment in moments.items()}
+        return in_groups(functools.partial(_carry, roots=roots, order=order), moments, own)
 
-    return map_moments(carry, state)
+    roots = rule == RULES.index("transport-roots")
+    return _map_fields(carry, state)
 
 
-@jax.jit(static_argnums=3)
 def _carry(moment: jax.Array, rotation: Rotation, roots: jax.Array, order: int) -> jax.Array:
     left, right, ranks = rotation
     if order == 1:
@@ -96,7 +105,9 @@ def reset(
 
 def check_transportable(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> None:
     tied, probed = _probe(inner, params, cores)
-    known = jax.tree.leaves(map_moments(lambda path, _, moment: jax.tree.map(lambda _: path in cores, moment), probed))
+    leaves = stored_leaves(params)
+    paths = {*cores, *(layer for path in cores for layer in layer_paths(path, leaves[path]))}
+    known = jax.tree.leaves(map_moments(lambda path, _, moment: jax.tree.map(lambda _: path in paths, moment), probed))
     for (path, _), is_tied, leaf in zip(jax.tree.leaves_with_path(probed), tied, known, strict=True):
         if is_tied and leaf is not True:
             raise ValueError(
@@ -108,10 +119,11 @@ def check_transportable(inner: optax.GradientTransformation, params: PyTree, cor
 
 def _probe(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> tuple[list[bool], PyTree]:
     """Which leaves of `inner`'s state describe a core: those whose shape changes when the cores' shapes do."""
-    leaves = named_leaves(params)
-    larger = {
-        path: jax.ShapeDtypeStruct(tuple(n + 1 for n in leaves[path].shape), leaves[path].dtype) for path in cores
-    }
+
+    def grown(path: str, core: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct([n + (axis >= layer_axes(path)) for axis, n in enumerate(core.shape)], core.dtype)
+
+    larger = {path: grown(path, core) for path, core in stored_leaves(params).items() if path in cores}
     actual, probed = (jax.eval_shape(inner.init, tree) for tree in (params, replace_leaves(params, larger)))
     pairs = itertools.zip_longest(jax.tree.leaves(actual), jax.tree.leaves(probed))
     return [a is None or b is None or a.shape != b.shape for a, b in pairs], probed

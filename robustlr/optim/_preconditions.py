@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from robustlr._checks import check_integer, check_trainable, is_concrete
 from robustlr._linalg import precise
 from robustlr._sharding import inner
-from robustlr._tree import PyTree, named_leaves
+from robustlr._tree import PyTree, one_layer, over_layers, stored_leaves
 from robustlr.optim import _moments
 from robustlr.optim._state import DLRTState, Limits, Weights
-from robustlr.weights import LowRank, count_parameters, factors_in, is_structured, layout_of
+from robustlr.weights import LowRank, count_parameters, is_structured, layout_of, stored_factors
 
 
 def check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
@@ -23,8 +23,11 @@ def check_rank_bounds(min_rank: int | None, max_rank: int | None) -> None:
 
 
 def trained_factors(params: PyTree) -> Weights:
-    """The factorised weights, but for those whose arrays `optax.masked` or `optax.partition` has taken out."""
-    weights = {path: weight for path, weight in factors_in(params).items() if jax.tree.leaves(weight)}
+    """The factorised weights, but for those whose arrays `optax.masked` or `optax.partition` has taken out.
+
+    A joined stack is one of them.
+    """
+    weights = {path: weight for path, weight in stored_factors(params).items() if jax.tree.leaves(weight)}
     for path, weight in weights.items():
         if len(jax.tree.leaves(weight)) < 3:
             raise ValueError(f"A mask or a label separates the factors of {path!r}. Give U, S and V the same one.")
@@ -40,7 +43,7 @@ def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
             "An optimizer inside dlrt sees only cores, so it cannot be another dlrt or a condlr."
         )
     for path, weight in weights.items():
-        layout = layout_of(weight)
+        layout = layout_of(one_layer(path, weight))
         rows, columns = weight.S.shape[-2:]
         if rows > layout.n_in or columns > layout.n_out or (isinstance(weight, LowRank) and rows != columns):
             raise ValueError(
@@ -58,7 +61,7 @@ def check_params(params: PyTree, also_regularize: Collection[str]) -> Weights:
                 f"The bases of {path!r} must have orthonormal columns, got an error of {error:.2g}. "
                 "Factorise robustlr.densify(params) again."
             )
-    leaves = named_leaves(params, is_structured)
+    leaves = stored_leaves(params, is_structured)
     kernels = sorted(path for path, leaf in leaves.items() if not is_structured(leaf) and jnp.ndim(leaf) > 1)
     if isinstance(also_regularize, str) or not set(also_regularize) <= set(kernels):
         raise ValueError(f"also_regularize must list paths of dense kernels, from {kernels}; got {also_regularize!r}.")
@@ -71,13 +74,17 @@ def basis_errors(weights: Weights) -> dict[str, jax.Array]:
     def error(basis: jax.Array) -> jax.Array:
         return jnp.abs(inner(basis, basis) - jnp.eye(basis.shape[1])).max()
 
-    return {path: jnp.maximum(error(w.U), error(w.V)) for path, w in weights.items()}
+    return {path: jnp.maximum(*(over_layers(error, path)(b).max() for b in (w.U, w.V))) for path, w in weights.items()}
 
 
 def check_reachable(weights: Weights, limits: dict[str, Limits], budget: jax.Array | None) -> None:
     if budget is None or not is_concrete(budget, limits):
         return
-    least = sum(count_parameters(layout_of(w), *limits[path].min_rank.tolist()) for path, w in weights.items())
+    least = sum(
+        count_parameters(layout_of(one_layer(path, weight)), *ranks)
+        for path, weight in weights.items()
+        for ranks in limits[path].min_rank.reshape(-1, 2).tolist()
+    )
     if least > float(budget):
         raise ValueError(
             f"compression is out of reach: even at min_rank the model is {least - int(budget):,} "
@@ -87,7 +94,7 @@ def check_reachable(weights: Weights, limits: dict[str, Limits], budget: jax.Arr
 
 def check_state_shapes(kept: PyTree, expected: PyTree) -> None:
     """Refuses statistics that were made for parameters of other shapes, which might broadcast silently."""
-    found, needed = ({path: jnp.shape(x) for path, x in named_leaves(tree).items()} for tree in (kept, expected))
+    found, needed = ({path: jnp.shape(x) for path, x in stored_leaves(tree).items()} for tree in (kept, expected))
     for path in sorted(found.keys() & needed.keys()):
         if found[path] != needed[path]:
             raise ValueError(

@@ -1,18 +1,20 @@
 """Makes an optimizer blind to the scale at which each kernel happens to be stored."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from robustlr._checks import Scalar, check_integer, check_number
 from robustlr._linalg import widen
-from robustlr._tree import PyTree, named_leaves, replace_leaves
+from robustlr._tree import PyTree, layer_paths, layer_shape, over_layers, replace_leaves, stored_leaves
 from robustlr.optim._preconditions import trained_factors
-from robustlr.weights import Factors, is_structured, layout_of
+from robustlr.weights import Factors, is_structured
 
 _EMPTY = 1e-4  # Below this multiple of He's norm, a kernel was meant to start at zero, and has no scale to go by.
 _IN_OWN_UNITS = "curvature", "value_fn", "grad_fn"
@@ -59,8 +61,10 @@ def relative(
     inner = optax.with_extra_args_support(inner)
 
     def init(params: PyTree) -> RelativeState:
-        leaves = named_leaves(params, is_structured)
-        units = {path: _unit(leaves[path], count, scale) for path, count in _kernels(params, outputs).items()}
+        leaves, unit = stored_leaves(params, is_structured), functools.partial(_unit, scale=scale)
+        units = {
+            path: over_layers(unit, path)(leaves[path], count) for path, count in _kernels(params, outputs).items()
+        }
         return RelativeState(units, inner.init(_converted(jnp.divide, params, units)))
 
     def update(
@@ -80,22 +84,26 @@ def relative(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _kernels(params: PyTree, outputs: Mapping[str, int] | None) -> Mapping[str, int]:
-    factorised = {path: layout_of(weight).n_out for path, weight in trained_factors(params).items()}
-    if outputs is None:
-        if not factorised:
-            raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
-        return factorised
-    leaves = named_leaves(params, is_structured)
-    found = factorised.keys() | {path for path, x in leaves.items() if not is_structured(x) and jnp.ndim(x) > 1}
+def _kernels(params: PyTree, outputs: Mapping[str, int] | None) -> dict[str, np.ndarray]:
+    """The outputs of each kernel, or of each layer of a joined stack."""
+    weights = trained_factors(params)
+    if outputs is None and not weights:
+        raise ValueError("No kernel is factorised, so name the trained ones: outputs={path: its outputs, ...}.")
+    leaves, outputs = stored_leaves(params, is_structured), {} if outputs is None else outputs
+    dense = {path for path, x in leaves.items() if not is_structured(x) and jnp.ndim(x) > 1}
+    found = dense | {layer for path, weight in weights.items() for layer in layer_paths(path, weight)}
     if not isinstance(outputs, Mapping) or not outputs.keys() <= found:
         raise ValueError(f"outputs must map paths of kernels, from {sorted(found)}, to numbers; got {outputs!r}.")
     for path, count in outputs.items():
         check_integer(f"outputs[{path!r}]", count)
-    return factorised | dict(outputs)
+    counts = {path: np.asarray(count) for path, count in outputs.items() if path in dense}
+    for path, weight in weights.items():
+        own = [outputs.get(layer, weight.V.shape[-2]) for layer in layer_paths(path, weight)]
+        counts[path] = np.reshape(own, layer_shape(path, weight))
+    return counts
 
 
-def _unit(kernel: Any, outputs: int, scale: Scalar) -> jax.Array:
+def _unit(kernel: Any, outputs: np.ndarray, scale: Scalar) -> jax.Array:
     entries = widen(kernel.S if isinstance(kernel, Factors) else kernel)
     over_he = jnp.sqrt(jnp.sum(jnp.square(entries)) / (2 * outputs))
     return jnp.where(over_he < _EMPTY, 1, over_he / scale)
@@ -107,9 +115,9 @@ def _converted(by: Callable[[jax.Array, jax.Array], jax.Array], tree: PyTree, un
     def convert(leaf: Any, unit: jax.Array) -> Any:
         if isinstance(leaf, Factors):
             return dataclasses.replace(leaf, S=convert(leaf.S, unit))
-        return by(leaf, unit).astype(leaf.dtype)
+        return by(leaf, jnp.expand_dims(unit, range(unit.ndim, leaf.ndim))).astype(leaf.dtype)
 
-    leaves = named_leaves(tree, is_structured)
+    leaves = stored_leaves(tree, is_structured)
     if missing := units.keys() - leaves.keys():
         raise ValueError(f"state was made for other parameters: these have no {min(missing)!r}. Call init again.")
     return replace_leaves(tree, {path: convert(leaves[path], unit) for path, unit in units.items()}, is_structured)

@@ -1,6 +1,6 @@
 """Changes the shapes of trained weights to suit their ranks. These functions do not run under `jit`."""
 
-import math
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -12,13 +12,22 @@ import optax
 from robustlr._checks import check_number, is_concrete
 from robustlr._compile import jit
 from robustlr._linalg import fit_to
-from robustlr._tree import PyTree, path_name, replace_leaves
+from robustlr._tree import PyTree, layer_paths, over_layers, path_name, replace_leaves
 from robustlr.optim._basis import reorthonormalize
 from robustlr.optim._dlrt import truncate
 from robustlr.optim._moments import RULES, map_moments
 from robustlr.optim._preconditions import basis_errors, check_state_fits
-from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state
-from robustlr.weights import Factors, Ranks, active_ranks, factors_in, is_structured, with_capacity
+from robustlr.optim._state import DLRTState, UnalignedState, find_states, is_dlrt_state, ranks
+from robustlr.weights import (
+    Factors,
+    Ranks,
+    active_ranks,
+    apart,
+    factors_in,
+    is_structured,
+    stored_factors,
+    with_capacity,
+)
 
 _truncate = jit(truncate)
 _ROUNDING = 1e-4  # A basis within this error of orthonormal differs from it only by rounding.
@@ -47,9 +56,10 @@ def compact(params: PyTree, state: optax.OptState | None = None) -> PyTree:
     """
     _check_concrete("compact", params, state)
     if state is None:
+        params = apart(params)
         return _reshape(params, {path: tuple(active_ranks(w).tolist()) for path, w in factors_in(params).items()})
     params, state = end_cycle(params, state)
-    return _reshape(params, capacities(state, headroom=1))
+    return _reshape(apart(params), {path: tuple(pair.tolist()) for path, pair in jax.device_get(ranks(state)).items()})
 
 
 def resize(
@@ -68,7 +78,7 @@ def resize(
         params: The parameters that `dlrt` trains.
         state: The state of `dlrt`, or of any transform that wraps it.
         headroom: The new capacity as a multiple of the rank, up to the capacity at `init`. At 1 the bases
-            can no longer move.
+            can no longer move. Scanned layers that share their arrays take the largest among them.
         transform: The optimizer that made `state`. Only `moments="reset"` needs it; all of the inner
             optimizer's arrays then start afresh, and its step counts go on.
 
@@ -101,7 +111,7 @@ def resize(
 
     def fit(path: jax.tree_util.KeyPath, node: Any) -> Any:
         if isinstance(node, Factors):
-            return _fit_copy(path_name(path), node, factors_in(params), columns)
+            return _fit_copy(path_name(path), node, stored_factors(params), columns)
         if not is_dlrt_state(node):
             return node
         restarted = next(fresh).inner_state
@@ -116,7 +126,7 @@ def resize(
 def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
     """Truncates now, at unchanged shapes, so that the next call of the optimizer begins a cycle."""
     find_states(state)
-    weights = factors_in(params)
+    weights = stored_factors(params)
 
     def end(node: Any) -> Any:
         if not is_dlrt_state(node):
@@ -129,7 +139,7 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
         skewed = list(own)
         if isinstance(node, UnalignedState):
             skewed = [path for path, error in jax.device_get(basis_errors(own)).items() if error > _ROUNDING]
-        own |= {path: reorthonormalize(own[path]) for path in skewed}
+        own |= {path: over_layers(reorthonormalize, path)(own[path]) for path in skewed}
         truncated, bare = _truncate(own, bare)
         weights.update(truncated)
         return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(bare))
@@ -139,12 +149,13 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
 
 
 def capacities(state: optax.OptState, *, headroom: float) -> dict[str, Ranks]:
+    """By path. A joined stack's are there under its own path, and under those of its layers."""
     columns = {}
     for found in map(_unboxed, find_states(state)):
-        for path, ranks in jax.device_get(found.ranks).items():
-            most = np.asarray(found.limits[path].max_capacity).tolist()
-            rows, cols = (min(math.ceil(headroom * r), c) for r, c in zip(ranks.tolist(), most, strict=True))
-            columns[path] = rows, cols
+        for path, pairs in jax.device_get(found.ranks).items():
+            fitted = np.minimum(np.ceil(headroom * pairs), np.asarray(found.limits[path].max_capacity))
+            rows, cols = fitted.reshape(-1, 2).max(0).astype(int).tolist()
+            columns |= dict.fromkeys([path, *layer_paths(path, pairs)], (rows, cols))
     return columns
 
 
@@ -176,9 +187,11 @@ def _fit(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _reshape(params: PyTree, columns: dict[str, Ranks]) -> PyTree:
-    weights = factors_in(params)
-    resized = jit(lambda weights: {path: with_capacity(weights[path], columns[path]) for path in columns})
-    return replace_leaves(params, resized(weights), is_structured)
+    def resized(path: str, weight: Factors) -> Factors:
+        return over_layers(functools.partial(with_capacity, capacity=columns[path]), path)(weight)
+
+    weights = {path: weight for path, weight in stored_factors(params).items() if path in columns}
+    return replace_leaves(params, jit(lambda ws: {p: resized(p, w) for p, w in ws.items()})(weights), is_structured)
 
 
 def _check_concrete(name: str, params: PyTree, state: optax.OptState) -> None:

@@ -1,13 +1,13 @@
 """The singular directions of all the cores, by the route that suits the device."""
 
-import collections
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from robustlr._linalg import fit_to, mode_svd, orthonormalize, precise, svd, widen
+from robustlr.optim._groups import in_groups
+from robustlr.optim._state import Weights
 from robustlr.weights import Factors, LowRank
 
 
@@ -19,12 +19,13 @@ class Spectrum(NamedTuple):
     values: jax.Array
 
 
-def spectra(weights: Sequence[Factors]) -> list[Spectrum]:
-    return jax.lax.platform_dependent(weights, cuda=_by_gram_matrices, default=_by_svd)
+def spectra(weights: Weights) -> dict[str, Spectrum]:
+    cores = {path: type(w)(None, w.S, None) for path, w in weights.items()}  # type: ignore[arg-type]
+    return jax.lax.platform_dependent(cores, cuda=_by_gram_matrices, default=_by_svd)
 
 
-def _by_svd(weights: Sequence[Factors]) -> list[Spectrum]:
-    return list(map(_decompose, weights))
+def _by_svd(weights: Weights) -> dict[str, Spectrum]:
+    return in_groups(_decompose, weights, in_turn=True)
 
 
 @jax.jit
@@ -37,21 +38,16 @@ def _decompose(weight: Factors) -> Spectrum:
 
 
 @precise
-def _by_gram_matrices(weights: Sequence[Factors]) -> list[Spectrum]:
+def _by_gram_matrices(weights: Weights) -> dict[str, Spectrum]:
     """A GPU takes milliseconds for each SVD, and less for a whole batch of eigenproblems of one size.
 
     A Gram matrix blurs directions under about 3e-4 of the largest. The values are the core's true lengths along the
     vectors, so a truncation still discards no more than its tolerance.
     """
-    by_size = collections.defaultdict(list)
-    for index, weight in enumerate(weights):
-        for axis in (-1,) if isinstance(weight, LowRank) else (-2, -1):
-            by_size[weight.S.shape[axis]].append((index, axis))
-    vectors: dict[tuple[int, int], jax.Array] = {}
-    for sides in by_size.values():
-        grams = jnp.stack([_gram(weights[index].S, axis) for index, axis in sides])
-        vectors |= dict(zip(sides, jnp.linalg.eigh(grams)[1], strict=True))
-    return [_measured(weight, vectors.get((index, -2)), vectors[index, -1]) for index, weight in enumerate(weights)]
+    grams = {f"{path}/{axis}": gram for path, own in in_groups(_grams, weights).items() for axis, gram in own.items()}
+    vectors = in_groups(lambda gram: jnp.linalg.eigh(gram)[1], grams)
+    lefts, rights = ({path: vectors.get(f"{path}/{axis}") for path in weights} for axis in (-2, -1))
+    return in_groups(_measured, weights, lefts, rights)
 
 
 def _unfolded(core: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
@@ -60,13 +56,11 @@ def _unfolded(core: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     return jnp.moveaxis(core / scale, axis, -1).reshape(-1, core.shape[axis]), scale
 
 
-@jax.jit(static_argnums=1)
-def _gram(core: jax.Array, axis: int) -> jax.Array:
-    rows = jnp.nan_to_num(_unfolded(core, axis)[0])
-    return rows.T @ rows
+def _grams(weight: Factors) -> dict[int, jax.Array]:
+    axes = (-1,) if isinstance(weight, LowRank) else (-2, -1)
+    return {axis: (rows := jnp.nan_to_num(_unfolded(weight.S, axis)[0])).T @ rows for axis in axes}
 
 
-@jax.jit
 def _measured(weight: Factors, left: jax.Array | None, right: jax.Array) -> Spectrum:
     def ordered(vectors: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
         rows, scale = _unfolded(weight.S, axis)

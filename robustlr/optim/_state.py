@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from robustlr._tree import by_layer
 from robustlr.weights import Factors
 
 Weights = dict[str, Factors]
@@ -70,4 +71,4 @@ def ranks(state: optax.OptState) -> dict[str, jax.Array]:
         >>> robustlr.optim.ranks(robustlr.optim.dlrt(optax.sgd(0.1)).init(params))["kernel"].tolist()
         [2, 2]
     """
-    return {path: pair[...] for found in find_states(state) for path, pair in found.ranks.items()}
+    return by_layer({path: pair[...] for found in find_states(state) for path, pair in found.ranks.items()})

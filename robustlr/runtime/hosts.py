@@ -18,7 +18,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from robustlr._checks import check_integer
-from robustlr._tree import PyTree
+from robustlr._sharding import place
+from robustlr._tree import PyTree, is_key
 
 _PATIENCE_SECONDS = 60  # For a process that has gone silent.
 _ALONE = contextvars.ContextVar("alone", default=False)
@@ -73,6 +74,23 @@ def gathered(own: PyTree, total: int) -> PyTree:
     size = -(-total // count())
     padded = jax.tree.map(lambda rows: np.resize(rows, (size, *rows.shape[1:])), own)
     return jax.tree.map(lambda rows: rows[:total], multihost_utils.process_allgather(padded, tiled=True))
+
+
+def whole(x: Any) -> np.ndarray:
+    """All of an array, or of a key's data, even if other processes hold parts of it. They must then ask too."""
+    x = jax.random.key_data(x) if is_key(x) else x
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def placed(x: Any, sharding: jax.NamedSharding) -> jax.Array:
+    """Sends each device its part of an array that every process has."""
+    if not isinstance(sharding.mesh, jax.sharding.Mesh) or sharding.is_fully_addressable:
+        return place(x, sharding)
+    if is_key(x):
+        return jax.random.wrap_key_data(placed(whole(x), sharding), dtype=x.dtype)
+    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
 
 def anywhere(flag: bool) -> bool:

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
+from robustlr.weights import apart
 
 
 def digest(tree: PyTree) -> str:
     """A partial function counts with its arguments."""
     hasher = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
+    for leaf in jax.tree.leaves(apart(tree)):
         if hasattr(leaf, "dtype") and hasattr(leaf, "__array__"):
             is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from robustlr._sharding import place, sharding_of
-from robustlr._tree import PyTree, is_key, named_leaves, replace_leaves
+from robustlr._sharding import sharding_of
+from robustlr._tree import PyTree, by_layer, is_array, is_key, layer_axes, named_leaves, replace_leaves, stored_leaves
 from robustlr.runtime import as_path, hosts, in_bucket, is_taken, local_copy, upload
-from robustlr.weights import factors_in, layout_of
+from robustlr.weights import apart, factors_in, layout_of
 
 FORMAT_VERSION = 1
 # Orbax takes a path for a glob pattern, and TensorStore takes a backslash for a slash and needs valid Unicode.
@@ -36,6 +36,7 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]
     layouts: dict[str, dict[str, Any]]
     notes: dict[str, Any]
+    joined: bool = False  # Whether the layers of a stack shared their arrays.
 
 
 def later_version(found: Any, known: int, path: Path) -> ValueError:
@@ -51,6 +52,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
     """Writes a pytree of arrays, such as factorised parameters or an NNX state, to a new folder.
 
     The folder appears whole or not at all. It is an Orbax checkpoint with one array for each leaf's path.
+    Arrays that are split over a mesh are gathered one by one, in the host's memory. Every process must make the call.
 
     Args:
         path: The folder. It must not exist.
@@ -66,7 +68,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
     folder = as_path(path)
     if hosts.decided(lambda: is_taken(folder)):
         raise ValueError(f"path must be a new folder, but {str(path)!r} exists. Choose another, or remove it.")
-    arrays = {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in named_leaves(tree).items()}
+    arrays = by_layer({name: hosts.whole(x) for name, x in stored_leaves(tree).items()})
     for name, array in arrays.items():
         if array.dtype.kind in "OUSMm" or not array.size:
             raise ValueError(
@@ -76,7 +78,8 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
     manifest = {
         "format_version": FORMAT_VERSION,
         "names": list(arrays),
-        "layouts": _layouts(tree),
+        "layouts": _layouts(_shapes(tree)),
+        "joined": any(map(layer_axes, stored_leaves(tree))),
         "notes": notes or {},
         "sha256": _checksum(arrays.values()),
     }
@@ -196,7 +199,7 @@ def _read(folder: Path, path: Path) -> Checkpoint:
                 arrays = {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}
                 if "sha256" in manifest and manifest["sha256"] != _checksum(arrays.values()):
                     raise ValueError("The arrays do not have their checksum.")
-                return Checkpoint(path, arrays, manifest["layouts"], manifest["notes"])
+                return Checkpoint(path, arrays, manifest["layouts"], manifest["notes"], manifest.get("joined", False))
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
@@ -209,6 +212,7 @@ def _read(folder: Path, path: Path) -> Checkpoint:
 
 def fill(like: PyTree, checkpoint: Checkpoint, *, sharded: bool = False) -> PyTree:
     """`like` with each leaf replaced by the array of its name. With `sharded`, it takes the leaf's sharding."""
+    like = _shapes(like)
     leaves, arrays, layouts = named_leaves(like), checkpoint.arrays, _layouts(like)
 
     def mismatch(what: str) -> ValueError:
@@ -231,15 +235,29 @@ def fill(like: PyTree, checkpoint: Checkpoint, *, sharded: bool = False) -> PyTr
         ranked = name.rpartition("/")[0] in layouts or "inner_state" in name.split("/")
         if not ranked and value.shape != (shape := getattr(leaves[name], "shape", ())):
             raise mismatch(f"its {name!r} has the shape {value.shape}, not {shape}")
-    shardings = {name: sharding_of(leaf) for name, leaf in leaves.items() if sharded}
-    return replace_leaves(like, {name: _as_stored(value, shardings.get(name)) for name, value in values.items()})
+    # Layers that were saved apart, as `compact` leaves them, come back so unless they fit the template as it is.
+    if not checkpoint.joined and any(
+        value.shape != getattr(leaves[name], "shape", ()) for name, value in values.items()
+    ):
+        like = apart(like)
+    filled = stored_leaves(replace_leaves(like, values))
+    shardings = {name: sharding_of(leaf) for name, leaf in stored_leaves(like).items() if sharded}
+    return replace_leaves(like, {name: _as_stored(value, shardings.get(name)) for name, value in filled.items()})
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    """The same tree, with shapes in place of arrays that have axes of layers, which would be costly to slice."""
+    joined = {name: x for name, x in stored_leaves(tree).items() if layer_axes(name) and is_array(x)}
+    return replace_leaves(
+        tree, {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)) for n, x in joined.items()}
+    )
 
 
 def _as_stored(array: Any, sharding: jax.NamedSharding | None) -> np.ndarray | jax.Array:
     """On its devices, unless JAX would narrow it there."""
     if not is_key(array) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
-    return place(array, sharding) if sharding else jax.device_put(array)
+    return hosts.placed(array, sharding) if sharding else jax.device_put(array)
 
 
 def _layouts(tree: PyTree) -> dict[str, dict[str, Any]]:

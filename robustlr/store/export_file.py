@@ -16,7 +16,7 @@ from robustlr.models import Network
 from robustlr.runtime import local_copy
 from robustlr.store._upgrade import upgraded
 from robustlr.store.checkpoints import check_version
-from robustlr.weights import Folded, Layout, kernels, survey, unstack
+from robustlr.weights import Folded, Layout, kernels, sliced, survey, unstack
 
 FORMAT_VERSION = 1
 METADATA_KEY = "robustlr"
@@ -50,8 +50,9 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 def fill(network: Network, example: jax.ShapeDtypeStruct, arrays: dict[str, np.ndarray]) -> tuple[PyTree, PyTree]:
     """The parameters and the state of `network`, which takes inputs like `example`, from a file's arrays."""
     usages = survey(network.infer, network.params, (network.state, example))
-    layouts = {f"params/{path}": usage.layout for path, usage in kernels(usages).items()}
-    tree = filled({"params": network.params, "state": network.state}, layouts, arrays)
+    found = {f"params/{path}": usage for path, usage in kernels(usages).items()}
+    params = unstack(network.params, (usage for name, usage in found.items() if f"{name}/core" in arrays))
+    tree = filled({"params": params, "state": network.state}, {name: u.layout for name, u in found.items()}, arrays)
     return tree["params"], tree["state"]
 
 
@@ -64,9 +65,17 @@ def stored_layouts(card: dict[str, Any]) -> dict[str, Layout]:
     return {path: Layout(**{k: hashable(v) for k, v in fields.items()}) for path, fields in card["layouts"].items()}
 
 
+def with_stacks(like: PyTree, card: dict[str, Any]) -> PyTree:
+    """`like` with a leaf for each factorised kernel of that file. Stacks that it does not list run along axis 0."""
+    slicing = {}
+    for whole in named_leaves(like):
+        if layer := next((path for path in card["layouts"] if path.startswith(f"{whole}/")), None):
+            slicing[whole] = card.get("slicing", {}).get(whole, [0] * layer.removeprefix(whole).count("/"))
+    return sliced(like, slicing)
+
+
 def filled(like: PyTree, layouts: dict[str, Layout], arrays: dict[str, np.ndarray]) -> PyTree:
-    """`like`, which is dense and may be shapes, with a file's arrays. Its random keys stay."""
-    like = unstack(like, [name.removesuffix("/core") for name in arrays if name.endswith("/core")])
+    """`like`, which has each dense kernel as a leaf and may be shapes, with a file's arrays. Its random keys stay."""
 
     def value(name: str, leaf: Any) -> Any:
         if name in layouts and f"{name}/core" in arrays and layouts[name].shape == jnp.shape(leaf):

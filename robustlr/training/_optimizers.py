@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from robustlr._tree import PyTree, path_name
+from robustlr._tree import PyTree, layer_axes, layer_paths, path_name
 from robustlr.options import SECOND_ORDER, OptimizerOptions
 from robustlr.training import _second_order
 
@@ -55,10 +55,10 @@ def _muon(options: OptimizerOptions, rate: optax.Schedule, hidden: Collection[st
     """A kernel, or each of its factors, is a matrix from its last axis to the rest. All else gets Adam."""
 
     def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
-        name = path_name(path)
+        name = layer_paths(path_name(path), leaf)[0]
         if leaf.ndim < 2 or not (name in hidden or name.rpartition("/")[0] in hidden):
             return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), -1)
+        return optax.contrib.MuonDimensionNumbers(tuple(range(layer_axes(path_name(path)), leaf.ndim - 1)), -1)
 
     return optax.contrib.muon(
         rate,

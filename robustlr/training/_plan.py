@@ -304,7 +304,7 @@ class Plan(RunPlan):
     def _first_params(self, start: str | None) -> PyTree:
         params = self._factorized(start) if self.low_rank else self.network.params
         kept = {path: w for path, w in self._earlier_factors().items() if path in self.frozen}
-        return replace_leaves(unstack(params, kept), kept)
+        return replace_leaves(unstack(params, map(kernels(self.usages).__getitem__, kept)), kept) if kept else params
 
     def _factorized(self, start: str | None) -> PyTree:
         network, train, ranks = self.network, readable(self.dataset, self.config).train, self.adaptive

@@ -69,7 +69,7 @@ def make_report(
 def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:
     """The singular values of each core, or dense kernel, unfolded by output channel."""
     usages = kernels(plan.usages)
-    leaves, spectra = named_leaves(unstack(params, usages), is_structured), {}
+    leaves, spectra = named_leaves(unstack(params, usages.values()), is_structured), {}
     for usage in usages.values():
         leaf = leaves[usage.path]
         kernel = leaf.S if is_structured(leaf) else leaf if usage.obstacle else usage.layout.to_standard(leaf)

@@ -37,13 +37,14 @@ from robustlr.weights._lowrank import (
     layout_of,
     placed_as,
     split_bases,
+    stored_factors,
     with_capacity,
 )
 from robustlr.weights._merge import merge_adapters
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._scans import scan_counts
 from robustlr.weights._site import Site
-from robustlr.weights._structured import Stacked, Structured, densify, is_structured, stands_in, unstack
+from robustlr.weights._structured import Stacked, Structured, apart, densify, is_structured, joined, sliced, stands_in
 from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
-from robustlr.weights._usages import Costs, Usage, kernels, survey
+from robustlr.weights._usages import Costs, Usage, kernels, survey, unstack
 from robustlr.weights._work import other_work

@@ -19,8 +19,8 @@ from robustlr.weights._layers import Where, plan, reasons_for
 from robustlr.weights._placement import side_axes
 from robustlr.weights._rewriter import intercept
 from robustlr.weights._site import Site
-from robustlr.weights._structured import densify, is_structured, kernel_sharding_of, unstack
-from robustlr.weights._usages import Usage, kernels, survey
+from robustlr.weights._structured import densify, is_structured, kernel_sharding_of
+from robustlr.weights._usages import Usage, kernels, survey, unstack
 
 # The weight of the random directions that fill in where the data span too few, as a share of the mean eigenvalue.
 # It is larger than rounding errors and smaller than any direction that the data show.
@@ -89,7 +89,7 @@ def adapt(
     if not (chosen := [layer.path for layer in layers if layer.reason is None]):
         raise ValueError(f"No kernel was adapted ({reasons_for(layers)}). Choose kernels with `where`.")
 
-    params = unstack(params, chosen)
+    params = unstack(params, (usages[path] for path in chosen))
     leaves, scale = named_leaves(params, is_structured), 1.0 if alpha is None else float(alpha) / rank
     adapters = {
         path: _fresh(jax.random.fold_in(key, index), leaves[path], usages[path], rank, scale, dora)

@@ -10,8 +10,8 @@ from robustlr._checks import check_trainable, is_concrete
 from robustlr._tree import PyTree, named_leaves
 from robustlr.weights._layers import Layer, Rank, Where, describe, fit_ranks, plan, reasons_for
 from robustlr.weights._lowrank import Ranks
-from robustlr.weights._structured import is_structured, unstack
-from robustlr.weights._usages import Usage, kernels, survey
+from robustlr.weights._structured import is_structured
+from robustlr.weights._usages import Usage, kernels, survey, unstack
 
 
 class Choice(NamedTuple):
@@ -40,7 +40,15 @@ def choose(
             f"No kernel was factorised ({reasons_for(planned)}). Lower the rank, or choose kernels with `where`; "
             "robustlr.layers lists them all."
         )
-    return usages, chosen
+    return usages, chosen if capacity is not None else _with_common_capacities(chosen)
+
+
+def _with_common_capacities(chosen: dict[str, Choice]) -> dict[str, Choice]:
+    """A stack runs at its largest capacity anyway, and can be joined if all of its layers have that."""
+    largest: dict[str, Any] = {}
+    for usage, _, capacity in chosen.values():
+        largest[usage.whole] = tuple(map(max, largest.get(usage.whole, capacity), capacity))
+    return {path: choice._replace(capacity=largest[choice.usage.whole]) for path, choice in chosen.items()}
 
 
 def _capacity(capacity: Rank | None, layer: Layer, ranks: Ranks) -> Ranks:
@@ -57,10 +65,10 @@ def check_dense(params: PyTree) -> None:
         raise ValueError("params are already factorised or adapted. Pass robustlr.densify(params) to start again.")
 
 
-def check_kernels(params: PyTree, paths: Collection[str]) -> None:
-    """Requires finite arrays at these paths."""
-    leaves = named_leaves(unstack(params, paths))
-    for path in paths:
+def check_kernels(params: PyTree, usages: Collection[Usage]) -> None:
+    """Requires these kernels to be finite arrays."""
+    leaves = named_leaves(unstack(params, usages))
+    for path in (usage.path for usage in usages):
         if isinstance(leaves[path], jax.ShapeDtypeStruct):
             raise TypeError(f"params must hold arrays, got only the shape of {path!r}. Use initialize for shapes.")
         if is_concrete(finite := jnp.isfinite(leaves[path]).all()) and not finite:

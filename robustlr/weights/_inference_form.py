@@ -12,7 +12,7 @@ from robustlr.weights._convolution import Geometry
 from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._lowrank import Factors, factors_in, layout_of
 from robustlr.weights._site import Site
-from robustlr.weights._structured import Structured, is_structured
+from robustlr.weights._structured import Structured, apart, is_structured
 from robustlr.weights._usages import Costs, Folds, Usage, kernels
 
 
@@ -58,7 +58,7 @@ def fold(params: PyTree, usages: Sequence[Usage]) -> PyTree:
 
     A matrix becomes two factors, or dense if that is no larger.
     """
-    by_path = kernels(usages)
+    by_path, params = kernels(usages), apart(params)
     return replace_leaves(params, {p: _folded(w, by_path[p]) for p, w in factors_in(params).items()}, is_structured)
 
 

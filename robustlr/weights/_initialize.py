@@ -18,8 +18,8 @@ from robustlr.weights._choices import Choice, choose
 from robustlr.weights._layers import Rank, Where
 from robustlr.weights._layout import Layout
 from robustlr.weights._lowrank import Factors, Ranks, assemble, placed_as
-from robustlr.weights._structured import unstack
-from robustlr.weights._usages import Usage
+from robustlr.weights._structured import joined
+from robustlr.weights._usages import Usage, unstack
 
 _NEEDS_ONES = {"mul", "div", "log", "sqrt", "rsqrt"}
 
@@ -65,7 +65,7 @@ def initialize(
     check_number("scale", scale, positive=True)
     shapes = with_declared_shardings(shapes)
     usages, chosen = choose(apply_fn, shapes, inputs, rank, capacity, where)
-    shapes = unstack(shapes, chosen)
+    shapes = unstack(shapes, (choice.usage for choice in chosen.values()))
     leaves = named_leaves(shapes)
     shardings = {path: sharding_of(leaf) for path, leaf in leaves.items()}
     fresh: dict[str, Any] = {}
@@ -77,7 +77,7 @@ def initialize(
                 fresh[choice.usage.path] = placed_as(_fresh(layer_key, scale, choice), shardings[choice.usage.path])
         elif isinstance(leaves[usage.path], jax.ShapeDtypeStruct):
             fresh[usage.path] = _plain_leaf(leaf_key, scale, usage, shardings[usage.path])
-    return replace_leaves(shapes, fresh)
+    return joined(replace_leaves(shapes, fresh))
 
 
 def _fresh(key: jax.Array, scale: float, choice: Choice) -> Factors:

@@ -85,12 +85,22 @@ class View:
     def transpose(self, permutation: Sequence[int]) -> Self:
         return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in permutation))
 
-    def slice(self, axis: int) -> "View | None":
-        """One slice along `axis`, as a view of one slice of the parameter. None unless it is the parameter's first."""
-        if self.axes[axis] != (0,) or self.parts[0] != self.source[0]:
+    def slice(self, axis: int) -> "tuple[int, View] | None":
+        """The parameter's axis that is the view's `axis`, and one slice along it as a view of the parameter's slice.
+
+        None if it is no whole axis of the parameter.
+        """
+        if self.shape[axis] == 1:
+            own, gone = self.source.index(1) if 1 in self.source else None, len(self.parts)
+        else:
+            gone = self.axes[axis][0]
+            fits = [(math.prod(self.source[:n]), length) for n, length in enumerate(self.source)]
+            place = math.prod(self.parts[:gone]), self.parts[gone]
+            own = fits.index(place) if place in fits and len(self.axes[axis]) == 1 else None
+        if own is None:
             return None
-        axes = tuple(tuple(part - 1 for part in parts) for index, parts in enumerate(self.axes) if index != axis)
-        return View(self.source[1:], self.parts[1:], axes)
+        axes = tuple(tuple(p - (p > gone) for p in parts) for index, parts in enumerate(self.axes) if index != axis)
+        return own, View(self.source[:own] + self.source[own + 1 :], self.parts[:gone] + self.parts[gone + 1 :], axes)
 
     def reshape(self, shape: Shape) -> "View | None":
         """The reshaped view, or None if the new axes do not fall on whole parts, as in [2, 3] to [3, 2]."""

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from robustlr._linalg import fit_to, project, resize_basis
 from robustlr._sharding import Axes, axes_of, partitioned, place, sharding_of, split
-from robustlr._tree import PyTree, named_leaves
+from robustlr._tree import PyTree, by_layer, stored_leaves
 from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._placement import divides, kernel_sharding, side_axes
 from robustlr.weights._site import Site
@@ -161,13 +161,13 @@ def split_bases(params: PyTree) -> PyTree:
     def over(basis: jax.Array, like: NamedSharding, names: Axes) -> jax.Array:
         taken: Axes = ()
         for name in dict.fromkeys(names):
-            taken += (name,) * divides(like, (*taken, name), len(basis))
-        return place(basis, split(like, taken))
+            taken += (name,) * divides(like, (*taken, name), basis.shape[-2])
+        return place(basis, split(like, *[()] * (basis.ndim - 2), taken))
 
     def both(w: Any) -> Any:
         if not isinstance(w, Factors) or not (of_u := sharding_of(w.U)) or not (of_v := sharding_of(w.V)):
             return w
-        inputs, outputs = axes_of(of_u, 1)[0], axes_of(of_v, 1)[0]
+        inputs, outputs = axes_of(of_u, w.U.ndim)[-2], axes_of(of_v, w.V.ndim)[-2]
         return dataclasses.replace(w, U=over(w.U, of_u, inputs + outputs), V=over(w.V, of_v, outputs + inputs))
 
     return jax.tree.map(both, params, is_leaf=lambda node: isinstance(node, Factors))
@@ -181,8 +181,13 @@ def placed_as(weight: Factors, kernel: NamedSharding | None) -> Factors:
     return dataclasses.replace(weight, U=place(weight.U, U), S=place(weight.S, split(kernel)), V=place(weight.V, V))
 
 
+def stored_factors(params: PyTree) -> dict[str, Factors]:
+    """A joined stack is one entry, whose arrays have leading axes."""
+    return {path: w for path, w in stored_leaves(params, is_structured).items() if isinstance(w, Factors)}
+
+
 def factors_in(params: PyTree) -> dict[str, Factors]:
-    return {path: w for path, w in named_leaves(params, is_structured).items() if isinstance(w, Factors)}
+    return by_layer(stored_factors(params))
 
 
 def cores_of(tree: PyTree) -> PyTree:

@@ -79,7 +79,9 @@ def intercept(
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["weight", "value", "factor"], meta_fields=["path", "view", "stopped"]
+    jax.tree_util.register_dataclass,
+    data_fields=["weight", "value", "factor"],
+    meta_fields=["path", "view", "stopped", "slicing"],
 )
 @dataclasses.dataclass(frozen=True)
 class _Followed:
@@ -91,6 +93,7 @@ class _Followed:
     value: Any
     stopped: bool = False
     factor: Any = None
+    slicing: tuple[int, ...] = ()  # See `Site`.
 
     @property
     def is_whole(self) -> bool:
@@ -103,18 +106,23 @@ class _Followed:
     def operand(self) -> Any:
         return lax.stop_gradient(self.weight) if self.stopped else self.weight
 
+    def slices(self, axis: int) -> tuple[int, View] | None:
+        """`View.slice`. A stack has slices along its own axis only, and a single structured weight has none."""
+        found = None if is_structured(self.weight) else self.view.slice(axis)
+        return found if found and (self.value is not None or found[0] == self.weight.axis) else None
+
 
 def _stand_in(weight: Any) -> Any:
     return jax.eval_shape(type(weight).dense, weight) if stands_in(weight) else weight
 
 
-def _follow(path: str, leaf: Any) -> Any:
+def _follow(path: str, leaf: Any, slicing: tuple[int, ...] = ()) -> Any:
     if isinstance(leaf, Stacked) and not any(map(is_structured, jax.tree.leaves(leaf, is_structured))):
         leaf = leaf.dense()
     if stands_in(leaf):
-        return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None)
+        return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None, slicing=slicing)
     if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
-        return _Followed(path, leaf, View.whole(leaf.shape), leaf)
+        return _Followed(path, leaf, View.whole(leaf.shape), leaf, slicing=slicing)
     return leaf
 
 
@@ -218,7 +226,7 @@ class _Replay:
         if not isinstance(table := operands[0], _Followed):
             return None
         use = lookup_use(eqn, jnp.asarray(operands[1]), table.view, path=table.path, repeats=self.repeats)
-        return table.scaled(self._handle(eqn, use, table.operand()))
+        return self._handle(eqn, use, table)
 
     def _product(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         left, right = operands
@@ -229,25 +237,25 @@ class _Replay:
         if batched[side]:
             return kernel.scaled(self._experts(eqn, operands, x, side)) if len(batched[side]) == 1 else None
         use = product_use(eqn, x, kernel.view, contracted, side=side, path=kernel.path, repeats=self.repeats)
-        return kernel.scaled(self._handle(eqn, use, kernel.operand()))
+        return self._handle(eqn, use, kernel)
 
     def _experts(self, eqn: core.JaxprEqn, operands: list[Any], x: jax.Array, side: int) -> list[Any] | None:
         """A product for each slice of a parameter, each with an input of its own."""
         stack, (contracted, batched) = operands[side], eqn.params["dimension_numbers"]
-        view = stack.view.slice(batched[side][0])
-        if view is None or not contracted[side] or is_structured(stack.weight):
+        if not contracted[side] or (found := stack.slices(batched[side][0])) is None:
             return None
+        view, slicing = found[1], (*stack.slicing, found[0])
         contracted = [[a - (a > axis) for a in axes] for axes, (axis,) in zip(contracted, batched, strict=True)]
         self.on_other_use(stack.path, SLICED)
 
         def expert(x: jax.Array, weight: Any, path: str, repeats: int) -> jax.Array | None:
             use = product_use(eqn, x, view, contracted, side=side, path=path, repeats=repeats)
-            if use is None or isinstance(weight, Stacked) or (y := self._handled(use, weight)) is None:
+            if use is None or isinstance(weight, Stacked) or (y := self._handled(use, weight, slicing)) is None:
                 return None
             return use.restore(y)
 
         x, weights = jnp.moveaxis(x, batched[1 - side][0], 0), stack.operand()
-        weights = weights._scanned() if stack.value is None else weights
+        weights = weights._scanned() if stack.value is None else jnp.moveaxis(weights, slicing[-1], 0)
         if self._unrolls(stack.path):
             slices = (jax.tree.map(operator.itemgetter(index), weights) for index in range(len(x)))
             ys: Any = [expert(x[n], w, slice_path(stack.path, n), self.repeats) for n, w in enumerate(slices)]
@@ -263,24 +271,22 @@ class _Replay:
 
     def _convolution(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         x, kernel = self._release(operands[0], eqn), operands[1]
-        if isinstance(kernel, _Followed):
-            path, view, weight = kernel.path, kernel.view, kernel.operand()
-        else:
-            path, view, weight = None, View.whole(kernel.shape), jnp.asarray(kernel)
-        results = self._handle(eqn, convolution_use(eqn, x, view, path=path, repeats=self.repeats), weight)
-        return kernel.scaled(results) if isinstance(kernel, _Followed) else results
+        path = kernel.path if isinstance(kernel, _Followed) else None
+        if path is None:
+            kernel = _Followed("", jnp.asarray(kernel), View.whole(kernel.shape), kernel)
+        return self._handle(eqn, convolution_use(eqn, x, kernel.view, path=path, repeats=self.repeats), kernel)
 
-    def _handle(self, eqn: core.JaxprEqn, use: Use | None, weight: Any) -> list[Any] | None:
-        if use is None or isinstance(weight, Stacked):
+    def _handle(self, eqn: core.JaxprEqn, use: Use | None, kernel: _Followed) -> list[Any] | None:
+        if use is None or isinstance(kernel.weight, Stacked):
             return None
-        y = self._handled(use, weight)
+        y = self._handled(use, kernel.operand(), kernel.slicing)
         if y is not None:
             aval: Any = eqn.outvars[0].aval
-            return [use.restore(y).astype(aval.dtype)]
-        return None if is_structured(weight) else []
+            return kernel.scaled([use.restore(y).astype(aval.dtype)])
+        return None if is_structured(kernel.weight) else []
 
-    def _handled(self, use: Use, weight: Any) -> jax.Array | None:
-        return self.handler(dataclasses.replace(use.site, in_while=self.in_while), use.x, weight)
+    def _handled(self, use: Use, weight: Any, slicing: tuple[int, ...]) -> jax.Array | None:
+        return self.handler(dataclasses.replace(use.site, in_while=self.in_while, slicing=slicing), use.x, weight)
 
     def _scale(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         """Follows a kernel that is multiplied or divided by a scalar."""
@@ -332,7 +338,8 @@ class _Replay:
     def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         p = eqn.params
         n_consts, n_carry = scan_counts(p)
-        consts, stacked = operands[:n_consts], operands[n_consts + n_carry :]
+        consts = operands[:n_consts]
+        stacked = [x if _scanned_axis(x) is not None else self._release(x, eqn) for x in operands[n_consts + n_carry :]]
         unrolled = any(isinstance(x, _Followed) and self._unrolls(x.path) for x in operands)
         inner = self if unrolled else dataclasses.replace(self, repeats=self.repeats * p["length"])
         returned: dict[int, Any] = {}  # Parameters that are stacked again as they were, as `nnx.scan` does.
@@ -343,7 +350,7 @@ class _Replay:
                 return slice_path(path, index) if index is not None and self._unrolls(path) else path
 
             slices = [
-                _follow(name(x.path), piece) if isinstance(x, _Followed) else piece
+                _follow(name(x.path), piece, (*x.slicing, _scanned_axis(x))) if isinstance(x, _Followed) else piece
                 for x, piece in zip(stacked, slices, strict=True)
             ]
             results = inner.run(p["jaxpr"], [*consts, *carry, *slices])
@@ -353,16 +360,16 @@ class _Replay:
             return [inner._release(x, eqn) for x in results[:n_carry]], ys
 
         first = [self._release(x, eqn) for x in operands[n_consts : n_consts + n_carry]]
-        xs, options = [self._to_slice(x, eqn) for x in stacked], {key: p[key] for key in ("length", "reverse")}
+        xs, options = list(map(self._to_slice, stacked)), {key: p[key] for key in ("length", "reverse")}
         if unrolled:
             carry, ys = written_out(body, first, xs, **options)
         else:
             carry, ys = lax.scan(body, first, xs, unroll=p["unroll"], **options)
         return [*carry, *(returned.get(k, y) for k, y in enumerate(ys))]
 
-    def _to_slice(self, x: Any, eqn: core.JaxprEqn) -> Any:
-        if not isinstance(x, _Followed) or not x.is_whole or is_structured(x.weight):
-            return self._release(x, eqn)
+    def _to_slice(self, x: Any) -> Any:
+        if not isinstance(x, _Followed):
+            return x
         self.on_other_use(x.path, SLICED)
         return x.operand()._scanned() if x.value is None else x.value
 
@@ -373,6 +380,12 @@ class _Replay:
             return [inner._release(x, eqn) for x in inner.run(call.body, [*call.constants, *args])]
 
         return driven(call.driver, body, *(jnp.asarray(self._release(x, eqn)) for x in call.args), repeats=call.repeats)
+
+
+def _scanned_axis(x: Any) -> Any:
+    """The axis of a parameter that a scan over `x` runs along. None unless it gets that parameter's own slices."""
+    found = x.slices(0) if isinstance(x, _Followed) and x.factor is None else None
+    return found[0] if found and found[1] == View.whole(found[1].source) else None
 
 
 def _rearrange(eqn: core.JaxprEqn, x: _Followed) -> list[Any] | None:

@@ -39,6 +39,7 @@ class Site:
         convolutions: How `apply` convolves; see `factored`.
         lookup: None unless it reads the rows of a table.
         in_while: Whether it is inside a `while_loop`, whose rounds count as one, and which has no reverse gradient.
+        slicing: The axes along which scans or a batched product took the kernel from its parameter, in turn.
     """
 
     path: str | None
@@ -52,6 +53,7 @@ class Site:
     convolutions: str = "native"
     lookup: Lookup | None = None
     in_while: bool = False
+    slicing: tuple[int, ...] = ()
 
     def convolving(self, choice: str) -> "Site":
         """The site with this choice of convolution. In a loop "auto" takes patches, which are faster there on a CPU."""

@@ -1,16 +1,17 @@
 """What the rewriter needs from a structured weight."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from robustlr._checks import is_concrete
 from robustlr._linalg import fit_to
 from robustlr._sharding import axes_of, place, sharding_of, split
-from robustlr._tree import PyTree, is_array, path_name
+from robustlr._tree import EVERY_LAYER, PyTree, by_layer, is_array, layer_axes, path_name, stacked, unstacked
 from robustlr.weights._site import Site
 
 
@@ -43,11 +44,15 @@ class Structured(abc.ABC):
 class Stacked:
     """The layers that a `scan` takes from one array, or the experts of a batched product, each as a weight of its own.
 
-    Only `factored` and `densify` see the stack. Everything else treats the layers as separate weights, with the paths
-    `PATH/0`, `PATH/1` and so on, and each has its own rank.
+    Each layer has its own rank, and the paths `PATH/0`, `PATH/1` and so on name them.
+
+    A stack that is built from `layers`, or by `compact` or `compress`, has arrays for each layer. One from `factorize`
+    or `initialize` has one U, S and V with a leading axis of layers, at the path `PATH/*`, so that a step compiles as
+    quickly at any depth.
 
     Attributes:
         layers: A tuple of weights of one kind. For the experts of scanned layers, each is a `Stacked` itself.
+        axis: The axis of the model's array that runs over them.
 
     Examples:
         >>> weight = robustlr.LowRank(U=jnp.eye(3, 1), S=jnp.array([[2.0]]), V=jnp.eye(2, 1))
@@ -55,15 +60,19 @@ class Stacked:
         (5, 3, 2)
     """
 
-    def __init__(self, layers: Iterable[Any]) -> None:
-        self.layers: tuple[Any, ...] = tuple(layers)
+    def __init__(self, layers: Iterable[Any], *, axis: int = 0) -> None:
+        self._parts, self.axis = tuple(layers), axis
 
     def __repr__(self) -> str:
-        return f"Stacked({self.layers!r})"
+        return f"Stacked({self._parts!r}{f', axis={self.axis}' if self.axis else ''})"
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return self._parts
 
     def dense(self) -> jax.Array:
         """The array that the model declared."""
-        return jnp.stack(densify(self.layers))
+        return jnp.stack(densify(self.layers), self.axis)
 
     def _scanned(self) -> Any:
         """One weight whose arrays have a leading axis of layers. Zeros pad the lower ranks."""
@@ -74,12 +83,32 @@ class Stacked:
 
         return jax.tree.map(stack, *self.layers)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.SequenceKey(index), layer) for index, layer in enumerate(self.layers)], None
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        return [(jax.tree_util.SequenceKey(index), layer) for index, layer in enumerate(self._parts)], self.axis
 
     @classmethod
-    def tree_unflatten(cls, _: None, layers: Iterable[Any]) -> "Stacked":
-        return cls(layers)
+    def tree_unflatten(cls, axis: int, parts: Iterable[Any]) -> "Stacked":
+        return cls(parts, axis=axis)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Joined(Stacked):
+    """A stack whose one part is a weight with a leading axis of layers."""
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return tuple(unstacked(self._scanned()))
+
+    def dense(self) -> jax.Array:
+        if is_concrete(self):  # `vmap` would hide the shardings of an Auto mesh.
+            return super().dense()
+        return jax.vmap(densify, out_axes=self.axis)(self._scanned())
+
+    def _scanned(self) -> Any:
+        return self._parts[0]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        return [(jax.tree_util.DictKey(EVERY_LAYER), self._scanned())], self.axis
 
 
 def is_structured(node: Any) -> bool:
@@ -99,27 +128,59 @@ def slice_path(path: str, index: int) -> str:
     return f"{path}/{index}".lstrip("/")
 
 
-def unstack(params: PyTree, paths: Iterable[str]) -> PyTree:
-    """`params`, or their shapes, with every array made a `Stacked` if `paths` names a slice of it."""
-    wholes = {"/".join(parts[:n]) for parts in (path.split("/") for path in paths if path) for n in range(len(parts))}
+def joined(params: PyTree) -> PyTree:
+    """`params` with each stack `Joined`, if all of its layers have arrays of the same shapes."""
 
-    def sliced(path: str, leaf: Any) -> Any:
-        if path not in wholes or not is_array(leaf):
+    def join(node: Any) -> Any:
+        if type(node) is not Stacked:
+            return node
+        layers = joined(node.layers)
+        forms = {(jax.tree.structure(layer), *map(jnp.shape, jax.tree.leaves(layer))) for layer in layers}
+        alike = len(forms) == 1 and type(layers[0]) is not Stacked
+        return Joined([stacked(layers)], axis=node.axis) if alike else node
+
+    return jax.tree.map(join, params, is_leaf=stands_in)
+
+
+def apart(tree: PyTree) -> PyTree:
+    """Parameters, or an optimizer's state for them, with arrays of its own for each layer."""
+
+    def has_layers(node: Any) -> bool:
+        keyed = type(node) is dict and any(isinstance(path, str) and layer_axes(path) for path in node)
+        return keyed or isinstance(node, Joined)
+
+    def part(node: Any) -> Any:
+        if isinstance(node, Joined):
+            return Stacked(apart(node.layers), axis=node.axis)
+        return by_layer(node) if has_layers(node) else node
+
+    return jax.tree.map(part, tree, is_leaf=has_layers)
+
+
+def sliced(params: PyTree, axes: Mapping[str, Sequence[int]]) -> PyTree:
+    """`params`, or their shapes, with the array at each of these paths made a `Stacked` along its axes, in turn."""
+
+    def stack(leaf: Any, axes: Sequence[int]) -> Any:
+        if not axes or not is_array(leaf):
             return leaf
-        return Stacked(sliced(slice_path(path, index), each) for index, each in enumerate(_slices(leaf)))
+        return Stacked((stack(each, axes[1:]) for each in _slices(leaf, axes[0])), axis=axes[0])
 
-    return jax.tree.map_with_path(lambda path, leaf: sliced(path_name(path), leaf), params, is_leaf=is_structured)
+    return jax.tree.map_with_path(
+        lambda path, leaf: stack(leaf, axes.get(path_name(path), ())), apart(params), is_leaf=stands_in
+    )
 
 
-def _slices(leaf: Any) -> list[Any]:
+def _slices(leaf: Any, axis: int) -> list[Any]:
     """Each keeps the sharding of the other axes. A mesh axis that split the stack then holds every slice."""
-    own = None
+    own = whole = None
     if sharding := sharding_of(leaf):
-        own = split(sharding, *axes_of(sharding, leaf.ndim)[1:])
+        axes = axes_of(sharding, leaf.ndim)
+        own, whole = (split(sharding, *axes[:axis], *kept, *axes[axis + 1 :]) for kept in ([], [()]))
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=own)] * leaf.shape[0]
-    leaf = place(leaf, own and split(own, (), *axes_of(own, leaf.ndim - 1)))
-    return [place(leaf[index], own) for index in range(len(leaf))]
+        shape = leaf.shape[:axis] + leaf.shape[axis + 1 :]
+        return [jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=own)] * leaf.shape[axis]
+    leaf = place(leaf, whole)
+    return [place(leaf[(slice(None),) * axis + (index,)], own) for index in range(leaf.shape[axis])]
 
 
 def densify(params: PyTree) -> PyTree:

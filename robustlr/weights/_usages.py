@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +15,12 @@ from robustlr._tree import PyTree, is_array, named_leaves, over_arrays
 from robustlr.weights._layout import Layout, Shape
 from robustlr.weights._rewriter import SLICED, intercept
 from robustlr.weights._site import Site
-from robustlr.weights._structured import densify, slice_path
+from robustlr.weights._structured import densify, slice_path, sliced
 
 _OBSTACLES = {
-    "scan": "a scan carries it, or slices it along another axis than the first",
+    "scan": "a scan carries it, or slices it after it was rearranged",
     "gather": "it is indexed in another way than by the whole rows of a matrix",
-    "dot_general": "it is the input of another kernel, or a product is batched along another axis than its first",
+    "dot_general": "it is the input of another kernel, or a product is batched along several of its axes",
     "while": "a while loop changes it, or uses it under vmap",
     "cond": "it is used inside a conditional",
 }
@@ -51,6 +51,11 @@ class Usage:
     def whole(self) -> str:
         """The path of the array that the model declared."""
         return self.path if self.stack is None else self.stack
+
+    @property
+    def slicing(self) -> tuple[int, ...]:
+        """The axes of that array along which its kernels are taken, in turn."""
+        return self.sites[0].slicing if self.sites else ()
 
     @property
     def is_table(self) -> bool:
@@ -111,7 +116,9 @@ class Usage:
             return "the model does not use it"
         if any(site.geometry is not None and site.geometry.groups > 1 for site in self.sites):
             return "it is a grouped convolution"
-        if any(self.layout not in (site.layout, site.transposed) for site in self.sites):
+        if any(
+            self.layout not in (site.layout, site.transposed) or site.slicing != self.slicing for site in self.sites
+        ):
             return "it is multiplied along different axes in different places"
         if self.other_uses and not 2 <= len(self.layout.shape) < len(self.shape):
             return "it is sliced into something other than kernels"
@@ -125,14 +132,19 @@ def kernels(usages: Sequence[Usage]) -> dict[str, Usage]:
         if usage.obstacle or SLICED not in usage.other_uses:
             found.append(usage)
             continue
-        shape = usage.layout.shape
-        leading = usage.shape[: -len(shape)]
+        shape, lengths = usage.layout.shape, list(usage.shape)
+        leading = tuple(map(lengths.pop, usage.slicing))
         count = math.prod(leading)
         sites = [dataclasses.replace(site, repeats=site.repeats // count) for site in usage.sites]
         positions = [(before // count, after // count) for before, after in usage.positions]
         paths = (functools.reduce(slice_path, index, usage.path) for index in np.ndindex(leading))
         found += [Usage(path, shape, usage.dtype, sites, positions, [], usage.path, usage.last_call) for path in paths]
     return {usage.path: usage for usage in found}
+
+
+def unstack(params: PyTree, usages: Iterable[Usage]) -> PyTree:
+    """`params`, or their shapes, in which each of these kernels is a leaf of its own."""
+    return sliced(params, {usage.stack: usage.slicing for usage in usages if usage.stack is not None})
 
 
 def survey(apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[Any]) -> list[Usage]:

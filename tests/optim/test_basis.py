@@ -42,7 +42,9 @@ def test_each_devices_spectra_are_numpys_and_say_what_a_cut_discards(route, seed
     matrix = orthonormal(6, 6, seed) * decay ** np.arange(6) @ orthonormal(6, 6, seed + 1)
     tensor = normal(3, 5, 8, seed=seed) * decay ** np.arange(8) @ orthonormal(8, 8, seed)
     weights = [low_rank(scale * matrix, 13, 9, 8), robustlr.Tucker(orthonormal(9, 5), scale * tensor, np.eye(8))]
-    for weight, (left, right, values) in zip(weights, jax.jit(route)(weights), strict=True):
+    for weight, (left, right, values) in zip(
+        weights, jax.jit(route)(dict(zip("ab", weights, strict=True))).values(), strict=True
+    ):
         core, values = np.float64(weight.S) / scale, np.float64(values) / scale
         turned = np.einsum("ip,...io,oq->...pq", left, core, right)
         for vectors, found, axis in zip((left, right), values, (-2, -1), strict=True):
@@ -50,7 +52,7 @@ def test_each_devices_spectra_are_numpys_and_say_what_a_cut_discards(route, seed
             rows = np.moveaxis(turned, axis, 0).reshape(size, -1)
             assert_close(found[:size], np.linalg.svd(rows, compute_uv=False), 1e-3)
         for rank in range(1, 5):
-            lost = np.linalg.norm(turned - optim.mask(turned, (rank, rank)))
+            lost = np.linalg.norm(turned - optim.mask(turned, jnp.array([rank, rank])))
             assert lost <= np.linalg.norm(values[: core.ndim - 1, rank:]) + 1e-5
 
 
@@ -95,7 +97,9 @@ def test_augmentation_keeps_the_kernel_its_moments_and_orthonormality(kind, capa
         return jnp.pad(forms.get(kind, basis[:, :3] @ normal(3, 3)), ((0, 0), (0, capacity - 3)))
 
     gradient = dataclasses.replace(weight, U=direction(weight.U), V=direction(weight.V))
-    augmented, ranks = augment(weight, gradient, jnp.array([3, 3]))
+    augmented, ranks = (
+        each["w"] for each in jax.jit(augment)({"w": weight}, {"w": gradient}, {"w": jnp.array([3, 3])})
+    )
 
     assert ranks.tolist() == [min(6, capacity)] * 2
     assert_orthonormal(augmented)

@@ -30,12 +30,6 @@ def test_multiply_adds_agree_with_xla():
     assert 2 * sum(layer.multiply_adds for layer in robustlr.layers(model, params, x)) == flops
 
 
-class Block(nn.Module):
-    @nn.compact
-    def __call__(self, x, _):
-        return nn.Dense(32)(x), None
-
-
 class Awkward(nn.Module):
     @nn.compact
     def __call__(self, tokens):
@@ -43,8 +37,8 @@ class Awkward(nn.Module):
         self.param("spare", nn.initializers.zeros, (9, 9))
         x = nn.Conv(32, (3,), feature_group_count=4, name="grouped")(x)
         x = x @ jnp.tanh(self.param("squashed", nn.initializers.ones, (32, 32)))
-        stack = nn.scan(Block, variable_axes={"params": 1}, split_rngs={"params": True}, length=3)
-        x, _ = stack(name="stack")(x, None)
+        stack = self.param("stack", nn.initializers.normal(), (3 * 32, 32)).reshape(3, 32, 32)
+        x, _ = jax.lax.scan(lambda x, kernel: (x @ kernel, None), x, stack)
         return nn.Dense(2, name="head")(nn.Dense(4, name="narrow")(nn.Dense(32, name="plain")(x)))
 
 
@@ -53,18 +47,17 @@ def test_every_kernel_that_stays_dense_is_listed_with_its_reason():
     dense = model.init(KEY, tokens)
     params = robustlr.factorize(model.apply, dense, tokens, rank=4)
     listed = robustlr.layers(model.apply, params, tokens)
-    assert (listed[-1].kind, listed[-1].multiply_adds) == ("other", 5 * 32 * 32)  # That of `squashed`.
+    assert (listed[-1].kind, listed[-1].multiply_adds) == ("other", 4 * 5 * 32 * 32)  # `squashed` and `stack`.
     assert {layer.path.split("/")[1]: layer.reason for layer in listed[:-1]} == {
         "embed": "it is an embedding table",
         "grouped": "it is a grouped convolution",
         "squashed": "`tanh` needs it as a dense array",
-        "stack": "a scan carries it, or slices it along another axis than the first",
+        "stack": "a scan carries it, or slices it after it was rearranged",
         "plain": None,
         "narrow": "it would not get smaller at rank 4",
         "head": "it is the last layer",
         "spare": "the model does not use it",
     }
-    assert listed[3].multiply_adds == 3 * 5 * 32 * 32
     assert listed == robustlr.layers(model.apply, jax.eval_shape(lambda: dense), tokens, rank=4)
     assert str(listed).splitlines()[5].split() == ["params/plain/kernel", "32x32", "4x4", "272", "1,360"]
     assert jnp.allclose(

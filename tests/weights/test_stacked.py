@@ -11,6 +11,7 @@ from flax import nnx
 
 import robustlr
 from robustlr import models
+from robustlr._tree import named_leaves
 from tests.helpers import KEY, assert_close, convolve, equations, everything, normal
 
 X, DENSE = normal(5, 20), {"w": normal(3, 20, 20) / 4, "b": normal(3, 20)}
@@ -90,7 +91,7 @@ def test_calibration_equals_that_of_separate_layers(start):
     options = {"where": everything, "calibration": normal(99, 20) * 0.7 ** jnp.arange(20)}
     dense = jax.tree.map(lambda array: array[:2], DENSE)
     stacked, apart = start(scanned, dense, X, **options), start(unrolled, dense | {"w": list(dense["w"])}, X, **options)
-    assert_close(jax.tree.leaves(stacked), jax.tree.leaves(apart))
+    assert_close(named_leaves(stacked), named_leaves(apart))
 
 
 class Blocks(nnx.Module):

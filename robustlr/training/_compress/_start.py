@@ -40,7 +40,7 @@ def first_model(plan: Plan, likeness: Likeness, progress: Progress) -> tuple[PyT
 
     def at(size: float) -> PyTree:
         factors = analysis.factors(budget.ranks(worths, size))
-        return replace_leaves(unstack(plan.network.params, factors), factors)
+        return replace_leaves(unstack(plan.network.params, map(budget.usages.__getitem__, factors)), factors)
 
     size = min(plan.size, budget.dense - 1)
     params, size = _filling(plan, at, size) if plan.config.megabytes else (at(size), size)
