@@ -14,19 +14,22 @@ T = TypeVar("T")
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
-def jit(fn: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """With `GPU_OPTIONS` on a GPU. Inside another transform it is a plain `jax.jit`, as JAX allows none there."""
-    plain, for_gpus = jax.jit(fn, **options), jax.jit(fn, compiler_options=GPU_OPTIONS, **options)
+def jit(fn: Callable[..., T], *, light: bool = False, **options: Any) -> Callable[..., T]:
+    """With `GPU_OPTIONS` on a GPU. Inside another transform it is a plain `jax.jit`, as JAX allows no options there.
+
+    A `light` program has many small arrays. On a CPU it runs as fast with less optimisation, and compiles sooner.
+    """
+    by_backend = {"gpu": GPU_OPTIONS} | ({"cpu": {"xla_backend_optimization_level": 1}} if light else {})
+    plain = jax.jit(fn, **options)
+    tuned = {backend: jax.jit(fn, compiler_options=own, **options) for backend, own in by_backend.items()}
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> T:
-        return (for_gpus if _on_gpu() and _is_outermost() else plain)(*args, **kwargs)
+        return (tuned[backend] if (backend := jax.default_backend()) in tuned and _is_outermost() else plain)(
+            *args, **kwargs
+        )
 
     return call
-
-
-def _on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
 
 
 def _is_outermost() -> bool:

@@ -7,7 +7,7 @@ from robustlr import _compile
 
 @pytest.fixture
 def on_gpu(monkeypatch):
-    monkeypatch.setattr(_compile, "_on_gpu", lambda: True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
 def test_a_gpus_options_reach_the_compiler(on_gpu, monkeypatch):

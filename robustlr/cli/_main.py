@@ -18,7 +18,7 @@ from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
 from robustlr.options import PredictOptions
 from robustlr.reports import compression_summary, federation_summary, summary
-from robustlr.runtime import as_path, hosts, retain_freed_memory, use_compilation_cache
+from robustlr.runtime import as_path, hosts, rest_idle_threads, retain_freed_memory, use_compilation_cache
 from robustlr.store import upgraded
 
 _LESS_MEMORY = " Lower --batch-size or --microbatch, or take a smaller model."
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 2 for a mistake in the input, and 1 for a run that failed."""
     options = vars(parser().parse_args(argv))
     retain_freed_memory()
+    rest_idle_threads()
     if "epsilon" not in options:  # The shapes of a private run's programs could tell of its rows.
         use_compilation_cache()
     sys.path.append(os.getcwd())  # For --model package.module:function.

@@ -187,5 +187,7 @@ def rotate(weights: Weights, rotations: Mapping[str, Rotation]) -> Weights:
     }
 
 
+@jax.jit
+@precise
 def _rotated(core: jax.Array, rotation: Rotation) -> jax.Array:
     return mask(project(core, rotation.left, rotation.right), rotation.ranks)

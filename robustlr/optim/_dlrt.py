@@ -16,7 +16,7 @@ from robustlr._tree import PyTree, layer_paths, layer_shape, one_layer, over_lay
 from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
 from robustlr.optim._chain_check import check_applied_whole
-from robustlr.optim._groups import in_groups
+from robustlr.optim._groups import each_on_a_cpu, in_groups
 from robustlr.optim._preconditions import (
     check_params,
     check_rank_bounds,
@@ -56,7 +56,7 @@ def dlrt(
 
     `update(grads, state, params, *, basis_gradients=True, **extra)` hands `extra` to `inner`. Only a cycle's
     first call needs the gradients of the bases. To spare them, differentiate through `freeze_bases(params)`
-    and pass a static `basis_gradients=False`; an augmentation that is due then waits.
+    and pass `basis_gradients=False`; an augmentation that is due then waits.
 
     Args:
         inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core, and the cores
@@ -150,8 +150,8 @@ def dlrt(
     ) -> tuple[PyTree, DLRTState]:
         if params is None:
             raise ValueError("dlrt needs the parameters: call update(grads, state, params).")
-        if not isinstance(basis_gradients, bool):
-            raise TypeError("basis_gradients must be a Python bool. Under jit, make it a static argument.")
+        if jnp.shape(basis_gradients) or jnp.result_type(basis_gradients) != jnp.bool_:
+            raise TypeError(f"basis_gradients must be True or False, got {basis_gradients!r}.")
         weights, gradients = trained_factors(params), trained_factors(grads)
         check_state_fits(weights, state)
         check_applied_whole(
@@ -186,7 +186,9 @@ def dlrt(
             inner_state=inner_state,
         )
 
-        moved, state = _basis_step(moved, gradients if basis_gradients else None, state, augmenting, truncating)
+        moved, state = _basis_step(
+            moved, None if basis_gradients is False else gradients, state, augmenting, truncating
+        )
         if moments == "reset":
             cores = replace_leaves(cores, {path: w.S for path, w in moved.items()})
             state = state._replace(
@@ -246,7 +248,7 @@ def _core_gradients(
     """The gradients of the regularised loss, with zeros outside each active block."""
     values, named = stored_leaves(cores), stored_leaves(grads)
     if beta is not None:
-        for path, gradient in in_groups(_spectral_gradient, {path: values[path] for path in ranks}, ranks).items():
+        for path, gradient in each_on_a_cpu(_spectral_gradient, {path: values[path] for path in ranks}, ranks).items():
             named[path] += beta * gradient
         for path in dense:
             matrix = widen(values[path]).reshape(-1, values[path].shape[-1])

@@ -1,6 +1,7 @@
 """Runs a function of one layer on all layers of the same shapes at once, so that it is traced and compiled once."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -17,10 +18,12 @@ def in_groups(
 ) -> dict[str, Any]:
     """`fn(*(each[path] for each in arguments))` for every path of the first, and every layer of a joined stack.
 
+    A group is a batch on an accelerator. On a CPU it is a loop, as XLA's batched products are up to ten times slower.
+
     Args:
         fn: A function of one layer's arrays.
         *arguments: Its arguments, by path.
-        in_turn: Whether a group is a loop, and not a batch. In a batch, a conditional computes both branches.
+        in_turn: Whether it is a loop everywhere. In a batch, a conditional computes both branches.
         may_be_split: Whether the arrays may be split over a mesh. An Auto mesh hides how, so they then stay apart.
     """
     members = {path: tuple(each[path] for each in arguments) for path in arguments[0]}
@@ -28,16 +31,29 @@ def in_groups(
     for path, args in members.items():
         hidden = may_be_split and any(map(_on_auto_mesh, jax.tree.leaves(args)))
         groups[path if hidden else _kind(path, args)].append(path)
+
+    def looped(*rows: PyTree) -> PyTree:
+        return jax.lax.map(lambda args: fn(*args), rows)
+
     results = {}
     for paths in groups.values():
-        shapes = [layer_shape(path, members[path]) for path in paths]
-        if shapes == [()]:
+        shapes = {path: layer_shape(path, members[path]) for path in paths}
+        if list(shapes.values()) == [()]:
             results[paths[0]] = fn(*members[paths[0]])
             continue
         rows = concatenated({path: members[path] for path in paths})
-        done = jax.lax.map(lambda args: fn(*args), rows) if in_turn else jax.vmap(fn)(*rows)
-        results |= divided(done, dict(zip(paths, shapes, strict=True)))
+        done = looped(*rows) if in_turn else jax.lax.platform_dependent(*rows, cpu=looped, default=jax.vmap(fn))
+        results |= divided(done, shapes)
     return {path: results[path] for path in members}
+
+
+def each_on_a_cpu(fn: Callable[..., Any], *arguments: Mapping[str, PyTree]) -> dict[str, Any]:
+    """`in_groups` for the work of every step. On a CPU, copying that into groups would cost more than it saves."""
+
+    def separately(first: Mapping[str, PyTree], *others: Mapping[str, PyTree]) -> dict[str, Any]:
+        return {path: in_groups(fn, {path: x}, *others, in_turn=True)[path] for path, x in first.items()}
+
+    return jax.lax.platform_dependent(*arguments, cpu=separately, default=functools.partial(in_groups, fn))
 
 
 def concatenated(trees: Mapping[str, PyTree]) -> PyTree:

@@ -78,6 +78,7 @@ def transport(state: optax.OptState, rotations: dict[str, Rotation], rule: jax.A
     return _map_fields(carry, state)
 
 
+@jax.jit(static_argnames="order")
 def _carry(moment: jax.Array, rotation: Rotation, roots: jax.Array, order: int) -> jax.Array:
     left, right, ranks = rotation
     if order == 1:

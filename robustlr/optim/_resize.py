@@ -29,7 +29,7 @@ from robustlr.weights import (
     with_capacity,
 )
 
-_truncate = jit(truncate)
+_truncate = jit(truncate, light=True)
 _ROUNDING = 1e-4  # A basis within this error of orthonormal differs from it only by rounding.
 
 

@@ -6,6 +6,7 @@ from robustlr.options._adversary import ThreatOptions
 from robustlr.options._data import DataOptions
 from robustlr.options._fields import Options, option
 from robustlr.options._finished_runs import QUANTIZATIONS
+from robustlr.options._hosts import MeshOptions
 from robustlr.options._model import SolverOptions
 from robustlr.options._run import PrivacyOptions
 
@@ -80,7 +81,7 @@ class RobustnessOptions(ThreatOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CompressConfig(CompressOptions, RecoveryOptions, RobustnessOptions, SolverOptions):
+class CompressConfig(CompressOptions, RecoveryOptions, RobustnessOptions, SolverOptions, MeshOptions):
     """The options of `robustlr compress`, one field for each flag.
 
     Examples:

@@ -1,4 +1,4 @@
-"""The options by which a process joins a job of several."""
+"""The options that say where a run works: on which hosts, and how it is split over their devices."""
 
 import dataclasses
 
@@ -13,3 +13,12 @@ class HostOptions(Options):
     coordinator: str | None = option("in its place, HOST:PORT of the first process")
     processes: int | None = option("with that, how many there are")
     process_id: int | None = option("and this one's number, from 0", low=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshOptions(Options):
+    """A model that is larger than one device."""
+
+    mesh: tuple[str, ...] | None = option(
+        "split the weights over devices, as with fsdp=4 tensor=2; the devices left over divide only the batch"
+    )

@@ -6,6 +6,7 @@ from robustlr.ode import is_fixed
 from robustlr.options._adversary import AdversarialOptions
 from robustlr.options._data import DataOptions
 from robustlr.options._fields import option
+from robustlr.options._hosts import MeshOptions
 from robustlr.options._low_rank import LowRankOptions
 from robustlr.options._model import EARLIER_RUNS, ModelOptions, SolverOptions
 from robustlr.options._optimizer import FIRST_ORDER, SECOND_ORDER, OptimizerOptions
@@ -14,7 +15,9 @@ from robustlr.options._run import PRIVATE_ONLY
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(DataOptions, ModelOptions, LowRankOptions, AdversarialOptions, OptimizerOptions, SolverOptions):
+class Config(
+    DataOptions, ModelOptions, LowRankOptions, AdversarialOptions, OptimizerOptions, SolverOptions, MeshOptions
+):
     """The options of `robustlr train`, one field for each flag. None leaves the choice to the trainer.
 
     Examples:

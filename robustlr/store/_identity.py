@@ -11,8 +11,8 @@ from robustlr.store._folder import RunFolder
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-# On resuming, the data and earlier runs may have moved, and memory may have run out. Digests identify the first two.
-_MAY_CHANGE = "data", "public_parts", "microbatch"
+# On resuming, the data and earlier runs may have moved, and the devices may be others. Digests identify the first two.
+_MAY_CHANGE = "data", "public_parts", "microbatch", "mesh"
 _MOVABLE = *_MAY_CHANGE, *EARLIER_RUNS, "run"
 
 

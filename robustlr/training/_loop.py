@@ -34,8 +34,11 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Trains to the last step, from the folder's newest checkpoint if it has one."""
     config, devices, per_epoch = plan.config, plan.devices, plan.steps_per_epoch
-    first, state, history = folder.load_checkpoint(plan.state_template, progress.say) or (0, plan.first_state(), [])
-    state, key = devices.replicate((state, key))
+    with devices.loading():
+        stored = folder.load_checkpoint(plan.state_template, progress.say)
+    first, state, history = stored or (0, plan.first_state(), [])
+    state, key = devices.place(state), devices.replicate(key)
+    del stored
     step, meter = plan.step(guarantee.ledger if guarantee else None), Meter(plan)
     monitor = Monitor(plan) if config.monitor_examples else None
     if guarantee and guarantee.resume(first, plan.steps) > first:
@@ -56,7 +59,7 @@ def fit(
             if plan.cycles and index and (batch == 0 or index == plan.adaptive_steps):
                 fitted = refit_capacities(plan, state, index)
                 stale = batch == 0 or fitted is not state
-                state = devices.replicate(fitted)
+                state = devices.place(fitted)
 
             due = config.refresh_every and (stale or index % config.refresh_every == 0)
             refresh = {"refresh": True} if due else {}
@@ -64,7 +67,7 @@ def fit(
             done, ends_epoch = index + 1, batch + 1 == per_epoch
             if done == plan.adaptive_steps or (ends_epoch and done < plan.adaptive_steps):
                 params, optimizer_state = end_cycle(state.params, state.optimizer_state)
-                state = dataclasses.replace(state, params=params, optimizer_state=optimizer_state)
+                state = devices.place(dataclasses.replace(state, params=params, optimizer_state=optimizer_state))
 
             bar.update()
             if not (ends_epoch or (batch + 1) % LOOK_EVERY == 0 or (asked.is_set() and hosts.count() == 1)):
@@ -154,7 +157,7 @@ def _check_finite(tally: Tally, done: int, ends_epoch: bool, folder: RunFolder) 
 
 
 def _check_weights(state: TrainState, done: int, folder: RunFolder) -> None:
-    if not all(np.isfinite(leaf).all() for leaf in jax.device_get(jax.tree.leaves(state.params))):
+    if not all(np.isfinite(leaf).all() for leaf in map(hosts.whole, jax.tree.leaves(state.params))):
         raise _diverged("the weights became non-finite", done, folder)
 
 

@@ -14,7 +14,7 @@ from robustlr.data import Dataset, Split, as_inputs, scoring_batches
 from robustlr.evaluation import default_batch_size, evaluate
 from robustlr.models import Network, drawn_logits
 from robustlr.options import CompressConfig, Config
-from robustlr.runtime import Devices
+from robustlr.runtime import Devices, hosts
 from robustlr.tasks import Scores, Task
 from robustlr.weights import factored
 
@@ -103,6 +103,8 @@ def _shares(result: EnsembleResult) -> np.ndarray:
     return result.robust if result.shares is None else result.shares[:, -1]
 
 
-def _local(replicated: jax.Array) -> jax.Array:
+def _local(x: jax.Array) -> Any:
     """This host's copy."""
-    return replicated if replicated.is_fully_addressable else replicated.addressable_data(0)
+    if not x.is_fully_replicated:
+        return hosts.whole(x)
+    return x if x.is_fully_addressable else x.addressable_data(0)

@@ -59,7 +59,7 @@ class Monitor:
         for row in history:
             if not _has_apgd(row) and (path := best / str(row["epoch"])).exists():
                 stored = restore_model(path, self._plan.compacted(state), state.model_state)
-                params, model_state = self._plan.devices.replicate(stored)
+                params, model_state = self._plan.devices.place(stored)
                 row["recheck"] = self.examine(params, model_state, [], row["step"])
 
     def _check_batch(

@@ -214,8 +214,8 @@ class Plan(RunPlan):
                 attack_fn=inferring if self.config.adversarial_mode == "inference" else None,
                 replays=self.replays,
                 rho=self.config.batch_adversary,
-                distillation=self.devices.replicate(self.distillation),
-                sharding=self.devices.replicated,
+                distillation=self.devices.place(self.distillation),
+                keep=self.devices.keep,
             )
         return _frozen.around(step, self.frozen) if self.frozen else step
 
@@ -279,8 +279,8 @@ class Plan(RunPlan):
         return optim.compact(params, pruner.init(_frozen.partition(params, self.frozen)[0]))
 
     def first_state(self) -> TrainState:
-        params = self._first_params(self.config.start)
-        return jax.jit(self._state_of)(params, self.network.state)
+        model = self.devices.place((self._first_params(self.config.start), self.network.state))
+        return jax.jit(lambda model: self.devices.keep(self._state_of(*model)))(model)
 
     def state_template(self) -> TrainState:
         """The structure of the state, for restoring a checkpoint into."""

@@ -41,6 +41,15 @@ _ROOM_TO_CHOOSE = 1.5  # Under --compression, the model starts at least this man
 
 def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
     """`stored` is the run.json of a run that has begun."""
+    with (devices := Devices(config.mesh)).loading():
+        plan = _plan_on(devices, config, stored)
+    if not devices.splits_weights:
+        return plan
+    params, state = devices.place((plan.network.params, plan.network.state))
+    return dataclasses.replace(plan, network=dataclasses.replace(plan.network, params=params, state=state))
+
+
+def _plan_on(devices: Devices, config: Config, stored: dict[str, Any] | None) -> Plan:
     is_resolved = has_stored_defaults(config, stored)
     config, warm = (config, None) if config.warm_start is None else read_warm_start(config)
     reading = stored["reading"] if stored else READER_VERSION
@@ -68,7 +77,7 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
         own = text_defaults(config, dataset, task, text) if text else A_TENTH if takes_a_tenth else None
         pretrained = bool(checkpoint or warm or text)
         config = with_defaults(config, dataset, pretrained=pretrained, inherited=inherited, own=own)
-    config, devices = config.settled(), Devices()
+    config = config.settled()
     check_batches(config.batch_size, config.augment, dataset, devices)
     _check_steps(config, len(dataset.train))
 

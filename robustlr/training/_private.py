@@ -65,6 +65,7 @@ def make_private_step(
         tally = dataclasses.replace(state.tally, taken=state.tally.taken + 1)
         if options.unsafe_diagnostics:  # The tally is checkpointed.
             tally = dataclasses.replace(tally, loss=tally.loss + info.loss / batch_size)
-        return TrainState(optax.apply_updates(state.params, updates), state.model_state, optimizer_state, tally)
+        params = optax.apply_updates(state.params, updates)
+        return devices.keep(TrainState(params, state.model_state, optimizer_state, tally))
 
-    return jit(step, static_argnames="basis_gradients", donate_argnums=0, out_shardings=devices.replicated)
+    return jit(step, static_argnames="basis_gradients", donate_argnums=0)

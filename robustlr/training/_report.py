@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree, named_leaves
-from robustlr.runtime import environment
+from robustlr.runtime import environment, hosts
 from robustlr.store import Guarantee
 from robustlr.training._measure import Meter
 from robustlr.training._monitor import kept_epoch, summarize
@@ -27,7 +27,7 @@ def make_report(
     factorised = [layer for layer in layers if layer.rank]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     other = other_work(plan.network.infer, params, (model_state, dataset.test.take(slice(1)).inputs()))
-    spectra = _spectra(plan, jax.device_get(params))
+    spectra = _spectra(plan, jax.tree.map(hosts.whole, params))
     validation = kept_epoch(plan, history)["validation_accuracy"]
     if config.method == "svd-prune" and validation is not None:  # The epochs measured it before the truncation.
         validation = plan.task.accuracy(meter.score(params, model_state, dataset.validation))

@@ -1,7 +1,6 @@
 """One training step, for every method."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.data import as_inputs
 from robustlr.objectives import Objective, ObjectiveInfo, ObjectiveState
-from robustlr.optim import batch_adversary
+from robustlr.optim import Curvature, batch_adversary
 from robustlr.tasks import Classification, Task
 from robustlr.training._augment import augment
 from robustlr.training._distillation import Distillation
@@ -76,12 +75,12 @@ def make_step(
     replays: int = 1,
     rho: float | None = None,
     distillation: Distillation | None = None,
-    sharding: jax.sharding.Sharding | None = None,
+    keep: Callable[[Any], Any] = lambda tree: tree,
 ) -> Callable[..., TrainState]:
     """Compiles `step(state, key, index, x, y, basis_gradients, refresh=False)`, which consumes `state`.
 
     With `refresh`, the optimizer gets the curvature. A step whose loss or gradient is not finite changes nothing but
-    the tally.
+    the tally. The optimizer is a program of its own, so that steps with and without the bases' gradients share it.
 
     Args:
         forward: `forward(params, model_state, x, key)` gives the outputs and the new model state.
@@ -93,21 +92,22 @@ def make_step(
         replays: How many steps in a row get one batch, and so one augmentation.
         rho: That of `optim.batch_adversary`, if the gradient is to be taken there.
         distillation: Its targets take the place of the labels, so an `objective` must have its loss.
-        sharding: Where the state lives.
+        keep: Constrains parts of the state to where they live.
     """
     transform = optax.with_extra_args_support(optimizer)
     standard = Objective("clean", eps=0.0, bounds=None, loss=(distillation or task).loss)
 
-    def step(
-        state: TrainState,
+    def measure(
+        state: TrainState,  # Without the parameters and the optimizer's state.
+        params: PyTree,
         key: jax.Array,
         index: int,
         x: jax.Array,
         y: jax.Array,
+        teacher: Distillation | None,  # An argument, so that its weights are not compiled in.
         basis_gradients: bool,
-        refresh: bool = False,
-        teacher: Distillation | None = None,  # An argument, so that its weights are not compiled in.
-    ) -> TrainState:
+        refresh: bool,
+    ) -> tuple[TrainState, PyTree, Curvature | None, jax.Array]:
         augment_key, _ = jax.random.split(jax.random.fold_in(key, index // replays))
         _, model_key = jax.random.split(jax.random.fold_in(key, index))
         x = as_inputs(augment(augment_key, x, augmentation))
@@ -139,21 +139,43 @@ def make_step(
                 curvature=curvature,
             )
 
-        grads, objective_state, info = gradient(state.params, refresh and not rho)
+        grads, objective_state, info = gradient(params, refresh and not rho)
         curvature = info.curvature
         if rho:
-            grads, _, moved = gradient(batch_adversary(grads, state.params, rho=rho), refresh)
+            grads, _, moved = gradient(batch_adversary(grads, params, rho=rho), refresh)
             curvature = moved.curvature
-        updates, optimizer_state = transform.update(
-            grads, state.optimizer_state, state.params, basis_gradients=basis_gradients, curvature=curvature
-        )
-        params, tally = optax.apply_updates(state.params, updates), state.tally.after(info, task.score(info.logits, y))
+        tally = state.tally.after(info, task.score(info.logits, y))
+        after = TrainState(None, info.model_state, None, tally, objective_state if objective else None)
         finite = jnp.isfinite(info.loss + info.penalty) & jnp.isfinite(optax.tree.norm(grads))
-        return jax.tree.map(
-            lambda new, old: jnp.where(finite, new, old),
-            TrainState(params, info.model_state, optimizer_state, tally, objective_state if objective else None),
-            dataclasses.replace(state, tally=state.tally.after_skipping()),
-        )
+        after = optax.tree.where(finite, after, dataclasses.replace(state, tally=state.tally.after_skipping()))
+        return keep(after), keep(grads), curvature, finite
 
-    compiled = jit(step, static_argnames=("basis_gradients", "refresh"), donate_argnums=0, out_shardings=sharding)
-    return functools.partial(compiled, teacher=distillation) if distillation else compiled
+    def move(
+        trained: tuple[PyTree, optax.OptState],
+        grads: PyTree,
+        curvature: Curvature | None,
+        finite: jax.Array,
+        basis_gradients: bool,
+    ) -> tuple[PyTree, optax.OptState]:
+        params, state = trained
+        updates, state = transform.update(grads, state, params, basis_gradients=basis_gradients, curvature=curvature)
+        return keep(optax.tree.where(finite, (optax.apply_updates(params, updates), state), trained))
+
+    measured = jit(measure, static_argnames=("basis_gradients", "refresh"), donate_argnums=0)
+    moved = jit(move, light=True, donate_argnums=0)
+
+    def step(
+        state: TrainState,
+        key: jax.Array,
+        index: int,
+        x: jax.Array,
+        y: jax.Array,
+        basis_gradients: bool,
+        refresh: bool = False,
+    ) -> TrainState:
+        rest = dataclasses.replace(state, params=None, optimizer_state=None)
+        rest, *found = measured(rest, state.params, key, index, x, y, distillation, basis_gradients, refresh)
+        params, optimizer_state = moved((state.params, state.optimizer_state), *found, basis_gradients)
+        return dataclasses.replace(rest, params=params, optimizer_state=optimizer_state)
+
+    return step

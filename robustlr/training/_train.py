@@ -89,9 +89,10 @@ def finish(plan: Plan, run: OpenRun) -> None:
         save_text_files(folder, plan.text)
     if not folder.model.exists():
         save_model(folder.model, *model)
-    model = restore_model(folder.model, *model)  # The report is of the model as it reads back.
+    with plan.devices.loading():
+        model = restore_model(folder.model, *model)  # The report is of the model as it reads back.
     progress.say("Measuring the model on the test split.")
-    params, model_state = plan.devices.replicate(model)
+    params, model_state = plan.devices.place(model)
     report = make_report(plan, params, model_state, history, guarantee)
     if config.method == "svd-prune" and kept["validation_accuracy"] is not None:
         progress.say(truncation_cost(kept["validation_accuracy"], report["validation_accuracy"]))

@@ -299,8 +299,8 @@ def test_misuse_is_refused():
         mlp(params, X)
     with pytest.raises(ValueError, match="needs the parameters"):
         optimizer.update(params, state)
-    with pytest.raises(TypeError, match="static argument"):
-        jax.jit(optimizer.update)(params, state, params, basis_gradients=False)
+    with pytest.raises(TypeError, match="must be True or False"):
+        optimizer.update(params, state, params, basis_gradients=0)
     with pytest.raises(ValueError, match="compact is for inference"):
         optimizer.update(*(lambda small: (small, state, small))(optim.compact(params, state)))
     with pytest.raises(TypeError, match="outside jit"):

@@ -28,7 +28,11 @@ def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> P
     """`stored` is the run.json of a run that has begun."""
     if config.quantize != "none":
         require_onnx(f"--quantize {config.quantize}")
-    source, devices = open_source(config, stored), Devices(local=True)
+    with (devices := Devices(config.mesh, local=True)).loading():
+        source = open_source(config, stored)
+    if devices.splits_weights:
+        params, state = devices.place((source.network.params, source.network.state))
+        source = source._replace(network=dataclasses.replace(source.network, params=params, state=state))
     config, dataset, task = source.config, source.dataset, source.task
     if not len(dataset.validation):
         raise ValueError("compress needs a validation split to judge its recovery by. Raise --validation.")

@@ -3,7 +3,6 @@
 A step depends only on its number and on the checkpointed state, so a resumed run repeats an unbroken one.
 """
 
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -44,12 +43,14 @@ def recover(
     steps, optimizer = config.recover_steps, _optimizer(plan)
 
     def fresh() -> PyTree:
-        return jit(lambda params: (jax.tree.map(jnp.copy, params), optimizer.init(params)))(start)
+        return jit(lambda params: devices.keep((jax.tree.map(jnp.copy, params), optimizer.init(params))))(start)
 
-    first, state, history = folder.load_checkpoint(lambda: jax.eval_shape(fresh), progress.say) or (0, fresh(), [])
+    with devices.loading():
+        stored = folder.load_checkpoint(lambda: jax.eval_shape(fresh), progress.say)
+    first, state, history = stored or (0, fresh(), [])
     if first:
         progress.say(f"Resuming at step {first} of {steps}.")
-    state, constants = devices.replicate((state, (plan.network.params, plan.network.state, plan.key("recovery"))))
+    state, constants = map(devices.place, (state, (plan.network.params, plan.network.state, plan.key("recovery"))))
     step = _step(plan, optimizer)
     batch_of = training_batches(train.x, config.batch_size, config.seed, finely=steps >= _LONG_RUN)
     looks = {math.ceil(steps * look / _LOOKS) for look in range(1, _LOOKS + 1)}
@@ -62,7 +63,7 @@ def recover(
             if done % LOOK_EVERY == 0:
                 bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
             if done in looks:
-                figures = likeness.judged(jax.device_get(state[0]))
+                figures = likeness.judged(state[0])
                 history.append({"step": done, "seconds": round(time.monotonic() - began, 2), "validation": figures})
                 progress.say(recovery_status(history[-1], steps))
                 began = time.monotonic()
@@ -73,8 +74,7 @@ def recover(
                 if stop.is_set():
                     progress.say(f"Stopped after step {done}, which is stored. The same command resumes the run.")
                     raise hosts.terminated()
-    params = jax.device_get(state[0])
-    return jit(functools.partial(with_orthonormal_bases, paths=frozenset(factors_in(params))))(params), history
+    return with_orthonormal_bases(state[0], frozenset(factors_in(start))), history
 
 
 def _optimizer(plan: Plan) -> optax.GradientTransformation:
@@ -132,6 +132,6 @@ def _step(plan: Plan, optimizer: optax.GradientTransformation) -> Callable[..., 
             x = jnp.where(left_clean(len(x), index).reshape(-1, *[1] * (x.ndim - 1)), x, points)
         loss, grads = jax.value_and_grad(lambda params: distance(outputs(params, model_state, x), teacher, x))(params)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
-        return (optax.apply_updates(params, updates), optimizer_state), loss
+        return plan.devices.keep((optax.apply_updates(params, updates), optimizer_state)), loss
 
-    return jit(step, donate_argnums=0, out_shardings=plan.devices.replicated)
+    return jit(step, donate_argnums=0)

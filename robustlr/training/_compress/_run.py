@@ -105,7 +105,8 @@ def finish(plan: Plan, run: OpenRun, first: First = first_model) -> None:
             progress.say("Recovery gave no better model of this size, so the one from before is kept.")
     if not folder.model.exists():
         save_model(folder.model, params, state)
-    params = restore_model(folder.model, params, state)[0]  # The report is of the model as it reads back.
+    with plan.devices.loading():
+        params = restore_model(folder.model, params, state)[0]  # The report is of the model as it reads back.
     release_freed_memory()
     progress.say("Exporting the model, and measuring that file on the test split.")
     small = shipped(plan, params)
@@ -128,7 +129,9 @@ def _start(
         stored = checkpoints.read(path)
     except checkpoints.DamagedCheckpointError:
         raise ValueError(f"{str(path)!r} is damaged. Remove it, and repeat the command.") from None
-    return stored_model(stored, network, plan.describe()["data"])[0], stored.notes["curve"]
+    with plan.devices.loading():
+        params = stored_model(stored, network, plan.describe()["data"])[0]
+    return plan.devices.place(params), stored.notes["curve"]
 
 
 def _introduce(plan: Plan, progress: Progress) -> None:

@@ -1,4 +1,4 @@
-"""Keeps glibc from returning XLA's scratch memory to the system after every step."""
+"""Settings of the process that make steps on a CPU faster."""
 
 import ctypes
 import importlib.util
@@ -21,6 +21,11 @@ def retain_freed_memory() -> None:
     mallopt(_ARENA_MAX, 1)  # Only the main arena can hold blocks above 64 MB.
     mallopt(_MMAP_MAX, 0)
     mallopt(_TRIM_THRESHOLD, -1)
+
+
+def rest_idle_threads() -> None:
+    """After each decomposition, OpenBLAS's threads would spin through the next steps. Call it before SciPy loads."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")  # 2^18 cycles.
 
 
 def release_freed_memory() -> None:
