@@ -1,6 +1,7 @@
 """Two real processes on loopback, with two devices each, beside one process with four."""
 
 import concurrent.futures
+import dataclasses
 import json
 import os
 import socket
@@ -38,6 +39,7 @@ SMALL = "--model tests.training.user_models:small --rank 4 --tolerance 0.3 --att
 # It runs several commands in one job, and prints a digest of the weights that this process holds after training.
 WORKER = """
 import json, os, sys
+import jax
 from robustlr import training
 from robustlr.cli import main
 from robustlr.runtime import hosts
@@ -48,7 +50,7 @@ from tests import bucket
 
 def fit(*arguments, fit=_train.fit):
     state, history = fit(*arguments)
-    print("holding", digest([state.params, state.optimizer_state]), history[-1]["ranks"])
+    print("holding", digest(jax.tree.map(hosts.whole, [state.params, state.optimizer_state])), history[-1]["ranks"])
     return state, history
 
 _train.fit = fit
@@ -110,7 +112,7 @@ def test_two_processes_match_one(start, tmp_path, monkeypatch):
     ]
     one, two = tmp_path / "one", tmp_path / "two"
     one.mkdir(), two.mkdir()
-    processes = start(commands, [two, two])
+    processes = start([f"{commands[0]} --mesh fsdp=2 tensor=2", *commands[1:]], [two, two])
     monkeypatch.chdir(one)
     assert [main(command.split()) for command in commands] == [0] * 4
     first, second = outputs(processes)
@@ -125,12 +127,12 @@ def test_two_processes_match_one(start, tmp_path, monkeypatch):
     assert alone["survived"].tolist() == together["survived"].tolist() and (alone["perturbation"] > 0).any()
 
 
-def test_when_one_is_killed_the_other_fails_and_the_run_resumes_from_its_bucket(start, tmp_path, capsys, monkeypatch):
+def test_when_one_is_killed_the_other_fails_and_the_run_resumes_on_another_mesh(start, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv(bucket.VARIABLE, str(tmp_path))
     monkeypatch.setenv("PATIENCE", "15")
     run = as_path("s3://bucket/run")
-    command = f"train --model tests.training.user_models:stack --method dense --attack-examples 0 --out {run}"
-    first, second = start([f"{command} --epochs 30"], [tmp_path, tmp_path])
+    command = f"train --model tests.training.user_models:stack --rank 8 --attack-examples 0 --out {run}"
+    first, second = start([f"{command} --epochs 30 --mesh fsdp=4"], [tmp_path, tmp_path])
     while not (run / "checkpoints/120").exists() and second.poll() is None:
         time.sleep(0.01)
     second.kill()
@@ -139,8 +141,8 @@ def test_when_one_is_killed_the_other_fails_and_the_run_resumes_from_its_bucket(
 
     names = {path.name for path in (run / "checkpoints").iterdir()}
     stored = max(int(name) for name in names if name.isdecimal() and name + UNFINISHED not in names)
-    config = training.Config(model="tests.training.user_models:stack", method="dense", attack_examples=0, epochs=30)
-    assert training.train(config, run)["clean_accuracy"] > 0.9
+    config = training.Config(model="tests.training.user_models:stack", rank=8, attack_examples=0, epochs=30)
+    assert training.train(dataclasses.replace(config, mesh="tensor=2"), run)["clean_accuracy"] > 0.9
     assert f"Resuming at step {stored} of 1200" in capsys.readouterr().err and len(rows(run)) == 30
 
 

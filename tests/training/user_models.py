@@ -162,3 +162,22 @@ def nearest_mean(key, input_shape, num_classes):
         layer.kernel[...] = kernel
     layers[-1].bias[...] = -jnp.sum(means**2, 0) / 2
     return nnx.Sequential(lambda x: x.reshape(len(x), -1), *layers)
+
+
+class Unbiased(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.Dense(128, use_bias=False)(nn.tanh(x)), None
+
+
+class Deep(nn.Module):
+    """Its layers lie along the second axis, as MaxText's do."""
+
+    @nn.compact
+    def __call__(self, x):
+        blocks = nn.scan(Unbiased, variable_axes={"params": 1}, split_rngs={"params": True}, length=3)
+        return nn.Dense(10)(blocks()(nn.Dense(128)(x.reshape(len(x), -1)), None)[0])
+
+
+def deep(key, input_shape, num_classes):
+    return Deep()
