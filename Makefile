@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= 2
 
-.PHONY: demo docs test test-core test-slow lint speed tpu-compile
+.PHONY: demo docs test test-core test-slow lint speed
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m experiments.demo
@@ -31,17 +31,9 @@ docs: $(VENV)/.installed-docs
 	$(BIN)/mkdocs build --strict
 
 speed: $(VENV)/.installed-peers
-	$(BIN)/python -m experiments.speed.steps
+	$(BIN)/python -m experiments.speed.steps $(OPTIONS)
+	$(BIN)/python -m experiments.speed.text.steps $(OPTIONS)
 	$(BIN)/python -m experiments.speed.wide_layer
-
-# libtpu asks a cloud's metadata server, and JAX loads it wherever it is installed. So it has an environment of its own,
-# and runs with that lookup off and with no network.
-tpu-compile:
-	$(MAKE) VENV=.venv-tpu .venv-tpu/.installed
-	.venv-tpu/bin/pip install --quiet 'jax[tpu]'
-	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=127.0.0.1 TPU_ACCELERATOR_TYPE=v5litepod-16 \
-		ENABLE_RUNTIME_UPTIME_TELEMETRY=0 unshare --map-root-user --net \
-		.venv-tpu/bin/python -m experiments.accelerators.v5e $(OPTIONS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -25,9 +25,8 @@ def jit(fn: Callable[..., T], *, light: bool = False, **options: Any) -> Callabl
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> T:
-        return (tuned[backend] if (backend := jax.default_backend()) in tuned and _is_outermost() else plain)(
-            *args, **kwargs
-        )
+        backend = jax.default_backend()
+        return (tuned[backend] if backend in tuned and _is_outermost() else plain)(*args, **kwargs)
 
     return call
 

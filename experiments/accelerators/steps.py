@@ -14,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import robustlr
 from experiments.harness.trainer import first_state, step_of
-from experiments.scale import llama
 from robustlr import federated, models, optim, privacy
 from robustlr.models import Transformer, from_nnx, parse_architecture, split
 from robustlr.objectives import Objective
@@ -109,10 +108,6 @@ def _placements(devices: Sequence[Any]) -> list[Callable[[Any], Any]]:
     return [functools.partial(place, spec) for spec in (PartitionSpec(), PartitionSpec("data"))]
 
 
-def _llama(rank: int | None, devices: Sequence[Any]) -> Step:
-    return Step(*llama.fsdp_step(llama.SCALES["paper"], devices, rank, bases=True))
-
-
 Builder = Callable[[Sequence[Any]], Step]
 
 METHODS: dict[str, Builder] = {
@@ -122,11 +117,4 @@ METHODS: dict[str, Builder] = {
     ),
     "GTSONO": Classifier("ode-mlp", optimizer=optim.gtsono, refresh=True),
     "FedSVD": PrivateRound(),
-}
-LARGE: dict[str, Builder] = {
-    "Dense Llama-7B under FSDP, 2,048 tokens a chip": functools.partial(_llama, None),
-    "dlrt at rank 256, Llama-7B under FSDP, 2,048 tokens a chip": functools.partial(_llama, 256),
-    "FedSVD, RoBERTa-large, microbatches of 32 x 128 tokens": PrivateRound(1024, 24, 50_265, 128, 65_536, 32),
-    "Dense ViT-L/32, batch 256": Classifier("vit-l32", 224, 1000, 256),
-    "RobustDLRT at rank 200, ViT-L/32, batch 256": Classifier("vit-l32", 224, 1000, 256, rank=200),
 }

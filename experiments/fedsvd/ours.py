@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import robustlr
 from experiments.harness.trainer import KEY
-from experiments.harness.workloads import Timed
+from experiments.harness.workloads import Counted, Timed
 from robustlr import training
+from robustlr._tree import named_leaves
 from robustlr.privacy import secret_key
 from robustlr.simulation import client_step, make_plan
 
@@ -28,7 +30,9 @@ def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> T
     step = jax.jit(lambda *args: client_step(plan, microbatch, *args))
     batches = np.arange(len(texts), dtype=np.int32).reshape(workload.steps, -1)
     terms = np.array([1, workload.batch, 1, 0.1], np.float32)  # At a sample rate of 1, the batch is the peer's.
-    return lambda: [jax.block_until_ready(step(*held, rows, terms)) for rows in batches]
+    kernels = (x for path, x in named_leaves(plan.params).items() if "/layers/" in path and x.ndim == 2)
+    work = 2 * optax.tree.size(list(kernels)) * np.sum(lengths) / workload.steps  # Two passes, with no padding.
+    return Counted(lambda: [jax.block_until_ready(step(*held, rows, terms)) for rows in batches], lambda: float(work))
 
 
 def server_step(count: int, width: int) -> tuple[Timed, list[np.ndarray]]:

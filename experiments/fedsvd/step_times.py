@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from experiments.harness.tables import median_and_range, write_table
-from experiments.harness.timing import Benchmark, in_turns, timing_arguments
+from experiments.harness.timing import SHARE, Benchmark, in_turns, share, timing_arguments
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -45,7 +45,7 @@ SCALES = {
     "cpu": ([Workload(_MINILM, 32, 6), Workload(_MINILM, 128, 2), Workload(_MINILM, 32, 2, 64)], 48, 1024),
     "paper": ([Workload("FacebookAI/roberta-large", 64, 8, tokens) for tokens in (None, 128)], 48, 1024),
 }
-HEADER = ["Work", "Allocator", "Ours, ms", "Peer, ms", "The peer's time over ours"]
+HEADER = ["Work", "Allocator", "Ours, ms", "Peer, ms", "The peer's time over ours", SHARE]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,11 +55,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     for allocator in arguments.allocators:
         for work in workloads:
             steps = dict.fromkeys(("ours", "torch"), work.steps)
-            timings = benchmark.time(f"{work.name}, {allocator} allocator", steps, work, allocator)
-            rows.append(_row(work.name, allocator, *(timed["milliseconds"] for timed in timings.values())))
+            timings = benchmark.time(f"{work.name}, {allocator} allocator", steps, work, allocator, "ours")
+            for case in (case for case in timings if case != "torch"):
+                name = work.name + ", in the earlier version" * (case != "ours")
+                times = (timings[side]["milliseconds"] for side in (case, "torch"))
+                rows.append([*_row(name, allocator, *times), share(timings[case])])
     name = f"The server's step for {adapters} adapters of width {width}"
-    times = benchmark.recorded(name, lambda: _server_times(adapters, width, arguments.rounds))
-    rows.append(_row(name, "default", *times))
+    of_server = benchmark.recorded(name, lambda: _server_times(adapters, width, arguments.rounds))
+    rows.append([*_row(name, "default", *of_server), ""])
     print(write_table(arguments.out / "step-times", HEADER, rows))
 
 

@@ -8,8 +8,8 @@ import optax
 
 import robustlr
 from experiments.gtsono.step_times import Solve
-from experiments.harness.trainer import KEY, timed_steps
-from experiments.harness.workloads import CLASSES, Timed
+from experiments.harness.trainer import KEY, gradient_work, timed_steps
+from experiments.harness.workloads import CLASSES, Counted, Timed
 from robustlr import optim
 from robustlr.models import build
 
@@ -33,7 +33,10 @@ def prepare(case: str, work: Solve, x: np.ndarray, y: np.ndarray) -> Timed:
             return optax.softmax_cross_entropy_with_integer_labels(forward(params, network.state, x, KEY)[0], y).mean()
 
         gradient = jax.jit(jax.grad(loss))
-        return lambda: [jax.block_until_ready(gradient(network.params, *batch)) for _ in range(work.steps)]
+        return Counted(
+            lambda: [jax.block_until_ready(gradient(network.params, *batch)) for _ in range(work.steps)],
+            lambda: gradient_work(network, network.params, network.state, batch[0]),
+        )
 
     refresh, rho = case == "refresh", 0.05 if case == "batch-adversary" else None
     steps = 1 if refresh else work.steps

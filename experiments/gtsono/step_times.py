@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     work, cases = SCALES[arguments.scale], {*arguments.cases, "adam", "gtsono", "refresh"}
     steps = {case: 1 if case == "refresh" else work.steps for case in CASES if case in cases}
     for allocator in arguments.allocators:
-        benchmark.time(allocator, steps, work, allocator)
+        benchmark.time(allocator, steps, work, allocator, "gradient")
     results = {allocator: with_refreshes(timings) for allocator, timings in benchmark.results.items()}
     title = f"Batch {work.batch}, {4 * work.solver_steps} evaluations"
     print(write_table(arguments.out / "step-times", *times_table(title, results, CASES, _BASES)))

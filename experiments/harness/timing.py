@@ -16,6 +16,7 @@ from experiments.harness.logbook import Logbook
 from experiments.harness.tables import Table, median_and_range, milliseconds
 from experiments.harness.workers import ALLOCATORS, Timings
 
+SHARE = "Share of the matmul rate"
 _EPILOG = "Run it while nothing else runs. The same command again keeps the timings that it has finished."
 
 
@@ -38,9 +39,16 @@ def timing_arguments(
     if cases:
         parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--rounds", type=count, default=3, help="timings of each case")
+    parser.add_argument("--earlier", type=_checkout, help="a folder with an earlier version, to time in the same run")
     parser.set_defaults(**defaults)
     with parsed(parser, argv) as arguments:
         yield arguments
+
+
+def _checkout(text: str) -> str:
+    if not Path(text, "experiments").is_dir():
+        raise argparse.ArgumentTypeError(f"must be a copy of the repository, and {text} has no folder experiments")
+    return str(Path(text).resolve())
 
 
 class Benchmark(Logbook):
@@ -50,15 +58,19 @@ class Benchmark(Logbook):
         self, package: str, arguments: argparse.Namespace, stem: str, libraries: Iterable[str], **settings: Any
     ) -> None:
         flags = {name: getattr(arguments, name, None) for name in ("scale", "data", "cases", "rounds")}
+        flags |= {"earlier": Path(arguments.earlier).name} if arguments.earlier else {}
         super().__init__(arguments.out / f"{stem}.json", flags | settings, libraries)
         self.package, self.rounds, self.source = package, arguments.rounds, arguments.data
+        self.earlier = arguments.earlier
 
-    def time(self, name: str, steps: Mapping[str, int], workload: Any, allocator: str) -> Timings:
-        """`steps` has the cases, and the number of steps in one timing of each."""
+    def time(self, name: str, steps: Mapping[str, int], workload: Any, allocator: str, main: str = "") -> Timings:
+        """`steps` has the cases, and the number of steps in one timing of each. --earlier repeats the case `main`."""
+        options = {"allocator": allocator, "rounds": self.rounds}
+        options |= {"earlier": (self.earlier, main)} if self.earlier and main in steps else {}
 
         def measure() -> Timings:
             print(f"Timing {name}", flush=True)
-            return workers.measure(self.package, steps, workload, self.source, allocator=allocator, rounds=self.rounds)
+            return workers.measure(self.package, steps, workload, self.source, **options)
 
         return self.recorded(name, measure)
 
@@ -78,21 +90,30 @@ def ratios(timings: Timings, case: str, base: str) -> list[float]:
     return np.divide(timings[case]["milliseconds"], timings[base]["milliseconds"]).tolist()
 
 
+def label(labels: Mapping[str, str], case: str) -> str:
+    return "The earlier version" if case == workers.EARLIER else labels[case]
+
+
+def share(timed: Mapping[str, Any]) -> str:
+    return f"{statistics.median(timed['shares']):.0%}" if "shares" in timed else ""
+
+
 def times_table(title: str, results: Mapping[str, Timings], labels: Mapping[str, str], bases: Sequence[str]) -> Table:
     """A row for each allocator and case, with its time over that of each of `bases` that was timed."""
     bases = [base for base in bases if all(base in timings for timings in results.values())]
     rows = [
         [
-            labels[case],
+            label(labels, case),
             allocator,
             milliseconds(timed["milliseconds"]),
             *(median_and_range(ratios(timings, case, base), 2) for base in bases),
+            share(timed),
             f"{timed['peak_bytes'] / 1e9:.1f}",
         ]
         for allocator, timings in results.items()
         for case, timed in timings.items()
     ]
-    return [title, "Allocator", "ms per step", *(f"Over {labels[base]}" for base in bases), "Peak GB"], rows
+    return [title, "Allocator", "ms per step", *(f"Over {labels[base]}" for base in bases), SHARE, "Peak GB"], rows
 
 
 def plot_times(path: Path, results: Mapping[str, Timings], labels: Mapping[str, str]) -> None:
@@ -101,7 +122,9 @@ def plot_times(path: Path, results: Mapping[str, Timings], labels: Mapping[str, 
     for axes, (name, timings) in zip(panels, results.items(), strict=True):
         medians = [round(statistics.median(timed["milliseconds"]), 1) for timed in timings.values()]
         colours = [plots.PEERS if workers.is_peer(case) else plots.OURS for case in timings]
-        axes.bar_label(axes.barh([labels[case] for case in timings], medians, color=colours), fmt="%.4g", padding=2)
+        axes.bar_label(
+            axes.barh([label(labels, case) for case in timings], medians, color=colours), fmt="%.4g", padding=2
+        )
         axes.set_title("\n".join(name.rsplit(", ", 1)), fontsize=10)
         axes.set(xlabel=f"ms per step on {next(iter(timings.values()))['device']}", xlim=(0, 1.2 * max(medians)))
     panels[0].invert_yaxis()

@@ -10,11 +10,12 @@ import numpy as np
 import optax
 
 import robustlr
-from experiments.harness.workloads import CYCLE, Timed, Workload
+from experiments.harness.workloads import CYCLE, Counted, Timed, Workload
 from robustlr import training
 from robustlr.models import Network
 from robustlr.objectives import Objective
 from robustlr.training import LOOK_EVERY, Tally, TrainState, batches, make_plan, make_step
+from robustlr.weights import multiply_adds
 
 KEY = jax.random.key(0)
 
@@ -75,7 +76,31 @@ def timed_steps(
     step = functools.partial(step_of(network, optimizer, objective, rho=rho), refresh=refresh)
     x, y = jax.device_put(batch)
     state = first_state(params, network.state, optimizer, objective, x)
-    return _cycle(step, state, x, y, params is not network.params, steps)
+    low_rank, shapes = params is not network.params, jax.eval_shape(lambda: (params, network.state))
+
+    def work() -> float:
+        usual, first = (gradient_work(network, *shapes, x, bases=bases) for bases in (False, True))
+        return usual + (first - usual) / steps
+
+    timed = _cycle(step, state, x, y, low_rank, steps)
+    return timed if objective or rho or refresh else Counted(timed, work)
+
+
+def gradient_work(network: Network, params: Any, rest: Any, x: jax.Array, *, bases: bool = True) -> int:
+    """The multiply-adds of the products and convolutions in one gradient."""
+    forward = robustlr.factored(network.train, convolutions="native")
+
+    def total(params: Any, rest: Any) -> jax.Array:
+        return forward(params if bases else robustlr.freeze_bases(params), rest, x, KEY)[0].sum()
+
+    return multiply_adds(jax.make_jaxpr(jax.grad(total))(params, rest).jaxpr)
+
+
+def large_product() -> Counted:
+    """What the machine can do at best, in float32 at its default precision."""
+    size = 2048 if device() == "cpu" else 8192
+    matrix, square = jax.random.normal(KEY, (size, size)), jax.jit(lambda a: a @ a)
+    return Counted(lambda: jax.block_until_ready([square(matrix) for _ in range(3)]), lambda: 3 * size**3)
 
 
 def _cycle(step: Any, state: TrainState, x: jax.Array, y: jax.Array, low_rank: bool, steps: int) -> Timed:

@@ -12,6 +12,17 @@ Timed = Callable[[], object]  # Runs one timing's steps and waits for them.
 
 
 @dataclasses.dataclass(frozen=True)
+class Counted:
+    """A `Timed` that can tell the multiply-adds that one of its steps needs, on average."""
+
+    timed: Timed
+    multiply_adds: Callable[[], float]
+
+    def __call__(self) -> object:
+        return self.timed()
+
+
+@dataclasses.dataclass(frozen=True)
 class Workload:
     """A network whose convolutions, but the first, store min(capacity, channels / divisor) columns a side."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.harness.tables import median_and_range, milliseconds, write_table
-from experiments.harness.timing import Benchmark, plot_times, ratios, timing_arguments
+from experiments.harness.timing import SHARE, Benchmark, label, plot_times, ratios, share, timing_arguments
 from experiments.harness.workers import ALLOCATORS, Timings
 from experiments.harness.workloads import CYCLE, Workload
 
@@ -38,6 +38,8 @@ RATIOS = [
     ("torch-channels-last", "robust-dlrt"),
     ("tensorly", "robust-dlrt"),
     ("tensorly-channels-last", "robust-dlrt"),
+    ("earlier", "robust-dlrt"),
+    ("torch", "earlier"),
     ("torch", "own-loop"),
     ("dense", "torch"),
     ("dense", "torch-channels-last"),
@@ -53,8 +55,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = dict.fromkeys(arguments.cases, CYCLE)
     for allocator in arguments.allocators:
         for workload in SCALES[arguments.scale]:
-            benchmark.time(f"{workload.name}, {allocator} allocator", steps, workload, allocator)
-    _write_tables(arguments.out, benchmark.results, arguments.cases)
+            benchmark.time(f"{workload.name}, {allocator} allocator", steps, workload, allocator, "robust-dlrt")
+    _write_tables(arguments.out, benchmark.results, list(next(iter(benchmark.results.values()))))
     plot_times(arguments.out / "steps.png", benchmark.results, CASES)
 
 
@@ -69,8 +71,9 @@ def _write_tables(out: Path, results: dict[str, Timings], cases: Sequence[str]) 
     for stem, title, cell in (
         ("times", "Milliseconds per step", times),
         ("start-up", "Compilation, peak memory", start_up),
+        ("shares", SHARE, share),
     ):
-        rows = [[CASES[case], *(cell(result[case]) for result in results.values())] for case in cases]
+        rows = [[label(CASES, case), *(cell(result[case]) for result in results.values())] for case in cases]
         print(write_table(out / stem, [title, *results], rows))
     pairs = [(a, b) for a, b in RATIOS if a in cases and b in cases]
     rows = [

@@ -18,7 +18,7 @@ from robustlr.simulation._rows import Rows
 from robustlr.tasks import Classification, NextToken, next_token_inputs, next_token_targets
 from robustlr.weights import rounded
 
-_TOKENS_AT_ONCE = {"cpu": 384}
+_TOKENS_ON_A_CPU = 160, 384  # Fewer waste less on padding in a small batch, and more make products faster.
 _TOKENS_ON_ACCELERATORS = 8192
 
 
@@ -101,7 +101,8 @@ class TextLearner(Learner):
         return models.load_adapter(path)
 
     def _rows_at(self, width: int, arrays: Arrays) -> int:
-        tokens = _TOKENS_AT_ONCE.get(jax.default_backend(), _TOKENS_ON_ACCELERATORS)
+        on_a_cpu = int(np.clip(3 * self._config.batch_size, *_TOKENS_ON_A_CPU))
+        tokens = on_a_cpu if jax.default_backend() == "cpu" else _TOKENS_ON_ACCELERATORS
         return self._config.microbatch or max(tokens // (width * int(np.prod(arrays["ids"].shape[1:-1]))), 1)
 
     def _choices(self, texts: list[str], choices: np.ndarray) -> Arrays:

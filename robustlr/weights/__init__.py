@@ -47,4 +47,4 @@ from robustlr.weights._site import Site
 from robustlr.weights._structured import Stacked, Structured, apart, densify, is_structured, joined, sliced, stands_in
 from robustlr.weights._trainable import Leaves, combine, plain_leaves, trainable
 from robustlr.weights._usages import Costs, Usage, kernels, survey, unstack
-from robustlr.weights._work import other_work
+from robustlr.weights._work import multiply_adds, other_work

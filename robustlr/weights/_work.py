@@ -30,10 +30,10 @@ def other_work(apply_fn: Callable[..., Any], params: PyTree, inputs: Sequence[An
         return jax.tree.leaves(intercept(apply_fn, without_kernels)(params, *inputs))
 
     shapes = jax.tree.map(lambda w: jax.eval_shape(densify, w) if stands_in(w) else w, params, is_leaf=stands_in)
-    return _count(over_arrays(jax.make_jaxpr, trace, shapes, *inputs).jaxpr)
+    return multiply_adds(over_arrays(jax.make_jaxpr, trace, shapes, *inputs).jaxpr)
 
 
-def _count(jaxpr: core.Jaxpr) -> int:
+def multiply_adds(jaxpr: core.Jaxpr) -> int:
     return sum(map(_of_equation, jaxpr.eqns))
 
 
@@ -41,10 +41,11 @@ def _of_equation(eqn: Any) -> int:
     name, params = eqn.primitive.name, eqn.params
     if name == "conv_general_dilated":
         kernel = eqn.invars[1].aval
-        return eqn.outvars[0].aval.size * kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        outputs = eqn.outvars[0].aval.size // math.prod(params["lhs_dilation"])  # The zeros between inputs are free.
+        return outputs * kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
     if name in ("dot_general", "ragged_dot_general"):
         ragged = params.get("ragged_dot_dimension_numbers")
         (contracted, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
         return eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-    inner = list(map(_count, core.jaxprs_in_params(params)))
+    inner = list(map(multiply_adds, core.jaxprs_in_params(params)))
     return max(inner) if name == "cond" else sum(inner) * (params["length"] if name == "scan" else 1)

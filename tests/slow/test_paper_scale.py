@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from experiments.accelerators.steps import LARGE
 from experiments.attacks import ours as attacks
 from experiments.attacks import subjects
 from experiments.deploy import streaming
@@ -160,8 +159,3 @@ def test_the_timed_private_step(tmp_path):
     source = write_rows(tmp_path / "rows", train=reviews(600), dev=reviews(4))
     updates = jax.eval_shape(fedsvd_steps.prepare("ours", small, *small.batch_of(str(source))))
     assert len(updates) == workload.steps
-
-
-def test_the_largest_step_for_a_tpu():
-    function, arguments = LARGE["Dense ViT-L/32, batch 256"](jax.devices())
-    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(function, *arguments), arguments[0])

@@ -1,0 +1,1 @@
+"""A text classifier that is ten times smaller, beside the dense one in PyTorch."""
