@@ -155,7 +155,14 @@ def test_timed_calls_take_turns():
 
 
 def test_a_benchmark_s_script_loads_nothing_that_would_count_in_its_workers_memory():
-    scripts = "speed.steps", "elle.step_times", "gtsono.step_times", "fedsvd.step_times", "attacks.compare"
+    scripts = (
+        "speed.steps",
+        "speed.text.steps",
+        "elle.step_times",
+        "gtsono.step_times",
+        "fedsvd.step_times",
+        "attacks.compare",
+    )
     program = f"import sys, {', '.join(f'experiments.{script}' for script in scripts)}; print(*sys.modules)"
     assert not {"jax", "matplotlib", "torch"} & set(
         helpers.run([sys.executable, "-c", program], cwd=ROOT).stdout.split()

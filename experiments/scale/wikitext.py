@@ -40,7 +40,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     "smoke": Scale(Decoder(16, 2, 48, 2, 300), 2, 1, (1e-2,), 1),
-    "cpu": Scale(Decoder(128, 4, 384, 4, 1024), 16, 4, (2e-3, 6e-3, 1.8e-2), 3),
+    "cpu": Scale(Decoder(128, 4, 384, 4, 1024), 16, 3, (2e-3, 6e-3, 1.8e-2), 3),
 }
 
 

@@ -17,6 +17,7 @@ from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
 from robustlr.optim._chain_check import check_applied_whole
 from robustlr.optim._groups import each_on_a_cpu, in_groups
+from robustlr.optim._layerwise import layerwise
 from robustlr.optim._preconditions import (
     check_params,
     check_rank_bounds,
@@ -59,8 +60,8 @@ def dlrt(
     and pass `basis_gradients=False`; an augmentation that is due then waits.
 
     Args:
-        inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core, and the cores
-            of scanned layers as one array, like their dense kernels.
+        inner: Any Optax optimizer, clipping included. It sees each factorised kernel as its core. It sees
+            those of scanned layers as one array, unless that would change the statistics that it keeps.
         beta: The regulariser's weight; 0 gives plain DLRT. The paper has 0.075. What a weight does depends on the
             kernels' scale, unless `relative` wraps this transform.
         tolerance: The share of a core's norm that a truncation may discard. By default 0.1.
@@ -115,7 +116,7 @@ def dlrt(
     check_integer("coefficient_steps", coefficient_steps)
     check_rank_bounds(min_rank, max_rank)
     check_choice("moments", moments, _moments.RULES)
-    inner = optax.with_extra_args_support(inner)
+    inner = layerwise(optax.with_extra_args_support(inner))
     regularized = not is_concrete(beta) or beta > 0
 
     def budget(params: PyTree, step: jax.Array) -> jax.Array | None:

@@ -28,6 +28,8 @@ from experiments.robustdlrt import studies as robustdlrt
 from experiments.speed import ours as speed_steps
 from experiments.speed import steps as speed_times
 from experiments.speed import wide_layer
+from experiments.speed.text import ours as text_steps
+from experiments.speed.text import steps as text_times
 from robustlr import models, multiindex, training
 from robustlr.models import _network
 from robustlr.simulation import client_step, make_plan
@@ -139,11 +141,13 @@ def test_the_networks_that_are_attacked_and_deployed(monkeypatch):
         (speed_steps, "robust-dlrt", speed_times.SCALES["paper"][0]),
         (elle_steps, "elle", elle_times.SCALES["paper"]),
         (gtsono_steps, "refresh", gtsono_times.SCALES["paper"]),
+        (text_steps, "robust-dlrt", text_times.SCALES["smoke"]),
     ],
-    ids=["speed", "elle", "gtsono"],
+    ids=["speed", "elle", "gtsono", "text"],
 )
 def test_the_timed_steps(monkeypatch, side, case, workload):
     monkeypatch.setattr(trainer, "_cycle", lambda step, s, x, y, low_rank, _: (s, step(s, KEY, 0, x, y, low_rank)))
+    monkeypatch.setattr(trainer, "Counted", lambda timed, _: timed)
     before, after = jax.eval_shape(lambda x, y: side.prepare(case, workload, x, y), *workload.batch_of(None))
     chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
 

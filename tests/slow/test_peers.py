@@ -110,6 +110,7 @@ def test_the_benchmark_runs_and_resumes(tmp_path, compile_quickly):
     assert "torch / robust-dlrt" in run(command, cwd=ROOT).stdout
     (results,) = json.loads((tmp_path / "steps.json").read_text())["results"].values()
     assert list(results) == cases and all(r["milliseconds"][0] > 0 and r["peak_bytes"] > 0 for r in results.values())
+    assert results["robust-dlrt"]["shares"][0] >= 0 and "shares" not in results["torch"]
     assert "Timing" not in run(command, cwd=ROOT).stdout
 
 

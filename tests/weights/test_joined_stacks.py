@@ -54,8 +54,9 @@ def test_a_step_has_as_many_operations_at_any_depth():
     [
         optim.relative(optim.dlrt(optax.sgd(0.1, 0.9), beta=0.01, compression=0.7, coefficient_steps=1)),
         optim.dlrt(optim.gtsono(0.01, mask=lambda cores: jax.tree.map(lambda _: True, cores)), coefficient_steps=1),
+        optim.dlrt(optax.contrib.muon(0.01), coefficient_steps=1),
     ],
-    ids=["momentum", "gtsono"],
+    ids=["momentum", "gtsono", "muon"],
 )
 def test_training_and_resizing_equal_those_of_layers_apart(params, optimizer):
     def trained(params):
