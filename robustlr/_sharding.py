@@ -1,6 +1,7 @@
 """Where arrays lie on a mesh. An Explicit mesh shows in their types; an Auto one only on concrete arrays and shapes."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,19 +21,21 @@ def sharding_of(x: Any) -> NamedSharding | None:
 
 
 def with_declared_shardings(shapes: Any) -> Any:
-    """Gives each shape in a `Partitioned` box of Linen the box's sharding, if the current mesh has its axes."""
-    mesh = jax.sharding.get_abstract_mesh()
+    """Gives each shape in a `Partitioned` box of Linen the box's sharding, if the mesh has its axes."""
 
     def is_box(node: Any) -> bool:
         return hasattr(type(node), "get_partition_spec")
 
-    def placed(spec: PartitionSpec, x: Any) -> Any:
+    def placed(box: Any, x: Any) -> Any:
+        mesh, spec = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh(), box.get_partition_spec()
+        if hasattr(box, "rules"):  # Its names are logical. The core imports no Flax, but the box's own module has.
+            spec = sys.modules["flax.linen"].logical_to_mesh_axes(box.names, box.rules)
         fits = not mesh.empty and set(jax.tree.leaves(tuple(spec))) <= set(mesh.axis_names)
-        unplaced = isinstance(x, jax.ShapeDtypeStruct) and not sharding_of(x)
+        unplaced = isinstance(x, jax.ShapeDtypeStruct) and not ((own := sharding_of(x)) and any(own.spec))
         return x.update(sharding=NamedSharding(mesh, spec)) if fits and unplaced else x
 
     def declared(node: Any) -> Any:
-        return jax.tree.map(functools.partial(placed, node.get_partition_spec()), node) if is_box(node) else node
+        return jax.tree.map(functools.partial(placed, node), node) if is_box(node) else node
 
     return jax.tree.map(declared, shapes, is_leaf=is_box)
 

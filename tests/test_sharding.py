@@ -204,6 +204,24 @@ def test_linens_metadata_places_fresh_factors():
     assert rows(params) == {"params/kernel": ("", "model")}
 
 
+@pytest.mark.parametrize("own", [False, True], ids=["current rules", "the box's rules"])
+def test_logical_names_place_fresh_factors_of_layers_along_the_second_axis(own):
+    mesh, rules, x = Mesh(AxisType.Auto).mesh, [("embed", "data"), ("mlp", "model")], np.ones((4, 16))
+
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            placing = {"mesh": mesh, "rules": rules} if own else {}
+            init = nn.with_logical_partitioning(nn.initializers.ones, ("embed", "mlp"), **placing)
+            return nn.Dense(16, kernel_init=init)(x), None
+
+    scanning = {"variable_axes": {"params": 1}, "metadata_params": {nn.PARTITION_NAME: "layers"}}
+    net = nn.scan(Layer, split_rngs={"params": True}, length=3, **scanning)()
+    with jax.set_mesh(mesh), nn.logical_axis_rules([] if own else rules):
+        params = robustlr.initialize(KEY, net.apply, jax.eval_shape(net.init, KEY, x, None), x, None, **ALL)
+    assert list(rows(params).values()) == [("data", "model")] * 3
+
+
 @pytest.mark.parametrize("scratch_key", [None, KEY], ids=["given", "fresh"])
 def test_an_nnx_model_keeps_its_partitioning(mesh, scratch_key):
     with jax.set_mesh(mesh.mesh):

@@ -18,8 +18,7 @@ import numpy as np
 # "retaining" has the settings of the `robustlr` command.
 ALLOCATORS = {
     "default": {},
-    "retaining": {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-    | {"OPENBLAS_THREAD_TIMEOUT": "18"},
+    "retaining": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "OPENBLAS_THREAD_TIMEOUT": "18"},
 }
 
 EARLIER, _MATMUL = "earlier", "matmul"
@@ -93,6 +92,8 @@ def _serve(
     connection: Connection, package: str, case: str, workload: Any, source: str | None, folder: str | None
 ) -> None:
     modules = ("peers", "pytorch") if is_peer(case) else ("ours", "trainer")
+    if "MALLOC_MMAP_MAX_" in os.environ and not is_peer(case):
+        importlib.import_module("jax").config.update("jax_cpu_enable_async_dispatch", False)
     library, batch = importlib.import_module(f"experiments.harness.{modules[1]}"), workload.batch_of(source)
     if folder:
         for name in [name for name in sys.modules if name.partition(".")[0] in ("experiments", "robustlr")]:

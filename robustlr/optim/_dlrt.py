@@ -16,7 +16,7 @@ from robustlr._tree import PyTree, layer_paths, layer_shape, one_layer, over_lay
 from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
 from robustlr.optim._chain_check import check_applied_whole
-from robustlr.optim._groups import each_on_a_cpu, in_groups
+from robustlr.optim._groups import in_groups, in_groups_where_it_pays
 from robustlr.optim._layerwise import layerwise
 from robustlr.optim._preconditions import (
     check_params,
@@ -249,7 +249,9 @@ def _core_gradients(
     """The gradients of the regularised loss, with zeros outside each active block."""
     values, named = stored_leaves(cores), stored_leaves(grads)
     if beta is not None:
-        for path, gradient in each_on_a_cpu(_spectral_gradient, {path: values[path] for path in ranks}, ranks).items():
+        for path, gradient in in_groups_where_it_pays(
+            _spectral_gradient, {path: values[path] for path in ranks}, ranks
+        ).items():
             named[path] += beta * gradient
         for path in dense:
             matrix = widen(values[path]).reshape(-1, values[path].shape[-1])

@@ -47,7 +47,7 @@ def in_groups(
     return {path: results[path] for path in members}
 
 
-def each_on_a_cpu(fn: Callable[..., Any], *arguments: Mapping[str, PyTree]) -> dict[str, Any]:
+def in_groups_where_it_pays(fn: Callable[..., Any], *arguments: Mapping[str, PyTree]) -> dict[str, Any]:
     """`in_groups` for the work of every step. On a CPU, copying that into groups would cost more than it saves."""
 
     def separately(first: Mapping[str, PyTree], *others: Mapping[str, PyTree]) -> dict[str, Any]:

@@ -5,7 +5,9 @@ import importlib.util
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+import jax
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From malloc.h.
 
 
 def retain_freed_memory() -> None:
@@ -17,8 +19,10 @@ def retain_freed_memory() -> None:
         return
     if os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         return
+    # Only the main thread's arena can hold blocks above 64 MB, so that thread runs the programs. One arena for all
+    # threads would serve too, but the compiler's leftovers there slow every later allocation.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_ARENA_MAX, 1)  # Only the main arena can hold blocks above 64 MB.
     mallopt(_MMAP_MAX, 0)
     mallopt(_TRIM_THRESHOLD, -1)
 

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]
     layouts: dict[str, dict[str, Any]]
     notes: dict[str, Any]
-    joined: bool = False  # Whether the layers of a stack shared their arrays.
+    joined: Sequence[str] = ()  # The paths of the arrays that held all layers of a stack.
 
 
 def later_version(found: Any, known: int, path: Path) -> ValueError:
@@ -79,7 +79,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, notes: dict[str, Any] | 
         "format_version": FORMAT_VERSION,
         "names": list(arrays),
         "layouts": _layouts(_shapes(tree)),
-        "joined": any(map(layer_axes, stored_leaves(tree))),
+        "joined": list(filter(layer_axes, stored_leaves(tree))),
         "notes": notes or {},
         "sha256": _checksum(arrays.values()),
     }
@@ -199,7 +199,7 @@ def _read(folder: Path, path: Path) -> Checkpoint:
                 arrays = {name: numbered[str(n)] for n, name in enumerate(manifest["names"])}
                 if "sha256" in manifest and manifest["sha256"] != _checksum(arrays.values()):
                     raise ValueError("The arrays do not have their checksum.")
-                return Checkpoint(path, arrays, manifest["layouts"], manifest["notes"], manifest.get("joined", False))
+                return Checkpoint(path, arrays, manifest["layouts"], manifest["notes"], manifest.get("joined", ()))
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
@@ -236,10 +236,8 @@ def fill(like: PyTree, checkpoint: Checkpoint, *, sharded: bool = False) -> PyTr
         if not ranked and value.shape != (shape := getattr(leaves[name], "shape", ())):
             raise mismatch(f"its {name!r} has the shape {value.shape}, not {shape}")
     # Layers that were saved apart, as `compact` leaves them, come back so unless they fit the template as it is.
-    if not checkpoint.joined and any(
-        value.shape != getattr(leaves[name], "shape", ()) for name, value in values.items()
-    ):
-        like = apart(like)
+    if any(value.shape != getattr(leaves[name], "shape", ()) for name, value in values.items()):
+        like = apart(like, but=set(checkpoint.joined))
     filled = stored_leaves(replace_leaves(like, values))
     shardings = {name: sharding_of(leaf) for name, leaf in stored_leaves(like).items() if sharded}
     return replace_leaves(like, {name: _as_stored(value, shardings.get(name)) for name, value in filled.items()})

@@ -1,7 +1,7 @@
 """What the rewriter needs from a structured weight."""
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -11,7 +11,17 @@ from jax.sharding import NamedSharding
 from robustlr._checks import is_concrete
 from robustlr._linalg import fit_to
 from robustlr._sharding import axes_of, place, sharding_of, split
-from robustlr._tree import EVERY_LAYER, PyTree, by_layer, is_array, layer_axes, path_name, stacked, unstacked
+from robustlr._tree import (
+    EVERY_LAYER,
+    PyTree,
+    by_layer,
+    is_array,
+    layer_axes,
+    path_name,
+    stacked,
+    stored_leaves,
+    unstacked,
+)
 from robustlr.weights._site import Site
 
 
@@ -64,7 +74,7 @@ class Stacked:
         self._parts, self.axis = tuple(layers), axis
 
     def __repr__(self) -> str:
-        return f"Stacked({self._parts!r}{f', axis={self.axis}' if self.axis else ''})"
+        return f"Stacked({self.layers!r}{f', axis={self.axis}' if self.axis else ''})"
 
     @property
     def layers(self) -> tuple[Any, ...]:
@@ -88,12 +98,20 @@ class Stacked:
 
     @classmethod
     def tree_unflatten(cls, axis: int, parts: Iterable[Any]) -> "Stacked":
-        return cls(parts, axis=axis)
+        stack = object.__new__(cls)
+        Stacked.__init__(stack, parts, axis=axis)
+        return stack
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Joined(Stacked):
     """A stack whose one part is a weight with a leading axis of layers."""
+
+    def __init__(self, layers: Iterable[Any], *, axis: int = 0) -> None:
+        super().__init__([stacked(list(layers))], axis=axis)
+
+    def __repr__(self) -> str:
+        return f"<Stacked along axis {self.axis}, with the layers first in {self._scanned()!r}>"
 
     @property
     def layers(self) -> tuple[Any, ...]:
@@ -137,24 +155,27 @@ def joined(params: PyTree) -> PyTree:
         layers = joined(node.layers)
         forms = {(jax.tree.structure(layer), *map(jnp.shape, jax.tree.leaves(layer))) for layer in layers}
         alike = len(forms) == 1 and type(layers[0]) is not Stacked
-        return Joined([stacked(layers)], axis=node.axis) if alike else node
+        return Joined(layers, axis=node.axis) if alike else node
 
     return jax.tree.map(join, params, is_leaf=stands_in)
 
 
-def apart(tree: PyTree) -> PyTree:
-    """Parameters, or an optimizer's state for them, with arrays of its own for each layer."""
+def apart(tree: PyTree, but: Collection[str] = ()) -> PyTree:
+    """Parameters, or an optimizer's state for them, with arrays of its own for each layer.
+
+    Stacks that hold the leaves at the paths `but` stay joined.
+    """
 
     def has_layers(node: Any) -> bool:
         keyed = type(node) is dict and any(isinstance(path, str) and layer_axes(path) for path in node)
         return keyed or isinstance(node, Joined)
 
-    def part(node: Any) -> Any:
-        if isinstance(node, Joined):
-            return Stacked(apart(node.layers), axis=node.axis)
-        return by_layer(node) if has_layers(node) else node
+    def part(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        if not has_layers(node) or any(f"{path_name(path)}/{name}".lstrip("/") in but for name in stored_leaves(node)):
+            return node
+        return Stacked(apart(node.layers), axis=node.axis) if isinstance(node, Joined) else by_layer(node)
 
-    return jax.tree.map(part, tree, is_leaf=has_layers)
+    return jax.tree.map_with_path(part, tree, is_leaf=has_layers)
 
 
 def sliced(params: PyTree, axes: Mapping[str, Sequence[int]]) -> PyTree:

@@ -38,6 +38,11 @@ def params():
     return robustlr.factorize(scanned, DENSE, X, rank=lambda layer: 2 + int(layer.path[-1]))
 
 
+def test_a_stack_can_be_built_again_from_its_layers(params):
+    for kind in (type(params["w"]), robustlr.Stacked):
+        assert_close(kind(params["w"].layers).dense(), params["w"].dense())
+
+
 def test_a_step_has_as_many_operations_at_any_depth():
     def operations(depth):
         optimizer = optim.relative(optim.dlrt(optax.adamw(0.01), beta=0.1, compression=0.5))
@@ -87,9 +92,8 @@ def test_a_checkpoint_has_a_path_for_each_layer_and_comes_back_as_it_was_saved(p
         "joined": optim.resize(*like, headroom=1),
         "apart": optim.resize(separate, optimizer.init(separate), headroom=1),
     }
-    for name, tree in trees.items():
-        training.save(tmp_path / name, tree)
-        assert_close(training.restore(tmp_path / name, like), tree, 0)
+    training.save(tmp_path / "both", trees)
+    assert_close(training.restore(tmp_path / "both", dict.fromkeys(trees, like)), trees, 0)
     assert named_leaves(trees["joined"]).keys() == named_leaves(trees["apart"]).keys()
     assert "0/w/2/U" in named_leaves(trees["joined"])
 

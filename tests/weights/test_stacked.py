@@ -82,7 +82,7 @@ def test_adapters():
 @pytest.mark.parametrize(
     "start",
     [
-        functools.partial(robustlr.factorize, rank=by_depth),
+        functools.partial(robustlr.factorize, rank=by_depth, capacity=6),
         functools.partial(robustlr.adapt, KEY, rank=2),
     ],
     ids=["factorize", "adapt"],
