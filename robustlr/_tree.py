@@ -68,7 +68,7 @@ def layer_paths(path: str, node: PyTree) -> list[str]:
 
 
 def by_layer(named: Mapping[str, Any]) -> dict[str, Any]:
-    layers = {}
+    layers: dict[str, Any] = {}
     for path, node in named.items():
         if layer_shape(path, node):
             layers |= by_layer({_indexed(path, index): layer for index, layer in enumerate(unstacked(node))})

@@ -31,7 +31,9 @@ def prepare(case: str, workload: Any, texts: list[str], labels: np.ndarray) -> T
     batches = np.arange(len(texts), dtype=np.int32).reshape(workload.steps, -1)
     terms = np.array([1, workload.batch, 1, 0.1], np.float32)  # At a sample rate of 1, the batch is the peer's.
     kernels = (x for path, x in named_leaves(plan.params).items() if "/layers/" in path and x.ndim == 2)
-    work = 2 * optax.tree.size(list(kernels)) * np.sum(lengths) / workload.steps  # Two passes, with no padding.
+    work = (
+        2 * optax.tree.size(list(kernels)) * np.asarray(lengths).sum() / workload.steps
+    )  # Two passes, with no padding.
     return Counted(lambda: [jax.block_until_ready(step(*held, rows, terms)) for rows in batches], lambda: float(work))
 
 

@@ -79,7 +79,7 @@ def timed_steps(
     low_rank, shapes = params is not network.params, jax.eval_shape(lambda: (params, network.state))
 
     def work() -> float:
-        usual, first = (gradient_work(network, *shapes, x, bases=bases) for bases in (False, True))
+        usual, first = (gradient_work(network, shapes[0], shapes[1], x, bases=bases) for bases in (False, True))
         return usual + (first - usual) / steps
 
     timed = _cycle(step, state, x, y, low_rank, steps)

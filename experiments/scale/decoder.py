@@ -27,8 +27,8 @@ class Decoder:
 
     def shapes(self) -> Any:
         d, h = self.width, self.hidden
-        layer = dict.fromkeys(("query", "key", "value", "output"), (d, d)) | {"gate": (d, h), "up": (d, h)}
-        layer |= {"down": (h, d), "attention_norm": (d,), "mlp_norm": (d,)}
+        layer: dict[str, tuple[int, ...]] = dict.fromkeys(("query", "key", "value", "output"), (d, d))
+        layer |= {"gate": (d, h), "up": (d, h), "down": (h, d), "attention_norm": (d,), "mlp_norm": (d,)}
         others = {"words": (self.vocabulary, d), "norm": (d,)} | ({} if self.tied else {"head": (d, self.vocabulary)})
         layers = {name: jax.ShapeDtypeStruct((self.depth, *shape), "float32") for name, shape in layer.items()}
         return {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in others.items()} | {"layers": layers}

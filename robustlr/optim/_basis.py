@@ -60,7 +60,7 @@ def augment(
     return {
         path: dataclasses.replace(w, U=extended[f"{path}/U"][0], S=cores[path], V=extended[f"{path}/V"][0])
         for path, w in weights.items()
-    }, {path: jnp.minimum(2 * ranks[path], np.int32(w.S.shape[-2:])) for path, w in weights.items()}
+    }, {path: jnp.minimum(2 * ranks[path], np.array(w.S.shape[-2:], np.int32)) for path, w in weights.items()}
 
 
 @jax.jit
@@ -136,8 +136,8 @@ def allocate(
     """
     scaled = values / jnp.where(values[..., :1] > 0, values[..., :1], 1)
     shares = jnp.square(scaled) / jnp.maximum(jnp.sum(jnp.square(scaled), -1, keepdims=True), 1)
-    channels = np.float32([(layout.n_in, layout.n_out) for layout in layouts])
-    taps = np.float32([math.prod(layout.window) for layout in layouts])
+    channels = np.array([(layout.n_in, layout.n_out) for layout in layouts], np.float32)
+    taps = np.array([math.prod(layout.window) for layout in layouts], np.float32)
     worth = jnp.log(jnp.maximum(shares, _LEAST_SHARE)) - jnp.log(_costs(channels, taps, highest, values.shape[-1]))
 
     def ranks_at(price: jax.Array) -> jax.Array:

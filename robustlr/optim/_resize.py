@@ -150,7 +150,7 @@ def end_cycle(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptS
 
 def capacities(state: optax.OptState, *, headroom: float) -> dict[str, Ranks]:
     """By path. A joined stack's are there under its own path, and under those of its layers."""
-    columns = {}
+    columns: dict[str, Ranks] = {}
     for found in map(_unboxed, find_states(state)):
         for path, pairs in jax.device_get(found.ranks).items():
             fitted = np.minimum(np.ceil(headroom * pairs), np.asarray(found.limits[path].max_capacity))
