@@ -3,6 +3,7 @@
 import bisect
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -29,7 +30,7 @@ def prepare(case: str, work: Texts, x: np.ndarray, y: np.ndarray) -> Timed:
         steady=lambda params, state, ids, key: (call(params, ids), state),
         infer=lambda params, state, ids: call(params, ids),
     )
-    ids, dense = x.astype(np.float32), optax.tree.size(shapes)  # The shared step takes floats.
+    ids, dense = x.astype(np.float32), sum(leaf.size for leaf in jax.tree.leaves(shapes))  # The step takes floats.
     listed = [layer for layer in robustlr.layers(call, shapes, ids[:1]) if min(layer.n_in, layer.n_out) > 2]
 
     def size(rank: int) -> int:
