@@ -67,6 +67,11 @@ def layer_paths(path: str, node: PyTree) -> list[str]:
     return [functools.reduce(_indexed, index, path) for index in np.ndindex(layer_shape(path, node))]
 
 
+def paths_and_layers(named: Mapping[str, Any]) -> set[str]:
+    """Every path that these nodes answer to."""
+    return {*named, *(layer for path, node in named.items() for layer in layer_paths(path, node))}
+
+
 def by_layer(named: Mapping[str, Any]) -> dict[str, Any]:
     layers: dict[str, Any] = {}
     for path, node in named.items():

@@ -12,7 +12,7 @@ import optax
 
 from robustlr._checks import Scalar, check_choice, check_integer, check_number, is_concrete
 from robustlr._linalg import widen
-from robustlr._tree import PyTree, layer_paths, layer_shape, one_layer, over_layers, replace_leaves, stored_leaves
+from robustlr._tree import PyTree, layer_shape, one_layer, over_layers, paths_and_layers, replace_leaves, stored_leaves
 from robustlr.optim import _moments
 from robustlr.optim._basis import aligned, augment, mask, plan_truncation, rotate
 from robustlr.optim._chain_check import check_applied_whole
@@ -230,7 +230,7 @@ def _basis_step(
         return moved, {name: getattr(after, name) for name in ("phase", "truncated", "ranks", "inner_state")}
 
     # What a basis step leaves alone stays outside the conditional, which would copy it on every call.
-    paths = {*weights, *(layer for path, w in weights.items() for layer in layer_paths(path, w))}
+    paths = paths_and_layers(weights)
     of_cores = _moments.map_moments(lambda path, _, m: m if path in paths else None, state.inner_state)
     steps = [lambda *unchanged: unchanged, truncate] + ([] if gradients is None else [begin])
     weights, changed = jax.lax.switch(truncating + 2 * augmenting, [functools.partial(branch, fn) for fn in steps])

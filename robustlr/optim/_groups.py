@@ -18,7 +18,7 @@ def in_groups(
 ) -> dict[str, Any]:
     """`fn(*(each[path] for each in arguments))` for every path of the first, and every layer of a joined stack.
 
-    A group is a batch on an accelerator. On a CPU it is a loop, as XLA's batched products are up to ten times slower.
+    A group is a batch on an accelerator. On a CPU it is a loop, as XLA's batched products are several times slower.
 
     Args:
         fn: A function of one layer's arrays.

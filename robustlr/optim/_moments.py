@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from robustlr._linalg import project
-from robustlr._tree import PyTree, by_layer, layer_axes, layer_paths, replace_leaves, stored_leaves
+from robustlr._tree import PyTree, by_layer, layer_axes, paths_and_layers, replace_leaves, stored_leaves
 from robustlr.optim._basis import Rotation, mask
 from robustlr.optim._eigenbasis import LayerState
 from robustlr.optim._gda import GDAState
@@ -106,8 +106,7 @@ def reset(
 
 def check_transportable(inner: optax.GradientTransformation, params: PyTree, cores: list[str]) -> None:
     tied, probed = _probe(inner, params, cores)
-    leaves = stored_leaves(params)
-    paths = {*cores, *(layer for path in cores for layer in layer_paths(path, leaves[path]))}
+    paths = paths_and_layers({path: core for path, core in stored_leaves(params).items() if path in cores})
     known = jax.tree.leaves(map_moments(lambda path, _, moment: jax.tree.map(lambda _: path in paths, moment), probed))
     for (path, _), is_tied, leaf in zip(jax.tree.leaves_with_path(probed), tied, known, strict=True):
         if is_tied and leaf is not True:

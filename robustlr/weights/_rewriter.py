@@ -13,8 +13,9 @@ from jax.extend import core
 
 from robustlr._linalg import widen
 from robustlr._sharding import gathered, partitioned
-from robustlr._tree import PyTree, is_array, path_name
+from robustlr._tree import PyTree, path_name
 from robustlr.weights._convolution import CHOICE_NAME
+from robustlr.weights._followed import Followed, as_result, bind, follow, rearrange, scanned_axis, stand_in, value_of
 from robustlr.weights._layout import View
 from robustlr.weights._loop_bodies import Driven, driven, read_driven
 from robustlr.weights._scans import scan_counts, written_out
@@ -28,8 +29,6 @@ SLICED = "slicing"  # What `on_other_use` is told when a scan or a batched produ
 _LINEAR = {"dot_general", "conv_general_dilated", "gather"}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _REMAT = {"remat2", "remat", "checkpoint"}
-_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
-_IDENTITIES = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
 
 
 def intercept(
@@ -63,90 +62,24 @@ def intercept(
     @functools.wraps(fn, updated=())
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=stands_in)
-        leaves = [_follow(path_name(path), leaf) for path, leaf in pairs]
-        followed = [leaf for leaf in leaves if isinstance(leaf, _Followed)]
+        leaves = [follow(path_name(path), leaf) for path, leaf in pairs]
+        followed = [leaf for leaf in leaves if isinstance(leaf, Followed)]
 
         def call(*arrays: jax.Array) -> Any:
             traced = iter(arrays)
-            dense = [next(traced) if isinstance(leaf, _Followed) else leaf for leaf in leaves]
+            dense = [next(traced) if isinstance(leaf, Followed) else leaf for leaf in leaves]
             return fn(jax.tree.unflatten(treedef, dense), *args, **kwargs)
 
-        closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(_stand_in(f.weight) for f in followed))
+        closed, shapes = jax.make_jaxpr(call, return_shape=True)(*(stand_in(f.weight) for f in followed))
         replay = _Replay(handler, on_other_use, keep_remat, unroll, on_mesh)
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_as_result, replay.run(closed, followed)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(as_result, replay.run(closed, followed)))
 
     return wrapped
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["weight", "value", "factor"],
-    meta_fields=["path", "view", "stopped", "slicing"],
-)
-@dataclasses.dataclass(frozen=True)
-class _Followed:
-    """A value that is still a parameter, rearranged and times a scalar `factor`. Only a plain one has a `value`."""
-
-    path: str
-    weight: Any
-    view: View
-    value: Any
-    stopped: bool = False
-    factor: Any = None
-    slicing: tuple[int, ...] = ()  # See `Site`.
-
-    @property
-    def is_whole(self) -> bool:
-        return self.view == View.whole(self.view.source) and self.factor is None
-
-    def scaled(self, results: list[Any] | None) -> list[Any] | None:
-        """The results of a product with the parameter itself, as those of one with this value."""
-        return results and [y if self.factor is None else (y * self.factor).astype(y.dtype) for y in results]
-
-    def operand(self) -> Any:
-        return lax.stop_gradient(self.weight) if self.stopped else self.weight
-
-    def slices(self, axis: int) -> tuple[int, View] | None:
-        """`View.slice`. A stack has slices along its own axis only, and a single structured weight has none."""
-        found = None if is_structured(self.weight) else self.view.slice(axis)
-        return found if found and (self.value is not None or found[0] == self.weight.axis) else None
-
-
-def _stand_in(weight: Any) -> Any:
-    return jax.eval_shape(type(weight).dense, weight) if stands_in(weight) else weight
-
-
-def _follow(path: str, leaf: Any, slicing: tuple[int, ...] = ()) -> Any:
-    if isinstance(leaf, Stacked) and not any(map(is_structured, jax.tree.leaves(leaf, is_structured))):
-        leaf = leaf.dense()
-    if stands_in(leaf):
-        return _Followed(path, leaf, View.whole(_stand_in(leaf).shape), None, slicing=slicing)
-    if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
-        return _Followed(path, leaf, View.whole(leaf.shape), leaf, slicing=slicing)
-    return leaf
-
-
-def _value(x: Any) -> Any:
-    return x.value if isinstance(x, _Followed) else x
-
-
-def _as_result(x: Any) -> Any:
-    if not isinstance(x, _Followed) or x.value is not None:
-        return _value(x) if isinstance(_value(x), jax.Array) else jnp.asarray(_value(x))
-    if not x.is_whole:
-        raise misuse(x.path, "is returned in another shape or scale")
-    return x.operand()
 
 
 def _convolves(eqn: core.JaxprEqn) -> bool:
     inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
     return eqn.primitive.name == "conv_general_dilated" or any(map(_convolves, inner))
-
-
-def _bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return out if eqn.primitive.multiple_results else [out]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,26 +103,26 @@ class _Replay:
         for eqn in jaxpr.eqns:
             operands = [read(var) for var in eqn.invars]
             results = None
-            if any(isinstance(x, _Followed) for x in operands) or _convolves(eqn):
+            if any(isinstance(x, Followed) for x in operands) or _convolves(eqn):
                 results = self._rewrite(eqn, operands)
             if results is None:
-                results = _bind(eqn, [self._release(x, eqn) for x in operands])
+                results = bind(eqn, [self._release(x, eqn) for x in operands])
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
     def _release(self, x: Any, eqn: core.JaxprEqn) -> Any:
         """Stops following `x`, because `eqn` needs it as an array."""
-        if isinstance(x, _Followed):
+        if isinstance(x, Followed):
             if x.value is None:
                 raise misuse(x.path, f"is used by `{eqn.primitive.name}`")
             self.on_other_use(x.path, eqn.primitive.name)
-        return _value(x)
+        return value_of(x)
 
     def _rewrite(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         name = eqn.primitive.name
         if name in _LINEAR:
             results = self._on_mesh(eqn, operands)
-            return _bind(eqn, list(map(_value, operands))) if results == [] else results
+            return bind(eqn, list(map(value_of, operands))) if results == [] else results
         if name == "jit" and (call := read_driven(eqn.params["jaxpr"], operands)):
             return self._drive(eqn, call)
         if name in _CALLS:
@@ -205,8 +138,8 @@ class _Replay:
             return self._while(eqn, operands)
         if name in ("mul", "div"):
             return self._scale(eqn, operands)
-        if len(operands) == 1 and isinstance(operands[0], _Followed):
-            return _rearrange(eqn, operands[0])
+        if len(operands) == 1 and isinstance(operands[0], Followed):
+            return rearrange(eqn, operands[0])
         return None
 
     def _on_mesh(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
@@ -223,14 +156,14 @@ class _Replay:
             return self._product(eqn, operands)
         if eqn.primitive.name == "conv_general_dilated":
             return self._convolution(eqn, operands)
-        if not isinstance(table := operands[0], _Followed):
+        if not isinstance(table := operands[0], Followed):
             return None
         use = lookup_use(eqn, jnp.asarray(operands[1]), table.view, path=table.path, repeats=self.repeats)
         return self._handle(eqn, use, table)
 
     def _product(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         left, right = operands
-        left_is_kernel = isinstance(left, _Followed) and (left.value is None or not isinstance(right, _Followed))
+        left_is_kernel = isinstance(left, Followed) and (left.value is None or not isinstance(right, Followed))
         side = 0 if left_is_kernel else 1
         kernel, x = operands[side], jnp.asarray(self._release(operands[1 - side], eqn))
         contracted, batched = eqn.params["dimension_numbers"]
@@ -271,12 +204,12 @@ class _Replay:
 
     def _convolution(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         x, kernel = self._release(operands[0], eqn), operands[1]
-        path = kernel.path if isinstance(kernel, _Followed) else None
+        path = kernel.path if isinstance(kernel, Followed) else None
         if path is None:
-            kernel = _Followed("", jnp.asarray(kernel), View.whole(kernel.shape), kernel)
+            kernel = Followed("", jnp.asarray(kernel), View.whole(kernel.shape), kernel)
         return self._handle(eqn, convolution_use(eqn, x, kernel.view, path=path, repeats=self.repeats), kernel)
 
-    def _handle(self, eqn: core.JaxprEqn, use: Use | None, kernel: _Followed) -> list[Any] | None:
+    def _handle(self, eqn: core.JaxprEqn, use: Use | None, kernel: Followed) -> list[Any] | None:
         if use is None or isinstance(kernel.weight, Stacked):
             return None
         y = self._handled(use, kernel.operand(), kernel.slicing)
@@ -293,17 +226,17 @@ class _Replay:
         shapes = [var.aval.shape for var in eqn.invars]  # type: ignore[attr-defined]
         side = int(eqn.primitive.name == "mul" and not shapes[0])
         kernel = operands[side]
-        if shapes[1 - side] or not isinstance(kernel, _Followed) or sum(n > 1 for n in kernel.view.source) < 2:
+        if shapes[1 - side] or not isinstance(kernel, Followed) or sum(n > 1 for n in kernel.view.source) < 2:
             return None
         scalar = self._release(operands[1 - side], eqn)
-        value = None if kernel.value is None else _bind(eqn, list(map(_value, operands)))[0]
+        value = None if kernel.value is None else bind(eqn, list(map(value_of, operands)))[0]
         factor = jnp.asarray(scalar if eqn.primitive.name == "mul" else 1 / widen(scalar))
         factor = factor if kernel.factor is None else kernel.factor * factor
         return [dataclasses.replace(kernel, value=value, factor=factor)]
 
     def _while(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         p, inner = eqn.params, dataclasses.replace(self, in_while=True)
-        if p["cond_jaxpr"].out_avals[0].shape or not any(isinstance(x, _Followed) for x in operands):
+        if p["cond_jaxpr"].out_avals[0].shape or not any(isinstance(x, Followed) for x in operands):
             return None  # After `vmap` each example may stop at its own round, which `while_loop` cannot express.
         first, last = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
 
@@ -323,7 +256,7 @@ class _Replay:
 
         def block() -> list[Any]:
             results[:] = self.run(eqn.params["jaxpr"], operands)
-            return [(x.value, x.factor) if isinstance(x, _Followed) else (x, None) for x in results]
+            return [(x.value, x.factor) if isinstance(x, Followed) else (x, None) for x in results]
 
         prevent_cse = eqn.params["prevent_cse"]
         prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
@@ -331,7 +264,7 @@ class _Replay:
         passed = set(map(id, operands))
 
         def outside(x: Any, value: Any, factor: Any) -> Any:
-            return dataclasses.replace(x, value=value, factor=factor) if isinstance(x, _Followed) else value
+            return dataclasses.replace(x, value=value, factor=factor) if isinstance(x, Followed) else value
 
         return [x if id(x) in passed else outside(x, *pair) for x, pair in zip(results, values, strict=True)]
 
@@ -339,8 +272,8 @@ class _Replay:
         p = eqn.params
         n_consts, n_carry = scan_counts(p)
         consts = operands[:n_consts]
-        stacked = [x if _scanned_axis(x) is not None else self._release(x, eqn) for x in operands[n_consts + n_carry :]]
-        unrolled = any(isinstance(x, _Followed) and self._unrolls(x.path) for x in operands)
+        stacked = [x if scanned_axis(x) is not None else self._release(x, eqn) for x in operands[n_consts + n_carry :]]
+        unrolled = any(isinstance(x, Followed) and self._unrolls(x.path) for x in operands)
         inner = self if unrolled else dataclasses.replace(self, repeats=self.repeats * p["length"])
         returned: dict[int, Any] = {}  # Parameters that are stacked again as they were, as `nnx.scan` does.
 
@@ -350,11 +283,11 @@ class _Replay:
                 return slice_path(path, index) if index is not None and self._unrolls(path) else path
 
             slices = [
-                _follow(name(x.path), piece, (*x.slicing, _scanned_axis(x))) if isinstance(x, _Followed) else piece
+                follow(name(x.path), piece, (*x.slicing, scanned_axis(x))) if isinstance(x, Followed) else piece
                 for x, piece in zip(stacked, slices, strict=True)
             ]
             results = inner.run(p["jaxpr"], [*consts, *carry, *slices])
-            wholes = {id(piece): x for x, piece in zip(stacked, slices, strict=True) if isinstance(piece, _Followed)}
+            wholes = {id(piece): x for x, piece in zip(stacked, slices, strict=True) if isinstance(piece, Followed)}
             returned.update({k: wholes[id(y)] for k, y in enumerate(results[n_carry:]) if id(y) in wholes})
             ys = [None if k in returned else inner._release(y, eqn) for k, y in enumerate(results[n_carry:])]
             return [inner._release(x, eqn) for x in results[:n_carry]], ys
@@ -368,7 +301,7 @@ class _Replay:
         return [*carry, *(returned.get(k, y) for k, y in enumerate(ys))]
 
     def _to_slice(self, x: Any) -> Any:
-        if not isinstance(x, _Followed):
+        if not isinstance(x, Followed):
             return x
         self.on_other_use(x.path, SLICED)
         return x.operand()._scanned() if x.value is None else x.value
@@ -380,29 +313,3 @@ class _Replay:
             return [inner._release(x, eqn) for x in inner.run(call.body, [*call.constants, *args])]
 
         return driven(call.driver, body, *(jnp.asarray(self._release(x, eqn)) for x in call.args), repeats=call.repeats)
-
-
-def _scanned_axis(x: Any) -> Any:
-    """The axis of a parameter that a scan over `x` runs along. None unless it gets that parameter's own slices."""
-    found = x.slices(0) if isinstance(x, _Followed) and x.factor is None else None
-    return found[0] if found and found[1] == View.whole(found[1].source) else None
-
-
-def _rearrange(eqn: core.JaxprEqn, x: _Followed) -> list[Any] | None:
-    """Follows `x` through an operation that changes none of its entries."""
-    name = eqn.primitive.name
-    aval: Any = eqn.outvars[0].aval if eqn.outvars else None
-    view: View | None = None
-    if name == "transpose":
-        view = x.view.transpose(eqn.params["permutation"])
-    elif name in _RESHAPES and eqn.invars[0].aval.size == aval.size:  # type: ignore[attr-defined]
-        permutation = eqn.params["dimensions"] if name == "reshape" else None
-        view = (x.view.transpose(permutation) if permutation else x.view).reshape(aval.shape)
-    elif name == "stop_gradient" or (name in _IDENTITIES and jnp.issubdtype(aval.dtype, jnp.floating)):
-        view = x.view
-    if view is None:
-        return None
-    value = None if x.value is None else _bind(eqn, [x.value])[0]
-    if name == "stop_gradient":
-        x = dataclasses.replace(x, stopped=True, factor=lax.stop_gradient(x.factor))
-    return [dataclasses.replace(x, view=view, value=value)]

@@ -48,6 +48,7 @@ def recover(
     with devices.loading():
         stored = folder.load_checkpoint(lambda: jax.eval_shape(fresh), progress.say)
     first, state, history = stored or (0, fresh(), [])
+    del stored  # Or its arrays would stay in the host's memory beside their shards.
     if first:
         progress.say(f"Resuming at step {first} of {steps}.")
     state, constants = map(devices.place, (state, (plan.network.params, plan.network.state, plan.key("recovery"))))
