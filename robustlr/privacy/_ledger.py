@@ -35,7 +35,7 @@ class Ledger:
     to one never gives budget back. Sampling clients saves nothing, as the server knows who took part.
 
     Attributes:
-        epsilon: The budget of each row, provided that only one client holds it.
+        epsilon: The budget of each row or person, provided that only one client holds them.
         delta: The guarantee's other parameter.
         accountant: As in `privacy.epsilon`.
         accounts: By client.
