@@ -29,20 +29,17 @@ class Classifier:
     """The step of `robustlr train` that does the most: it moves the bases, or with `refresh` takes the curvature."""
 
     model: str
-    side: int = 8
-    classes: int = 10
-    batch_size: int = 32
     rank: int | None = None
     objective: Objective | None = None
     optimizer: Callable[[float], optax.GradientTransformation] = optax.adamw
     refresh: bool = False
 
     def __call__(self, devices: Sequence[Any]) -> Step:
-        shape, (whole, divided) = (self.side, self.side, 3), _placements(devices)
-        module = nnx.eval_shape(lambda: models.create(jax.random.key(0), self.model, shape, self.classes))
+        shape, (whole, divided) = (8, 8, 3), _placements(devices)
+        module = nnx.eval_shape(lambda: models.create(jax.random.key(0), self.model, shape, 10))
         network, inner = from_nnx(module), self.optimizer(1e-3)
         optimizer = optim.dlrt(inner, beta=0.075) if self.rank else inner
-        x = jax.ShapeDtypeStruct((self.batch_size, *shape), jnp.float32)
+        x = jax.ShapeDtypeStruct((32, *shape), jnp.float32)
 
         def first(key: jax.Array, params: Any, rest: Any, x: jax.Array) -> Any:
             params = robustlr.initialize(key, network.infer, params, rest, x, rank=self.rank) if self.rank else params

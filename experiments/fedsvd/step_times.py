@@ -49,7 +49,7 @@ HEADER = ["Work", "Allocator", "Ours, ms", "Peer, ms", "The peer's time over our
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with timing_arguments(argv, __doc__, SCALES, "runs/fedsvd", cases=(), texts=True) as arguments:
+    with timing_arguments(argv, __doc__, SCALES, "runs/fedsvd", cases=(), texts=True, earlier=True) as arguments:
         benchmark = Benchmark("experiments.fedsvd", arguments, "step-times", ("jax", "torch", "opacus", "peft"))
     (workloads, adapters, width), rows = SCALES[arguments.scale], []
     for allocator in arguments.allocators:

@@ -49,7 +49,7 @@ SCALES = {"smoke": Solve(2, 1, 1), "cpu": Solve(128, 2, 3), "paper": Solve(128, 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with timing_arguments(argv, __doc__, SCALES, "runs/gtsono", CASES, rounds=5) as arguments:
+    with timing_arguments(argv, __doc__, SCALES, "runs/gtsono", CASES, earlier=True, rounds=5) as arguments:
         libraries = ["jax", "torch", "torchdiffeq"] if any(map(is_peer, arguments.cases)) else ["jax"]
         benchmark = Benchmark("experiments.gtsono", arguments, "step-times", libraries)
     work, cases = SCALES[arguments.scale], {*arguments.cases, "adam", "gtsono", "refresh"}

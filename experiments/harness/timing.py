@@ -29,9 +29,13 @@ def timing_arguments(
     cases: Collection[str],
     *,
     texts: bool = False,
+    earlier: bool = False,
     **defaults: Any,
 ) -> Iterator[argparse.Namespace]:
-    """The flags of a benchmark, with any other `defaults`. One on `texts` needs --data."""
+    """The flags of a benchmark, with any other `defaults`. One on `texts` needs --data.
+
+    With `earlier`, it takes a folder with an earlier version.
+    """
     parser = script_parser(description, scales, out, _EPILOG)
     data_help = "SST-2, or other texts in two classes" if texts else "images to time on (default: random ones)"
     parser.add_argument("--data", required=texts, help=data_help)
@@ -39,8 +43,9 @@ def timing_arguments(
     if cases:
         parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--rounds", type=count, default=3, help="timings of each case")
-    parser.add_argument("--earlier", type=_checkout, help="a folder with an earlier version, to time in the same run")
-    parser.set_defaults(**defaults)
+    if earlier:
+        parser.add_argument("--earlier", type=_checkout, help="a folder with an earlier version, to time beside this")
+    parser.set_defaults(earlier=None, **defaults)
     with parsed(parser, argv) as arguments:
         yield arguments
 
