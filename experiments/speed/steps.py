@@ -49,7 +49,9 @@ RATIOS = [
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with timing_arguments(argv, __doc__, SCALES, "runs/speed", CASES, earlier=True, allocators=ALLOCATORS, rounds=5) as arguments:
+    with timing_arguments(
+        argv, __doc__, SCALES, "runs/speed", CASES, earlier=True, allocators=ALLOCATORS, rounds=5
+    ) as arguments:
         libraries = "jax", "torch", "tensorly-torch"
         benchmark = Benchmark("experiments.speed", arguments, "steps", libraries, cores=os.cpu_count())
     steps = dict.fromkeys(arguments.cases, CYCLE)
