@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= 2
 
-.PHONY: demo docs test test-core test-slow lint speed
+.PHONY: demo docs federation test test-core test-slow lint speed
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m experiments.demo
+
+federation: $(VENV)/.installed-flower
+	$(BIN)/python -m experiments.federation.demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile
@@ -18,7 +21,7 @@ test-core: $(VENV)/.installed-test
 		tests/attacks/test_ensemble.py::test_the_ensemble_traces_under_every_transform
 
 # Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
-test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers $(VENV)/.installed-onnx
+test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers $(VENV)/.installed-onnx $(VENV)/.installed-flower
 	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -m slow -rs
 
 lint: $(VENV)/.installed-lint

@@ -16,8 +16,8 @@ from robustlr.cli._options import parser
 from robustlr.deploy import as_csv, quantization_of
 from robustlr.evaluation import compare_runs
 from robustlr.ode import out_of_steps
-from robustlr.options import PredictOptions
-from robustlr.reports import compression_summary, federation_summary, summary
+from robustlr.options import CoordinateConfig, LinkOptions, PredictOptions, SiteConfig
+from robustlr.reports import compression_summary, federation_summary, site_summary, sites_lines, summary
 from robustlr.runtime import as_path, hosts, rest_idle_threads, retain_freed_memory, use_compilation_cache
 from robustlr.store import upgraded
 
@@ -90,9 +90,31 @@ def _compress(out: str, **options: Any) -> str:
 
 
 def _federate(out: str, tensorboard: bool = False, **options: Any) -> str:
-    report = training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard)
-    lines = [federation_summary(upgraded("report.json", report)), f"Report         {os.path.join(out, 'report.html')}"]
-    adapter = os.path.join(out, "adapter")
+    return _federation_lines(training.federate(training.FederateConfig(**options), out, tensorboard=tensorboard), out)
+
+
+def _coordinate(out: str, **options: Any) -> str:
+    link = {name: options.pop(name) for name in LinkOptions.names() if name in options}
+    return _federation_lines(_flower().coordinate(CoordinateConfig(**options), out, **link), out)
+
+
+def _site(**options: Any) -> str:
+    return site_summary(_flower().site(SiteConfig(**options)))
+
+
+def _flower() -> Any:
+    try:
+        from robustlr import flower
+    except ModuleNotFoundError as error:
+        raise ValueError(error.msg) from None
+    logging.getLogger("flwr").setLevel(logging.CRITICAL)  # It calls a late reply an error, which we report in words.
+    return flower
+
+
+def _federation_lines(report: dict[str, Any], out: str) -> str:
+    report, adapter = upgraded("report.json", report), os.path.join(out, "adapter")
+    lines = [federation_summary(report), *sites_lines(report["federation"])]
+    lines.append(f"Report         {os.path.join(out, 'report.html')}")
     return "\n".join(lines + [f"PEFT adapter   {adapter}"] * as_path(adapter).is_dir())
 
 
@@ -120,6 +142,8 @@ _COMMANDS: dict[str, Callable[..., str]] = {
     "compress": _compress,
     "train": _train,
     "federate": _federate,
+    "coordinate": _coordinate,
+    "site": _site,
     "evaluate": compare_runs,
     "predict": _predict,
     "export": _export,

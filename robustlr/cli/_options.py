@@ -8,13 +8,17 @@ from typing import Any, NoReturn
 from robustlr.cli._flags import add_flags
 from robustlr.options import (
     NOT_FOR_COMPRESS,
+    NOT_FOR_COORDINATE,
     CompressConfig,
     Config,
+    CoordinateConfig,
     EvaluateOptions,
     ExportOptions,
     FederateConfig,
     HostOptions,
+    LinkOptions,
     PredictOptions,
+    SiteConfig,
 )
 
 
@@ -63,13 +67,31 @@ def parser() -> argparse.ArgumentParser:
     federate = command(
         "federate",
         "(--epsilon X | --no-privacy) [options]",
-        "train privately over clients",
+        "train privately over simulated clients",
         f"Fine-tune a model on clients' rows, with differential privacy. {resumes}",
     )
     for run, options, out in ((train, Config, "runs/train"), (federate, FederateConfig, "runs/federate")):
         run.add_argument("--out", default=out, metavar="RUN", help=f"the run folder (default: {out})")
         add_flags(run, options, HostOptions)
         run.add_argument("--tensorboard", action="store_true", help="log to RUN/tensorboard too; needs that extra")
+
+    coordinate = command(
+        "coordinate",
+        "--sites NAME [NAME ...] --data PUBLIC [options]",
+        "train with real sites, over Flower",
+        f"Invite sites, and average what they learn from rows that never leave them. {resumes}",
+    )
+    coordinate.add_argument("--out", default="runs/joint", metavar="RUN", help="the run folder (default: runs/joint)")
+    add_flags(coordinate, CoordinateConfig, LinkOptions, without=NOT_FOR_COORDINATE)
+
+    site = command(
+        "site",
+        "INVITATION --data DATA (--epsilon X | --no-privacy) [options]",
+        "take part in a coordinator's run",
+        "Train on your own rows, within your own privacy budget. The same command again rejoins the run.",
+    )
+    site.add_argument("invitation", metavar="INVITATION", help="the file that the coordinator sent you")
+    add_flags(site, SiteConfig, without=["invitation"])
 
     evaluate = command(
         "evaluate",

@@ -86,6 +86,10 @@ class Federation:
             arrays |= {f"{path}/A": arrays.pop(f"{path}/O") @ bases[path].T for path in adapters}
         return combine(params, arrays)
 
+    def requested(self, params: PyTree, message: Message) -> Leaves:
+        """The arrays that `message` asks clients to train. An update has their paths, shapes and types."""
+        return self._requested(self.model(params, message), message.phase)
+
     def client_step(
         self,
         key: jax.Array,

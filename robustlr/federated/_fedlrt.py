@@ -81,6 +81,10 @@ class FeDLRT:
         leaves = named_leaves(params)
         return combine(params, {path: array for path, array in message.arrays.items() if path in leaves})
 
+    def requested(self, params: PyTree, message: Message) -> Leaves:
+        """The arrays that `message` asks clients to train or differentiate. An update has their paths and shapes."""
+        return self._requested(self.model(params, message), message)
+
     def client_step(
         self,
         key: jax.Array,

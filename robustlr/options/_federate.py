@@ -1,4 +1,4 @@
-"""The options of `federate`."""
+"""The options of `federate`, and those that it shares with `coordinate`."""
 
 import dataclasses
 
@@ -102,9 +102,23 @@ class LocalOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FederateConfig(
-    LabelOptions, EncodingOptions, TextOptions, ClientOptions, MethodOptions, LocalOptions, RunOptions
-):
+class JointOptions(LabelOptions, EncodingOptions, TextOptions, ClientOptions, MethodOptions, LocalOptions, RunOptions):
+    """What a simulated federation and a real one have in common."""
+
+    data: tuple[str, ...] = option(
+        "a table of text, a folder of them, or what train reads; several are one client each", ("digits",), common=True
+    )
+    model: str = option("for text, a pretrained model's Hugging Face id or folder; else as in train", common=True)
+    preset: str | None = option("the FedSVD paper's settings", choices=("paper",), common=True)
+
+    @property
+    def divides_by_label(self) -> bool:
+        """Whether rows are dealt to clients by shares from a Dirichlet distribution."""
+        return False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FederateConfig(JointOptions):
     """The options of `robustlr federate`, one field for each flag. None leaves the choice to the driver.
 
     Examples:
@@ -113,12 +127,12 @@ class FederateConfig(
         ('reviews',)
     """
 
-    data: tuple[str, ...] = option(
-        "a table of text, a folder of them, or what train reads; several are one client each", ("digits",), common=True
-    )
-    model: str = option("for text, a pretrained model's Hugging Face id or folder; else as in train", common=True)
-    preset: str | None = option("the FedSVD paper's settings", choices=("paper",), common=True)
     no_privacy: bool | None = option("train without noise, and with no guarantee", switch=True, common=True)
+
+    @property
+    def divides_by_label(self) -> bool:
+        told = self.shares or self.client_column or len(self.data) > 1
+        return not told and bool(self.no_privacy or self.public_labels)
 
     def _check(self) -> None:
         if (self.epsilon is None) != bool(self.no_privacy):

@@ -23,4 +23,5 @@ from robustlr.reports._pages import (
     training_page,
 )
 from robustlr.reports._pictures import MOST_PICTURES, pictures
+from robustlr.reports._sites import site_summary, sites_lines
 from robustlr.reports._summaries import epoch_summary, federation_summary, step_status, summary, truncation_cost

@@ -34,11 +34,13 @@ def bytes_sent(axes: Axes, history: Rows) -> None:
 
 
 def clients(axes: Axes, facts: dict[str, Any]) -> None:
-    sizes, counts = facts["client_rows"], facts["label_counts"]
+    units = {unit: facts[f"client_{unit}"] or [None] * len(facts["client_names"]) for unit in ("rows", "people")}
+    sizes, counts = [rows or people or 0 for rows, people in zip(*units.values(), strict=True)], facts["label_counts"]
+    unit = " or ".join(name for name, own in units.items() if any(own))
     classes = sorted({label for own in counts or () for label in own})
     if len(sizes) > _MOST_CLIENTS:
         axes.hist(sizes, 30)
-        axes.set(xlabel="rows", ylabel="clients")
+        axes.set(xlabel=unit, ylabel="clients")
         return
     if 0 < len(classes) <= _MOST_CLASSES:
         heights = np.array([[own.get(label, 0) for own in counts] for label in classes])
@@ -58,7 +60,7 @@ def clients(axes: Axes, facts: dict[str, Any]) -> None:
     else:
         axes.bar(range(len(sizes)), sizes)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="client", ylabel="rows")
+    axes.set(xlabel="client", ylabel=unit)
 
 
 def _by_round(axes: Axes, label: str) -> None:

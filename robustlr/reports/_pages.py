@@ -17,6 +17,7 @@ from robustlr.reports import (
     _monitor_plots,
     _notation,
     _plots,
+    _sites,
 )
 from robustlr.reports._comparison import ComparedRun
 from robustlr.reports._plots import Rows
@@ -38,6 +39,7 @@ _TEMPLATES.globals.update(
     plots=_plots,
     monitor_plots=_monitor_plots,
     federation_plots=_federation_plots,
+    sites=_sites,
 )
 _TEMPLATES.filters.update(
     percent="{:.1%}".format,

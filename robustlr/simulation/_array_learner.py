@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.data import Batch, Pool, Split, as_inputs, channel_statistics, for_pixels, scoring_batches
+from robustlr.data import Batch, Pool, as_inputs, scoring_batches
 from robustlr.models import build, find_checkpoint
-from robustlr.options import FederateConfig
-from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
-from robustlr.simulation._rows import Rows
+from robustlr.options import JointOptions
+from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Facts, Learner, class_numbers
 from robustlr.store import save_model
 from robustlr.tasks import Classification
 from robustlr.weights import densify, factored, layers
@@ -23,23 +22,20 @@ class ArrayLearner(Learner):
 
     product = "model"
 
-    def __init__(self, key: jax.Array, config: FederateConfig, rows: Rows, *, pretrained: bool, reading: int) -> None:
-        self.task, self._microbatch = Classification(rows.classes), config.microbatch or 16
-        public = self.encode(rows.validation, training=False)
-        shape, (mean, std) = public["x"].shape[1:], channel_statistics(Split(**public))
+    def __init__(self, key: jax.Array, config: JointOptions, facts: Facts, *, pretrained: bool, reading: int) -> None:
+        classes, shape = tuple(facts["classes"]), tuple(facts["input_shape"])
+        self.task, self._microbatch = Classification(classes), config.microbatch or 16
         architecture = find_checkpoint(config.model, reading).architecture if pretrained else config.model
-        if pretrained and rows.train.bounds is None:
+        if pretrained and facts["bounds"] is None:
             raise ValueError(f"model {config.model!r} needs images with pixels in [0, 1], or whole numbers up to 255.")
-        self._network = build(
-            key, config.model, shape, len(rows.classes), classes=rows.classes, reading=reading, mean=mean, std=std
-        )
+        scales: dict[str, Any] = {name: np.array(facts[name], np.float32) for name in ("mean", "std")}
+        self._network = build(key, config.model, shape, len(classes), classes=classes, reading=reading, **scales)
         self.params, self.targets, self.everything = self._network.params, None, "."
-        listed = layers(self.apply, self.params, as_inputs(public["x"][:1]))
+        listed = layers(self.apply, self.params, np.zeros((1, *shape), np.float32))
         last = [layer for layer in listed if layer.multiply_adds and layer.parameters][-1]
         self.head = f"^{re.escape(last.path.rpartition('/')[0] or last.path)}(/|$)"
-        facts = {"input_shape": shape, "bounds": rows.train.bounds, **self.task.facts()}
-        facts["preprocessing"] = rows.train.preprocessing or for_pixels(shape, rows.train.bounds)
-        self.description = {"architecture": architecture, "reading": reading, "model_seed": config.seed, "data": facts}
+        data = {name: facts[name] for name in ("input_shape", "bounds", "preprocessing")} | self.task.facts()
+        self.description = {"architecture": architecture, "reading": reading, "model_seed": config.seed, "data": data}
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
         return {"x": pool.columns["x"], "y": class_numbers(pool, self.task.classes)}

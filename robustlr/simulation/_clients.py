@@ -16,7 +16,7 @@ from robustlr._compile import jit
 from robustlr._tree import PyTree
 from robustlr.federated import Message
 from robustlr.runtime import hosts
-from robustlr.simulation._plan import Plan
+from robustlr.simulation._setup import Setup
 from robustlr.weights import Leaves, adapter_dropout
 
 _MOST_THREADS = 8
@@ -34,12 +34,12 @@ class Job(NamedTuple):
 class Clients:
     """Each device holds the model and the rows once, however many clients there are. One program serves them all."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._longest = plan, max(map(len, plan.clients))
-        self._devices = jax.local_devices()[: plan.config.per_round]
-        microbatch, lengths = plan.learner.batching(plan.arrays["train"])
-        self._held = [jax.device_put((plan.params, plan.arrays["train"], lengths), device) for device in self._devices]
-        self._step = jit(functools.partial(client_step, plan, microbatch))
+    def __init__(self, setup: Setup, rows: Sequence[np.ndarray], sizes: Sequence[int], rates: Sequence[float]) -> None:
+        self._clients, self._longest = list(zip(rows, sizes, rates, strict=True)), max(map(len, rows))
+        self._devices = jax.local_devices()[: min(setup.config.per_round, len(rows))]
+        microbatch, lengths = setup.learner.batching(train := setup.arrays["train"])
+        self._held = [jax.device_put((setup.params, train, lengths), device) for device in self._devices]
+        self._step = jit(functools.partial(client_step, setup, microbatch))
         # One client's small products keep a CPU's cores less busy than several clients do.
         on_cpu = self._devices[0].platform == "cpu"
         self._threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS) if on_cpu else len(self._devices)
@@ -48,9 +48,8 @@ class Clients:
         """Each client's update and figures, on the host."""
 
         def work(place: int, job: Job) -> Any:
-            device, rows = place % len(self._devices), self._plan.clients[job.client]
+            device, (rows, size, rate) = place % len(self._devices), self._clients[job.client]
             padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
-            rate, size = self._plan.rates[job.client], self._plan.sizes[job.client]
             terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
             sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
             return jax.device_get(self._step(*self._held[device], *sent))
@@ -65,7 +64,7 @@ class Clients:
 
 
 def client_step(
-    plan: Plan,
+    setup: Setup,
     microbatch: Any,
     params: PyTree,
     data: PyTree,
@@ -76,18 +75,18 @@ def client_step(
     rows: jax.Array,
     terms: jax.Array,
 ) -> tuple[Leaves, Any]:
-    config, (rate, size, noise, learning_rate) = plan.config, terms
+    config, (rate, size, noise, learning_rate) = setup.config, terms
     optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
-    private: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise}
-    if plan.ledger is None:
+    noising: dict[str, Any] = {"clip": config.clip, "noise_multiplier": noise, "people": data.get("person")}
+    if config.epsilon is None:
         optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer) if config.clip else optimizer
-        private = {"clip": None, "noise_multiplier": 0}
+        noising = {"clip": None, "noise_multiplier": 0}
     batches = {"rows": rows, "declared_rows": size, "sample_rate": rate, "microbatch": microbatch, "lengths": lengths}
-    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, **batches, **private)
+    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, **batches, **noising)
 
     def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
         adapter_key, model_key = jax.random.split(key)
-        return plan.learner.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
+        return setup.learner.loss(adapter_dropout(adapter_key, params, config.adapter_dropout or 0), example, model_key)
 
     steps = config.local_steps
-    return plan.federation.client_step(key, params, message, loss, gradient, optimizer, steps=steps, previous=previous)
+    return setup.federation.client_step(key, params, message, loss, gradient, optimizer, steps=steps, previous=previous)

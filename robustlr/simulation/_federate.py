@@ -1,18 +1,16 @@
 """A federated run from its options to its report."""
 
-import functools
 import os
 from typing import Any
 
-import jax
-
 from robustlr.options import FederateConfig
-from robustlr.reports import budget, federation_page
+from robustlr.reports import budget
 from robustlr.runtime import hosts
 from robustlr.simulation._plan import Plan, make_plan
-from robustlr.simulation._report import make_report
-from robustlr.simulation._rounds import Keys, Meter, run_rounds
-from robustlr.store import OpenRun, Secret, decisive, run_to_end
+from robustlr.simulation._report import write_results
+from robustlr.simulation._rounds import Meter, run_rounds
+from robustlr.simulation._simulated import SimulatedRounds
+from robustlr.store import OpenRun, run_to_end
 
 
 def federate(
@@ -65,26 +63,22 @@ def federate(
 
 
 def _finish(plan: Plan, run: OpenRun) -> None:
-    config, sizes, meter, (folder, progress, guarantee, secret) = plan.config, plan.sizes, Meter(plan), run
+    config, sizes, meter, (folder, progress, guarantee, _) = plan.config, plan.sizes, Meter(plan), run
+    units = "people" if config.unit == "person" else "rows"
     progress.say(
-        f"{config.model} with {config.method}: {len(sizes):,} clients hold {min(sizes):,} to {max(sizes):,} rows, and "
-        f"{config.per_round} take {config.local_steps} steps in each of {config.rounds} rounds."
+        f"{config.model} with {config.method}: {len(sizes):,} clients hold {min(sizes):,} to {max(sizes):,} {units}, "
+        f"and {config.per_round} take {config.local_steps} steps in each of {config.rounds} rounds."
     )
     if config.epsilon:
         progress.say(
-            f"Each row gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. Taken as public: "
+            f"Each {config.unit} gets epsilon {budget(config.epsilon)} at delta {config.delta:g}. Taken as public: "
             f"{'; '.join(plan.public)}."
         )
-    message, history = run_rounds(plan, folder, guarantee, _keys(plan, secret), meter, progress)
-    if not (product := folder.path / plan.product).exists():
-        plan.learner.export(product, plan.federation.model(plan.params, message))
-    hosts.on_first(lambda: plan.read_product(product))  # No report, unless the model reads back.
-    report = make_report(plan, message, history, guarantee, meter)
-    folder.write("report.html", federation_page(report, history))
-    folder.write_json("report.json", report)
-
-
-def _keys(plan: Plan, secret: Secret | None) -> Keys:
-    if secret is None:
-        return lambda *numbers: functools.reduce(jax.random.fold_in, numbers, plan.key("clients"))
-    return functools.partial(secret.key, decisive(vars(plan.config)), plan.digest)
+    with hosts.noticing_termination() as asked:
+        message, history = run_rounds(plan, SimulatedRounds(plan, run, asked), folder, meter, progress)
+    not_private = ["training losses", "times", "label counts"] if config.records_training_rows else []
+    by_name, rows = dict(zip(plan.names, sizes, strict=True)), sum(sizes) if units == "rows" else None
+    privacy = guarantee and guarantee.report(by_name, plan.public, not_private, config.unit)
+    clients = {"transport": "simulation", "client_names": plan.names, "client_rows": None, "client_people": None}
+    clients |= {f"client_{units}": sizes, "label_counts": plan.label_counts, "dropped": []}
+    write_results(plan, folder, message, history, meter, privacy=privacy, clients=clients, training_rows=rows)

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from robustlr._tree import PyTree
-from robustlr.data import Batch, Pool
+from robustlr.data import Batch, Pool, Split, channel_statistics, for_pixels
 from robustlr.store import checkpoints
 from robustlr.tasks import Task, mean_losses
 
 Arrays = dict[str, Any]
+Facts = dict[str, Any]  # All that a learner needs to know of the data, in the types of JSON.
 
 CALIBRATION_ROWS = 256
 
@@ -35,6 +36,10 @@ class Learner(abc.ABC):
     head: str | None
     everything: str
     description: dict[str, Any]
+
+    def files(self) -> dict[str, bytes]:
+        """What decides the model's answers besides its weights, such as a tokenizer."""
+        return {}
 
     @abc.abstractmethod
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
@@ -69,6 +74,21 @@ class Learner(abc.ABC):
 
     def loss(self, params: PyTree, example: Arrays, key: jax.Array) -> jax.Array:
         return mean_losses(self.score(params, jax.tree.map(lambda x: x[None], example), key))[0]
+
+
+def facts_of(public: Pool, classes: tuple[str, ...]) -> Facts:
+    facts: Facts = {"task": public.task, "classes": classes}
+    if "text" in public.columns:
+        return facts | {"columns": public.names}
+    x = public.columns["x"]
+    mean, std = channel_statistics(Split(x, np.zeros(len(x), np.int32)))
+    facts |= {"input_shape": x.shape[1:], "bounds": public.bounds, "dtype": x.dtype.name}
+    facts["preprocessing"] = public.preprocessing or for_pixels(x.shape[1:], public.bounds)
+    return facts | {"mean": mean.tolist(), "std": std.tolist()}
+
+
+def is_text(facts: Facts) -> bool:
+    return "columns" in facts
 
 
 def class_numbers(pool: Pool, classes: tuple[str, ...]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The contents of a federated run's report.json."""
+"""A federated run's finished model and its reports."""
 
 from typing import Any
 
@@ -6,48 +6,58 @@ import jax
 import numpy as np
 
 from robustlr.federated import Message
-from robustlr.runtime import environment
-from robustlr.simulation._plan import Plan
+from robustlr.reports import federation_page
+from robustlr.runtime import environment, hosts
+from robustlr.simulation._plan import JointPlan
 from robustlr.simulation._rounds import History, Meter
-from robustlr.store import Guarantee
+from robustlr.store import RunFolder
 from robustlr.weights import adapters_in
 
 
-def make_report(
-    plan: Plan, message: Message, history: History, guarantee: Guarantee | None, meter: Meter
-) -> dict[str, Any]:
-    last = history[-1] if history else {}
+def write_results(
+    plan: JointPlan,
+    folder: RunFolder,
+    message: Message,
+    history: History,
+    meter: Meter,
+    *,
+    privacy: dict[str, Any] | None,
+    clients: dict[str, Any],
+    training_rows: int | None,
+) -> None:
+    """`clients` has what the report's `federation` says of them."""
+    if not (product := folder.path / plan.product).exists():
+        plan.learner.export(product, plan.federation.model(plan.params, message))
+    hosts.on_first(lambda: plan.read_product(product))  # No report, unless the model reads back.
+    last, seconds = history[-1] if history else {}, [row["seconds"] for row in history]
     measured = plan.arrays["test"] is plan.arrays["validation"] and last.get("validation_accuracy") is not None
     loss, accuracy = (last["validation_loss"], last["validation_accuracy"]) if measured else meter(message, "test")
-    not_private = ["training losses", "times", "label counts"] if plan.config.records_training_rows else []
-    return {
+    held_out = {part: len(jax.tree.leaves(plan.arrays[part])[0]) for part in ("validation", "test")}
+    report = {
         "config": vars(plan.config),
         "clean_accuracy": accuracy,
         "test_loss": loss,
         "robust_accuracy": [],
         "compression": None,
-        "privacy": guarantee
-        and guarantee.report(dict(zip(plan.names, plan.sizes, strict=True)), plan.public, not_private),
+        "privacy": privacy,
         "federation": {
             "task": plan.learner.description["data"]["task"],
-            "client_names": plan.names,
-            "client_rows": plan.sizes,
-            "label_counts": plan.label_counts,
+            **clients,
             "rounds": len(history),
             "lost_rounds": plan.config.rounds - len(history),
             "bytes_down": sum(row["bytes_down"] for row in history),
             "bytes_up": sum(row["bytes_up"] for row in history),
             "row_space_drift": _drift(plan, message),
         },
-        "examples": {part: len(jax.tree.leaves(arrays)[0]) for part, arrays in plan.arrays.items()},
-        "training_seconds": round(sum(row["seconds"] for row in history), 2)
-        if plan.config.records_training_rows
-        else None,
+        "examples": {"train": training_rows, **held_out},
+        "training_seconds": round(sum(seconds), 2) if seconds and None not in seconds else None,
         "environment": environment(min(jax.device_count(), plan.config.per_round)),
     }
+    folder.write("report.html", federation_page(report, history))
+    folder.write_json("report.json", report)
 
 
-def _drift(plan: Plan, message: Message) -> float | None:
+def _drift(plan: JointPlan, message: Message) -> float | None:
     """The root mean square sine of the angles between the rows of each last A and of its first."""
     firsts, lasts = adapters_in(plan.params), adapters_in(plan.federation.model(plan.params, message))
     squares = []

@@ -10,11 +10,10 @@ import numpy as np
 from robustlr import models
 from robustlr._tree import PyTree
 from robustlr.data import Batch, Pool, batches_by_length, width_ladder
-from robustlr.models import READER_VERSION, read_text_model
-from robustlr.options import FederateConfig
+from robustlr.models import read_text_model
+from robustlr.options import JointOptions
 from robustlr.runtime import hosts
-from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Learner, class_numbers
-from robustlr.simulation._rows import Rows
+from robustlr.simulation._learner import CALIBRATION_ROWS, Arrays, Facts, Learner, class_numbers
 from robustlr.tasks import Classification, NextToken, next_token_inputs, next_token_targets
 from robustlr.weights import rounded
 
@@ -32,22 +31,20 @@ class TextLearner(Learner):
 
     product = "adapter"
 
-    def __init__(
-        self, key: jax.Array, config: FederateConfig, rows: Rows, *, generates: bool, reading: int = READER_VERSION
-    ) -> None:
-        self._config, self._generates, self._has_choices = config, generates, rows.train.task == "multiple-choice"
-        self.task = NextToken() if rows.train.task == NextToken.name else Classification(rows.classes)
+    def __init__(self, key: jax.Array, config: JointOptions, facts: Facts, *, generates: bool, reading: int) -> None:
+        self._config, self._generates, self._has_choices = config, generates, facts["task"] == "multiple-choice"
+        classes = tuple(facts["classes"])
+        self.task = NextToken() if facts["task"] == NextToken.name else Classification(classes)
         head = "language-model" if self._generates else config.head
         self._model = read_text_model(
-            key, config.model, head=head, classes=rows.classes or 1, max_tokens=config.max_tokens, reading=reading
+            key, config.model, head=head, classes=classes or 1, max_tokens=config.max_tokens, reading=reading
         )
         self.params, self.targets, self.everything = self._model.params, "query|value", "^(backbone/.*kernel|head/.*)$"
         self.head = None if self._generates else "^head/"
-        self.description = {
-            "architecture": config.model,
-            "reading": reading,
-            "data": {"task": rows.train.task, "classes": rows.classes, "columns": rows.train.names},
-        }
+        self.description = {"architecture": config.model, "reading": reading, "data": facts}
+
+    def files(self) -> dict[str, bytes]:
+        return self._model.files()
 
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
         columns = pool.columns

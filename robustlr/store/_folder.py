@@ -28,11 +28,13 @@ FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, *, secret: bool = False) -> None:
+    """Returns once the file would outlast a power cut. Only its owner can read a `secret` one."""
+
     def write() -> None:
         partial = path.with_name(f".{path.name}.partial")
         try:
-            with open(partial, "wb") as file:
+            with open(partial, "wb", opener=functools.partial(os.open, mode=0o600 if secret else 0o666)) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -40,6 +42,12 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
             raise OSError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
         partial.replace(path)
+        if os.name == "posix":
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     hosts.on_first(functools.partial(buckets.write, path, content) if in_bucket(path) else write)
 

@@ -9,11 +9,16 @@ from typing import Any
 
 from robustlr.data import for_pixels
 from robustlr.models import is_import_path
-from robustlr.options import MODEL_OPTIONS, CompressConfig, Config, FederateConfig, Options
+from robustlr.options import MODEL_OPTIONS, CompressConfig, Config, CoordinateConfig, FederateConfig, Options
 
 Content = dict[str, Any]
 
-_OPTIONS: dict[str, type[Options]] = {"train": Config, "federate": FederateConfig, "compress": CompressConfig}
+_OPTIONS: dict[str, type[Options]] = {
+    "train": Config,
+    "federate": FederateConfig,
+    "coordinate": CoordinateConfig,
+    "compress": CompressConfig,
+}
 
 
 def upgraded(name: str, content: Content) -> Content:
@@ -94,7 +99,9 @@ def _report(stored: Content) -> Content:
     if "dense" in stored:
         return {"under_attack": None} | stored | {"config": _config("compress", stored["config"])}
     if "federation" in stored:
-        return stored | {"config": _config("federate", stored["config"])}
+        facts = {"transport": "simulation", "client_people": None, "dropped": []} | stored["federation"]
+        command = "federate" if facts["transport"] == "simulation" else "coordinate"
+        return stored | {"config": _config(command, stored["config"]), "federation": facts}
     today: Content = {"class_accuracy": [], "metrics": [], "monitor": None, "perplexity": None, "tokens": None} | stored
     return today | {
         "config": _config("train", stored["config"]),

@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from robustlr import models, training
+from robustlr.simulation._learner import facts_of
 from robustlr.simulation._rows import read_rows
 from robustlr.simulation._text_learner import TextLearner
 from tests.helpers import KEY, assert_close
@@ -205,7 +206,7 @@ def test_only_the_next_token_has_an_end_to_learn_and_a_stored_run_keeps_its_toke
     data = write_rows(tmp_path, train=[row], dev=[row])
     config = training.FederateConfig(data=data, model=decoder[0], task=task, no_privacy=True, max_tokens=8)
     rows = read_rows(config)
-    text_task = TextLearner(KEY, config, rows, generates=True, reading=reading)
+    text_task = TextLearner(KEY, config, facts_of(rows.test, rows.classes), generates=True, reading=reading)
     tokens = text_task.encode(rows.train, training=True)
     assert tokens["ids"][tokens["types"] > 0].tolist() == learnt
     assert text_task.description["reading"] == reading

@@ -116,7 +116,7 @@ def test_a_row_keeps_its_client_in_any_order_of_the_file(root, tmp_path):
 @pytest.mark.cpu
 def test_the_backbone_is_held_once_and_the_head_gets_no_adapter(root):
     plan = make_plan(options(root, clients=1000, targets="output"))
-    ((held, _, _),) = Clients(plan)._held
+    ((held, _, _),) = Clients(plan, plan.clients, plan.sizes, plan.rates)._held
     buffers = [{leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)} for tree in (plan.learner.params, held)]
     assert buffers[0] < buffers[1] and "head/output/kernel" in plan.first.arrays
 

@@ -1,0 +1,55 @@
+"""Turns the coordinator's options into a run that is ready to start, and into the sites' invitations."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from robustlr._tree import named_leaves
+from robustlr.flower._invitation import Connection, Invitation, file_digests, run_name, sketch_of
+from robustlr.models import READER_VERSION
+from robustlr.options import CoordinateConfig
+from robustlr.simulation import Facts, JointPlan, facts_of, make_learner, make_setup, public_rows, resolved
+from robustlr.store import decisive
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(JointPlan):
+    """The ledgers are the sites' own."""
+
+    config: CoordinateConfig
+    facts: Facts
+    ledger: None = None
+
+    @functools.cached_property
+    def terms(self) -> dict[str, Any]:
+        terms = {"config": decisive(vars(self.config)), "facts": self.facts, "data_sha256": self.digest}
+        terms |= {"reading": self.learner.description["reading"], "files": file_digests(self.learner)}
+        return json.loads(json.dumps(terms))
+
+    @functools.cached_property
+    def run(self) -> str:
+        return run_name(self.terms)
+
+    def invite(self, folder: Path, connections: dict[str, Connection]) -> list[Path]:
+        known = set(map(id, jax.tree.leaves(self.learner.params)))
+        start = {path: np.asarray(x, order="C") for path, x in named_leaves(self.params).items() if id(x) not in known}
+        shared = self.terms, sketch_of(self.learner), start
+        return [Invitation(name, *shared, connections.get(name)).write(folder) for name in self.config.sites]
+
+
+def make_plan(given: CoordinateConfig, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the run.json of a run that has begun."""
+    if not isinstance(given, CoordinateConfig):
+        raise TypeError(f"config must be a robustlr.flower.CoordinateConfig, got {type(given).__name__}.")
+    rows, count = public_rows(given, stored), len(given.sites)
+    facts = facts_of(rows.validation, rows.classes)
+    config = resolved(given.filled({"per_round": count}), stored, rows.test, facts, clients=count)
+    learner = make_learner(config, facts, stored["reading"] if stored else READER_VERSION)
+    pools = {"validation": rows.validation} | ({} if rows.test is rows.validation else {"test": rows.test})
+    setup = make_setup(config, facts, learner, pools)
+    return Plan(**vars(setup), facts=facts, digest=rows.digest(None, private=True), product=learner.product)

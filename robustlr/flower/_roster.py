@@ -1,0 +1,146 @@
+"""Which sites are there, and what each has said of its budget."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from flwr.app import Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from robustlr.flower import _wire
+from robustlr.flower._wire import Reply, Standing
+
+_GRACE = 2  # The seconds for which a round waits for a node that has just been greeted.
+_REST = 10  # Before a node that could not say who it is gets asked again.
+_ERRORS = {ErrorCode.NODE_UNAVAILABLE: "it was stopped or cut off", _wire.OVERSIZED: "its reply is oversized"}
+
+
+class DroppedError(Exception):
+    """A reply that cannot be used. Its text is the reason."""
+
+
+class Roster:
+    """A site that fails is left out until it answers a greeting, so that no round waits for it again.
+
+    Attributes:
+        standings: The newest that each site has given.
+        nodes: Those of the sites that are present.
+    """
+
+    def __init__(self, run: str, names: Sequence[str], say: Callable[[str], None]) -> None:
+        self._run, self._names, self._say = run, names, say
+        self.standings: dict[str, Standing] = {}
+        self.nodes: dict[str, int] = {}
+        self._greeted: dict[str, tuple[int, float]] = {}  # By message, its node and its time.
+        self._failed: dict[int, float] = {}
+
+    def gather(self, grid: Grid, patience: float) -> None:
+        """Waits for one site, and then for up to `patience` seconds for the others."""
+        deadline, told = None, False
+        while True:
+            self._meet(grid)
+            now, missing = time.monotonic(), [name for name in self._names if name not in self.nodes]
+            deadline = (deadline or now + patience) if self.nodes else None
+            fresh = any(now < since + _GRACE for _, since in self._greeted.values())
+            if not missing or (deadline and now >= deadline and not fresh):
+                return
+            if not told and not fresh:
+                self._say(f"Waiting for {', '.join(missing)}.")
+                told = True
+            time.sleep(0.05)
+
+    def read(self, name: str, message: Message | None, most_bytes: int) -> Reply:
+        """A present site's reply. Raises `DroppedError` if there is none, or it is a refusal or makes no sense."""
+        if message is None or message.has_error():
+            self.nodes.pop(name, None)
+        reply = _parsed(message, most_bytes)
+        if reply.standing:
+            self._note(name, reply.standing)
+        if reply.refusal == "invitation":
+            self.nodes.pop(name, None)
+        if reply.refusal:
+            raise DroppedError(_wire.REFUSALS[reply.refusal])
+        return reply
+
+    def dismiss(self, grid: Grid, timeout: float) -> None:
+        """Tells all nodes that the run is over. A site that does not answer counts as having spent everything."""
+        registered = {node.node_id: node.name for node in grid.get_nodes()}
+        farewells = [Message(_wire.ask(self._run), node, _wire.FAREWELL) for node in registered]
+        heard = {self._identify(reply, registered) for reply in grid.send_and_receive(farewells, timeout=timeout)}
+        for name, standing in self.standings.items():
+            if name not in heard and standing.ledger:
+                self.standings[name] = standing.charged(int(standing.left()))
+
+    def _meet(self, grid: Grid) -> None:
+        registered, now = {node.node_id: node.name for node in grid.get_nodes()}, time.monotonic()
+        self.nodes = {name: node for name, node in self.nodes.items() if node in registered}
+        for reply in grid.pull_messages(list(self._greeted)) if self._greeted else ():
+            node, _ = self._greeted.pop(reply.metadata.reply_to_message_id)
+            if name := self._identify(reply, registered):
+                self._say(f"{name} has joined.")
+                self.nodes[name] = node
+            elif reply.has_content():
+                self._failed[node] = now
+        known = {*self.nodes.values(), *(node for node, _ in self._greeted.values())}
+        new = [node for node in registered if node not in known and now > self._failed.get(node, -_REST) + _REST]
+        sent = grid.push_messages([Message(_wire.ask(self._run), node, _wire.HELLO) for node in new])
+        self._greeted |= {name: (node, now) for name, node in zip(sent, new, strict=False) if name}
+
+    def _identify(self, message: Message, registered: dict[int, str]) -> str | None:
+        """The site that a node is. One that is registered under a site's name cannot pass for another."""
+        label = registered.get(node := message.metadata.src_node_id) or f"Node {node}"
+        try:
+            standing, _, refusal = _parsed(message, 0)
+            if refusal or not standing:
+                raise DroppedError(_wire.REFUSALS[refusal or "error"])
+            if standing.site not in self._names or (label in self._names and label != standing.site):
+                raise DroppedError("it gives another site's name")
+        except DroppedError as reason:
+            self._say(f"{label} cannot take part: {reason}.")
+            return None
+        self._note(standing.site, standing)
+        return standing.site
+
+    def _note(self, name: str, standing: Standing) -> None:
+        unprotected = name in self.standings and self.standings[name].ledger is None  # Noise from now on is too late.
+        self.standings[name] = dataclasses.replace(standing, site=name, ledger=None if unprotected else standing.ledger)
+
+
+def _parsed(message: Message | None, most_bytes: int) -> Reply:
+    if message is None:
+        raise DroppedError("it did not answer in time")
+    if message.has_error():
+        raise DroppedError(_ERRORS.get(message.error.code, _wire.REFUSALS["error"]))
+    if _wire.size_of(message.content) > most_bytes + 2**12:
+        raise DroppedError(_ERRORS[_wire.OVERSIZED])
+    try:
+        return _wire.read_reply(message.content)
+    except Exception:  # Whatever a site's bytes make the readers raise.
+        raise DroppedError("its reply cannot be read") from None
+
+
+def described(standing: Standing) -> dict[str, Any]:
+    """A site's entry in the report."""
+    entry: dict[str, Any] = {"name": standing.site, "rows": None, "unit": standing.unit, "epsilon": None}
+    entry["rows" if standing.unit == "row" else "people"] = standing.size
+    if ledger := standing.ledger:
+        entry |= {"epsilon": ledger.spent()[0], "delta": ledger.delta, "budget": ledger.epsilon}
+        entry |= {"accountant": ledger.accountant, **dataclasses.asdict(ledger.accounts[0])}
+    return entry
+
+
+def guarantee(standings: Iterable[Standing]) -> dict[str, Any] | None:
+    """The report's `privacy`: the weakest of the sites' terms. None if one of them has no privacy."""
+    entries = list(map(described, standings))
+    if not entries or any(entry["epsilon"] is None for entry in entries):
+        return None
+    return {name: max(entry[name] for entry in entries) for name in ("epsilon", "delta", "budget")} | {
+        "unit": "person" if all(entry["unit"] == "person" for entry in entries) else "row",
+        "accountant": " and ".join(sorted({entry["accountant"] for entry in entries})),
+        "clients": entries,
+        "lost_share": 0.0,
+        "public": ["the coordinator's rows", "the sites' names and sizes"],
+        "not_private": [],
+    }

@@ -1,0 +1,90 @@
+"""Rounds among real sites, for the loop that measures and stores them."""
+
+import dataclasses
+import time
+from typing import Any
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from robustlr.federated import Message
+from robustlr.flower._roster import described
+from robustlr.flower._strategy import PlannedStrategy, message_of, record_of
+from robustlr.flower._wire import Standing
+from robustlr.simulation import History
+from robustlr.store import RunFolder
+
+_FILE = "sites.json"
+_SHORT_WAIT = 30  # Seconds, for sites that only have to connect again or to say farewell.
+
+
+class RealRounds:
+    """It keeps the sites' last words in the run folder, for those that are gone when the run resumes."""
+
+    def __init__(self, strategy: PlannedStrategy, grid: Grid, folder: RunFolder) -> None:
+        self._strategy, self._roster, self._grid, self._folder = strategy, strategy.roster, grid, folder
+        stored = folder.read_json(_FILE) or {"sites": [], "dismissed": False}
+        self._roster.standings |= {entry["site"]: Standing.parse(entry) for entry in stored["sites"]}
+        self._dismissed, self._played = stored["dismissed"], False
+
+    def resume(self, checkpointed: int) -> int:
+        if checkpointed:
+            self._strategy.patience = min(self._strategy.patience, _SHORT_WAIT)
+        return checkpointed
+
+    def play(self, message: Message, index: int) -> tuple[Message, dict[str, Any]]:
+        strategy, began = self._strategy, time.monotonic()
+        requests = strategy.configure_train(index + 1, record_of(message), ConfigRecord(), self._grid)
+        replies = self._grid.send_and_receive(requests, timeout=strategy.link.timeout)
+        arrays, _ = strategy.aggregate_train(index + 1, replies)
+        self._dismissed, self._played = False, True
+        self._store()
+        done, private = strategy.round, any(standing.ledger for standing in self._roster.standings.values())
+        figures = {"clients": list(map(strategy.plan.config.sites.index, done.updates)), "dropped": done.dropped}
+        figures |= {"bytes_down": done.bytes_down, "bytes_up": done.bytes_up, "loss": None, "nonfinite_examples": None}
+        seconds = None if private else round(time.monotonic() - began, 2)
+        return message if arrays is None else message_of(arrays), figures | {"seconds": seconds}
+
+    def spent(self) -> float | None:
+        ledgers = [standing.ledger for standing in self._roster.standings.values()]
+        return max(ledger.spent()[0] for ledger in ledgers if ledger) if all(ledgers) else None
+
+    def must_stop(self) -> bool:
+        """A signal ends it at once, as it may be waiting for sites. They answer a repeated round at no cost."""
+        return False
+
+    def end(self) -> list[Standing]:
+        """Lets the sites go, and gives what each has spent."""
+        if not self._dismissed:
+            deadline = time.monotonic() + (0 if self._played else min(self._strategy.link.wait, _SHORT_WAIT))
+            while time.monotonic() < deadline and len(list(self._grid.get_node_ids())) < len(self._roster.standings):
+                time.sleep(0.1)
+            self._roster.dismiss(self._grid, min(self._strategy.link.timeout, _SHORT_WAIT))
+            self._dismissed = True
+            self._store()
+        standings = self._roster.standings
+        return [standings[name] for name in self._strategy.plan.config.sites if name in standings]
+
+    def report(self, history: History) -> dict[str, Any]:
+        """What the report's `federation` says of the sites."""
+        dropped = [{"round": row["round"], **drop} for row in history for drop in row["dropped"]]
+        if not any(row["clients"] for row in history):
+            causes = dict.fromkeys(f"{drop['site']}: {drop['reason']}" for drop in dropped)
+            raise FloatingPointError(f"No round had an update to use ({'; '.join(causes):.500}). Choose a new --out.")
+        names, heard = self._strategy.plan.config.sites, self._roster.standings
+        sites = [described(heard[name]) if name in heard else {"name": name} for name in names]
+        for place, site in enumerate(sites):
+            site["rounds"] = sum(place in row["clients"] for row in history)
+        sizes = {f"client_{unit}": [site.get(unit) for site in sites] for unit in ("rows", "people")}
+        return {
+            "transport": "flower",
+            "client_names": names,
+            **sizes,
+            "label_counts": None,
+            "sites": sites,
+            "dropped": dropped,
+        }
+
+    def _store(self) -> None:
+        sites = [dataclasses.asdict(standing) for standing in self._roster.standings.values()]
+        self._folder.write_json(_FILE, {"sites": sites, "dismissed": self._dismissed})

@@ -1,0 +1,100 @@
+"""A site: it trains on its own rows, within its own budget, whatever it is asked."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from flwr.app import RecordDict
+
+from robustlr import privacy
+from robustlr.flower import _wire
+from robustlr.flower._budget import Budget, ledger_folder
+from robustlr.flower._invitation import Invitation
+from robustlr.flower._site_rows import read_site_rows
+from robustlr.flower._wire import Reply, Request, Standing
+from robustlr.models import is_import_path
+from robustlr.options import JointOptions, SiteConfig
+from robustlr.runtime import locked
+from robustlr.simulation import Clients, Job, make_learner, make_setup
+from robustlr.weights import combine
+
+_CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
+
+
+class Site:
+    """Every mistake in its data, its model or its budget is found here, before it speaks to anyone."""
+
+    def __init__(self, config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> None:
+        self.run, self._say, terms = invitation.run, say, invitation.terms
+        own = {name: getattr(config, name) for name in ("epsilon", "person_column", "microbatch")}
+        joint = JointOptions.among(terms["config"] | own | {"model": _model(config, terms)})
+        if config.epsilon and not _CLIPS[0] <= joint.clip <= _CLIPS[1]:
+            raise ValueError(f"--epsilon needs the coordinator's --clip to be from 1e-6 to 1e6; it is {joint.clip:g}.")
+        self._place = terms["config"]["sites"].index(invitation.site)
+        rows = read_site_rows(config, terms["facts"], self._place)
+        learner = make_learner(joint, terms["facts"], terms["reading"])
+        invitation.check(learner, joint.model)
+        setup = make_setup(joint, terms["facts"], learner, {"train": rows})
+        self.setup = setup = dataclasses.replace(setup, params=combine(setup.params, invitation.start))
+
+        size = len(np.unique(setup.arrays["train"]["person"])) if joint.unit == "person" else len(rows)
+        self._standing, self._budget = Standing(invitation.site, joint.unit, size, None), None
+        rate, self._noise = min(joint.batch_size / size, 1.0), 0.0
+        if config.epsilon:
+            self._budget = Budget(config, self.run, self._standing, joint.batch_size, setup.limits()[self._place])
+            assert self.standing.ledger is not None
+            (account,) = self.standing.ledger.accounts
+            rate, self._noise = account.sample_rate, account.noise_multiplier
+        self._client = Clients(setup, [np.arange(len(rows))], [self.standing.size], [rate])
+        self._last: dict[int, tuple[str, _wire.Arrays]] = {}  # By exchange.
+
+    @property
+    def standing(self) -> Standing:
+        return self._budget.standing if self._budget else self._standing
+
+    def introduce(self, content: RecordDict) -> Reply:
+        return Reply(self.standing) if _wire.run_of(content) == self.run else Reply(None, refusal="invitation")
+
+    def train(self, content: RecordDict) -> Reply:
+        """A request that is repeated, as by a coordinator that resumes, gets the same answer again at no cost."""
+        if _wire.run_of(content) != self.run:
+            return Reply(None, refusal="invitation")
+        request, exchanges = _wire.read_request(content), self.setup.exchanges
+        exchange = request.message.phase if len(exchanges) > 1 else 0
+        if self._last.get(exchange, [None])[0] != content.object_id:
+            if exchanges[exchange] > self.standing.left():
+                self._say(f"Round {request.index + 1} is refused: the budget is spent.")
+                return Reply(self.standing, refusal="budget")
+            self._last[exchange] = content.object_id, self._update(request, exchange)
+        return Reply(self.standing, self._last[exchange][1])
+
+    def _update(self, request: Request, exchange: int) -> _wire.Arrays:
+        setup, began = self.setup, time.monotonic()
+        if self._budget:
+            self._budget.charge(setup.exchanges[exchange])
+        key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
+        job = Job(0, key, self._noise, request.previous)
+        ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
+        self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {time.monotonic() - began:.2f} s.")
+        return update
+
+
+@contextlib.contextmanager
+def opened(config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> Iterator[Site]:
+    """No other process can use its ledger meanwhile."""
+    with locked(ledger_folder(config), "--ledger") if config.epsilon else contextlib.nullcontext():
+        yield Site(config, invitation, say)
+
+
+def _model(config: SiteConfig, terms: dict[str, Any]) -> str:
+    """The coordinator may name a model of the zoo or the hub. Code and files of this machine are the site's to name."""
+    name: str = terms["config"]["model"]
+    if config.model is None and (is_import_path(name) or os.path.isabs(name) or os.path.lexists(name)):
+        raise ValueError(
+            f"The coordinator's model is {name!r}, a function or a folder. Name your own copy with --model."
+        )
+    return config.model or name

@@ -1,0 +1,140 @@
+"""What the coordinator and a site say to each other. Neither trusts what it reads."""
+
+import dataclasses
+import json
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+from robustlr._checks import check_choice, check_integer, check_number
+from robustlr.federated import Message
+from robustlr.privacy import ACCOUNTANTS, Account, Ledger
+
+HELLO, TRAIN, FAREWELL = "query.hello", "train", "query.farewell"
+OVERSIZED = 413  # The code of the error that stands for a reply which the link did not take.
+
+# A site gives no other reason, as an error's own text could tell of its rows.
+REFUSALS = {
+    "invitation": "it holds the invitation to another run",
+    "budget": "its budget is spent",
+    "error": "it could not answer, and its own log says why",
+}
+
+Arrays = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    """All that a site tells of itself.
+
+    Attributes:
+        size: Its number of rows or of people, as `unit` says.
+        ledger: It has the one account of this run. None without privacy.
+    """
+
+    site: str
+    unit: str
+    size: int
+    ledger: Ledger | None
+
+    @classmethod
+    def parse(cls, content: Any) -> Self:
+        """From what `dataclasses.asdict` gave. Anything else raises `ValueError`, `KeyError` or `TypeError`."""
+        check_choice("unit", content["unit"], ("row", "person"))
+        check_integer("size", content["size"], most=2**31)
+        if (ledger := content["ledger"]) is not None:
+            (account,) = (Account(**account) for account in ledger["accounts"])
+            check_number("epsilon", ledger["epsilon"], positive=True)
+            check_number("delta", ledger["delta"], low=1e-12, below=1)
+            check_choice("accountant", ledger["accountant"], ACCOUNTANTS)
+            check_number("sample_rate", account.sample_rate, low=2**-32, below=1 + 1e-12)
+            check_number("noise_multiplier", account.noise_multiplier, low=0.09, below=1001)
+            check_integer("limit", account.limit, low=0, most=2**31)
+            check_integer("steps", account.steps, low=0, most=account.limit)
+            ledger = Ledger(ledger["epsilon"], ledger["delta"], ledger["accountant"], (account,))
+        return cls(str(content["site"]), content["unit"], content["size"], ledger)
+
+    def left(self) -> float:
+        """The steps that its budget still pays for."""
+        return self.ledger.accounts[0].limit - self.ledger.accounts[0].steps if self.ledger else np.inf
+
+    def charged(self, steps: int) -> Self:
+        return dataclasses.replace(self, ledger=self.ledger and self.ledger.charge([0], steps))
+
+
+class Request(NamedTuple):
+    """To train on `message` in the round of that `index`. `previous` is the site's update in the exchange before."""
+
+    index: int  # type: ignore[assignment]
+    message: Message
+    previous: Arrays | None
+
+
+class Reply(NamedTuple):
+    standing: Standing | None
+    update: Arrays | None = None
+    refusal: str | None = None
+
+
+def ask(run: str, request: Request | None = None) -> RecordDict:
+    if request is None:
+        return _packed({"run": run})
+    index, message, previous = request
+    words = {"run": run, "index": index, "round": int(message.round), "phase": message.phase}
+    return _packed(words, message=message.arrays, previous=previous)
+
+
+def run_of(content: RecordDict) -> Any:
+    return _words(content)["run"]
+
+
+def read_request(content: RecordDict) -> Request:
+    words = _words(content)
+    for name in ("index", "round", "phase"):
+        check_integer(name, words[name], low=0, most=2**31 - 1)
+    if (arrays := _arrays(content, "message")) is None:
+        raise ValueError("The request has no model.")
+    message = Message(arrays, jax.numpy.int32(words["round"]), words["phase"])
+    return Request(words["index"], message, _arrays(content, "previous"))
+
+
+def answer(reply: Reply) -> RecordDict:
+    standing = reply.standing and dataclasses.asdict(reply.standing)
+    return _packed({"standing": standing, "refusal": reply.refusal}, update=reply.update)
+
+
+def read_reply(content: RecordDict) -> Reply:
+    words = _words(content)
+    if words["refusal"] is not None:
+        check_choice("refusal", words["refusal"], REFUSALS)
+    standing = None if words["standing"] is None else Standing.parse(words["standing"])
+    return Reply(standing, _arrays(content, "update"), words["refusal"])
+
+
+def size_of(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
+
+
+def _packed(words: dict[str, Any], **groups: Arrays | None) -> RecordDict:
+    """A group of arrays goes as one, since Flower makes two HTTP requests for each."""
+    content = RecordDict({"robustlr": ConfigRecord({"json": json.dumps(words)})})
+    arrays = {}
+    for name, group in groups.items():
+        if group is not None:
+            data = safetensors.numpy.save({path: np.asarray(x, order="C") for path, x in group.items()})
+            arrays[name] = Array("uint8", (len(data),), "safetensors", data)
+    if arrays:
+        content["arrays"] = ArrayRecord(arrays)
+    return content
+
+
+def _words(content: RecordDict) -> Any:
+    return json.loads(str(content.config_records["robustlr"]["json"]))
+
+
+def _arrays(content: RecordDict, name: str) -> Arrays | None:
+    array = content.array_records.get("arrays", ArrayRecord()).get(name)
+    return None if array is None else safetensors.numpy.load(array.data)
