@@ -1,7 +1,8 @@
 """Labelled data, read and checked."""
 
-from robustlr.data._assemble import check_train_is_named, divided, lists_classes
+from robustlr.data._assemble import check_enough_people, check_train_is_named, divided, lists_classes, people_in
 from robustlr.data._batching import Batch, batches_by_length, in_order, scoring_batches, training_batches, width_ladder
+from robustlr.data._cells import column_name
 from robustlr.data._dataset import (
     TEST_SHARE,
     UNLABELLED,

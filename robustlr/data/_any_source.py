@@ -30,7 +30,7 @@ def read_any(
 ) -> tuple[list[Shard], bool]:
     """The shards, and whether they have labels. `labels` are the columns in which a table may have them."""
     is_named = source == "digits" or (isinstance(source, str) and source.startswith(PREFIX))
-    if is_named or reading.label is not None or not exists(source):
+    if is_named or reading.names_columns or not exists(source):
         return read_source(source, reading), True
     path, kind = as_path(source), (reading.stored or {}).get("kind")
     if archives := _archives(path):

@@ -8,8 +8,9 @@ import numpy as np
 
 from robustlr.data._dataset import TEST_SHARE, Dataset, Split, hold_out
 from robustlr.data._labels import check_class_count, class_names
+from robustlr.data._people import check_people, person_numbers
 from robustlr.data._quantities import with_quantities
-from robustlr.data._source import PublicRows, Quantity, Shard
+from robustlr.data._source import Names, PublicRows, Quantity, Shard
 from robustlr.data._stream import Stream, concatenate, select
 
 _MOST_CHANNELS = 4
@@ -41,20 +42,39 @@ def divided(
     # Rows' numbers are split in place of the inputs, which are then copied only once.
     sizes, y = [len(x) for x in inputs], np.concatenate(labels)
     masks = (np.repeat([part == name for part in parts], sizes) for name in ("train", "validation", "test"))
-    train, held, test = (Split(np.arange(len(y), dtype=np.int32)[mask], y[mask]) for mask in masks)
+    if (names := people_in(shards)) is not None:
+        check_people(names, np.repeat(parts, sizes))
+    rows = Split(np.arange(len(y), dtype=np.int32), y, None if names is None else person_numbers(names))
+    train, held, test = map(rows.take, masks)
     if not target:
         check_classes(source, train, y, classes)
-    del labels, y
+    del labels, y, rows
     rng = np.random.default_rng(seed)
     if not len(test):
         train, test = hold_out(train, TEST_SHARE, rng, stratified=not target)
     if not len(test):
+        check_enough_people(source, train)
         reason = "it needs 3." if target else "no class has 3. Are the labels classes?"
         raise ValueError(f"{str(source)!r} has too few examples to split: {reason}")
     if not len(held):
         train, held = hold_out(train, validation, rng, stratified=not target)
-    train, held, test = (Split(_gathered(inputs, split.x), split.y) for split in (train, held, test))
+    train, held, test = (Split(_gathered(inputs, split.x), split.y, split.people) for split in (train, held, test))
     return Dataset(train, held, test, classes, bounds, shards[0].preprocessing, shards[0].notes, target)
+
+
+def people_in(shards: list[Shard]) -> np.ndarray | None:
+    """The name of each row's person."""
+    named = [shard.people for shard in shards if shard.people is not None]
+    return np.concatenate(named) if named else None
+
+
+def check_enough_people(source: object, unsplit: Split) -> None:
+    """Blames the people, if there are any, for rows of which none could be held out."""
+    if unsplit.people is not None:
+        raise ValueError(
+            f"{str(source)!r} has too few people to split: it needs 3, and one who is not needed for a class. Add a "
+            "test part, or check --person-column."
+        )
 
 
 def _gathered(inputs: list[Any], rows: np.ndarray) -> Any:
@@ -92,7 +112,7 @@ def meanings(parts: list[str | None]) -> list[str]:
 
 
 def public_masks(
-    public: PublicRows, parts: Sequence[str | None], sizes: Sequence[int], names: Sequence[str] | None = None
+    public: PublicRows, parts: Sequence[str | None], sizes: Sequence[int], names: Names = None
 ) -> list[np.ndarray]:
     """`Masks` for files that have these parts and numbers of rows."""
     told = [part for part, size in zip(parts, sizes, strict=True) for _ in range(size)]

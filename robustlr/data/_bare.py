@@ -92,7 +92,7 @@ def _plain_numbers(files: Files, label: str, reading: Reading) -> tuple[dict[str
             raise ValueError(f"{str(table.path)!r} has no header. Add a first line that names the columns.")
     first, rows = tables[0], [np.ones(len(table), bool) for table in tables]
     names, notes = choose_columns(first, tables, None, rows, label, reading)
-    features = choose_features(tables, names, [survey(table, names) for table in tables], None, reading.decimal)
+    features = choose_features(tables, names, [survey(table, names) for table in tables], None, reading)
     if words := [feature["name"] for feature in features if is_words(feature)]:
         raise ValueError(
             f"{str(first.path)!r} has words in {some(words):.200}, and the model does not say how to read them. Write "

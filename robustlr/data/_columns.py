@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from robustlr.data._cells import column_name
+from robustlr.data._dataset import TEST_SHARE
 from robustlr.data._identifiers import is_identifier
 from robustlr.data._inputs import MOST_CATEGORIES, Feature, category, is_words, starts, words_in
 from robustlr.data._labels import LONGEST_LABEL
@@ -30,8 +31,11 @@ def choose_columns(
         check_has(first, name)
     if both := included & {label, *ignored}:
         raise ValueError(f"--include names {min(both)!r}, which is the target or is given to --ignore. Leave one out.")
+    if reading.person_column is not None:
+        ignored.add(column_name(reading.person_column))
+    total = _total_rows(tables, public, reading)
     names = [name for name in columns_of(first, tables, public) if name != label and name not in ignored]
-    ids = [name for name in names if name not in included and is_identifier(name, tables, typical)]
+    ids = [name for name in names if name not in included and is_identifier(name, tables, typical, total)]
     names = [name for name in names if name not in ids]
     used = set().union(*(columns_with_values(table, names, rows) for table, rows in zip(tables, typical, strict=True)))
     notes = [f"Left out, as identifiers: {some(ids, 8)}. --include keeps one."] * bool(ids)
@@ -43,12 +47,20 @@ def choose_columns(
     return [name for name in names if name in used], notes
 
 
+def _total_rows(tables: list[Table], public: list[np.ndarray] | None, reading: Reading) -> int:
+    """A guarantee for people hides the number of rows, so the public ones are then taken to be the usual share."""
+    if public is None or reading.person_column is None:
+        return sum(map(len, tables))
+    return round(sum(map(np.count_nonzero, public)) / TEST_SHARE)
+
+
 def choose_features(
-    tables: list[Table], names: list[str], shown: Surveys, public: list[np.ndarray] | None, decimal: str | None
+    tables: list[Table], names: list[str], shown: Surveys, public: list[np.ndarray] | None, reading: Reading
 ) -> list[Feature]:
     """A column is of numbers if most of its values are."""
     words = [name for name in names if sum(2 * each[name].numbers - each[name].filled for each in shown) <= 0]
-    categories = _categories(tables, words, public or [np.ones(len(table), bool) for table in tables])
+    masks = public or [np.ones(len(table), bool) for table in tables]
+    categories = _categories(tables, words, masks, _total_rows(tables, public, reading))
     usual = only_mark([each[name] for each in shown for name in names if name not in categories])
     features: list[Feature] = []
     for name in names:
@@ -56,14 +68,14 @@ def choose_features(
             features.append({"name": name, "categories": sorted(categories[name])})
             continue
         surveys = [each[name] for each in shown]
-        mark = decimal or only_mark(surveys) or (usual if any(each.doubts for each in surveys) else None)
+        mark = reading.decimal or only_mark(surveys) or (usual if any(each.doubts for each in surveys) else None)
         features.append({"name": name, "decimal": mark, "grouped": mark is not None and has_groups(surveys, mark)})
     return features
 
 
-def _categories(tables: list[Table], names: list[str], masks: list[np.ndarray]) -> dict[str, set[str]]:
-    """Words must repeat, in all the rows and in those of the `masks`."""
-    repeating = min(sum(map(len, tables)) // 2, 9 * sum(map(np.count_nonzero, masks)) // 10)
+def _categories(tables: list[Table], names: list[str], masks: list[np.ndarray], total: int) -> dict[str, set[str]]:
+    """Words must repeat, in the `total` rows and in those of the `masks`."""
+    repeating = min(total // 2, 9 * sum(map(np.count_nonzero, masks)) // 10)
     most, found = min(MOST_CATEGORIES, max(repeating, 8)), [set[str]() for _ in names]
     for table, rows in zip(tables, masks, strict=True):
         for span, block in table.blocks(names) if rows.any() else ():

@@ -22,16 +22,18 @@ class Split:
             `[examples, length]` of int32, as `pack` makes it.
         y: `[examples]`: int32 class indices, which are `UNLABELLED` in data without labels, or float32 quantities.
             For a language model it is `[examples, length]`.
+        people: `[examples]` of int32, which the examples of one person share. None unless the data names people.
     """
 
     x: Any
     y: np.ndarray
+    people: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, index: np.ndarray | slice) -> "Split":
-        return Split(self.x[index], self.y[index])
+        return Split(self.x[index], self.y[index], None if self.people is None else self.people[index])
 
     def sample(self, seed: int, count: int | None) -> "Split":
         """Up to `count` random examples. With one seed, a smaller sample is the start of a larger one."""
@@ -108,12 +110,29 @@ def hold_out(split: Split, share: float, rng: np.random.Generator, *, stratified
     """The rest, and a random `share` of each class. Every class keeps at least one example in the rest.
 
     Unless `stratified`, all examples count as one class, so that which are held says nothing about the others' labels.
+    Where the split has people, that share of them is held, each with all their examples.
     """
     held, strata = np.zeros(len(split), bool), split.y if stratified else np.zeros(len(split), np.int8)
-    for label in np.unique(strata):
-        members = rng.permutation(np.flatnonzero(strata == label))
-        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
-    return Split(select(split.x, ~held), split.y[~held]), Split(select(split.x, held), split.y[held])
+    if split.people is None:
+        for label in np.unique(strata):
+            members = rng.permutation(np.flatnonzero(strata == label))
+            held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    else:
+        held = _held_people(split.people, strata, share, rng)
+    rest, out = (
+        Split(select(split.x, rows), split.y[rows], None if split.people is None else split.people[rows])
+        for rows in (~held, held)
+    )
+    return rest, out
+
+
+def _held_people(people: np.ndarray, strata: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """People are held in a random order, but for the first one to have each class."""
+    distinct, index = np.unique(people, return_inverse=True)
+    turns = rng.permutation(len(distinct))[index]
+    order = np.argsort(turns)
+    staying = turns[order[np.unique(strata[order], return_index=True)[1]]]
+    return np.isin(turns, np.setdiff1d(turns, staying)[: round(share * len(distinct))])
 
 
 def public_view(dataset: Dataset) -> Dataset:

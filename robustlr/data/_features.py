@@ -20,6 +20,7 @@ from robustlr.data._inputs import (
     starts,
 )
 from robustlr.data._marks import Habit, choose_marks, has_groups, only_mark, survey
+from robustlr.data._people import check_is_unused, read_people
 from robustlr.data._quantities import is_quantity
 from robustlr.data._source import Reading, Shard, one_part, some
 from robustlr.data._table_files import (
@@ -38,7 +39,7 @@ _VERSION = 2  # Of `preprocessing`. The first has no such key, and its runs are 
 
 @lean_memory()
 def read_features(files: Files, reading: Reading) -> list[Shard]:
-    reading.check_only("a table", "label", "ignore", "include", "decimal", "encoding")
+    reading.check_only("a table", "label", "ignore", "include", "decimal", "encoding", "person_column")
     stored = reading.stored if reading.stored and reading.stored.get("kind") == "table" else None
     first_version = stored is not None and "version" not in stored
     label = column_name(reading.label or "label")
@@ -46,7 +47,9 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
     tables, parts = _labelled_tables(chosen, label, reading)
     first = tables[parts.index("train") if "train" in parts else 0]
     check_has(first, label, " Name the target's column with --label.")
-    public = public_masks(reading.public, parts, list(map(len, tables))) if reading.public else None
+    people = _people(tables, parts, label, reading)
+    owners = None if people is None else np.concatenate(people)
+    public = public_masks(reading.public, parts, list(map(len, tables)), owners) if reading.public else None
 
     # Statistics come from the public rows under a budget, and else from those for training.
     meant = meanings(parts) if "train" in meanings(parts) else ["train"] * len(parts)
@@ -64,7 +67,7 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
     preprocessing = stored or {
         "kind": "table",
         "version": _VERSION,
-        "features": choose_features(tables, names, shown, public, reading.decimal),
+        "features": choose_features(tables, names, shown, public, reading),
         "delimiter": first.delimiter,
         "encoding": code_page(tables),
         "new_words": public is not None,
@@ -101,8 +104,9 @@ def read_features(files: Files, reading: Reading) -> list[Shard]:
             (" ".join(notes),),
             told_by=relative_name(table.path, files) if part else None,
             target=label if target else None,
+            people=None if people is None else people[place],
         )
-        for part, x, y, table in zip(parts, xs, ys, tables, strict=True)
+        for place, (part, x, y, table) in enumerate(zip(parts, xs, ys, tables, strict=True))
     ]
 
 
@@ -133,12 +137,21 @@ def read_unlabelled(
 
 
 def _labelled_tables(files: Files, label: str, reading: Reading) -> tuple[list[Table], list[str | None]]:
-    watch = None if reading.public or reading.stored else SizeWatch({label, *map(column_name, reading.ignore or ())})
+    others = {label, *map(column_name, [*(reading.ignore or ()), reading.person_column or label])}
+    watch = None if reading.public or reading.stored else SizeWatch(others)
     tables = read_tables([file for file, _ in files], {label}, reading.encoding, reading.public is not None, watch)
     trains = any(named == {"train"} for _, named in files)
     pairs = zip(tables, (named for _, named in files), strict=True)
     kept = [(table, named) for table, named in pairs if not lacks_labels(table, named, label, trains)]
     return [table for table, _ in kept], [one_part(table.path, named) for table, named in kept]
+
+
+def _people(tables: list[Table], parts: list[str | None], label: str, reading: Reading) -> list[np.ndarray] | None:
+    if reading.person_column is None:
+        return None
+    features = [feature["name"] for feature in (reading.stored or {}).get("features", ())]
+    check_is_unused(reading.person_column, [label, *features, *(reading.include or ())])
+    return read_people(tables, reading.person_column, parts)
 
 
 def _surveys(tables: list[Table], names: list[str], masks: list[np.ndarray], whole: Surveys) -> Surveys:

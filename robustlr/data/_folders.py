@@ -32,6 +32,7 @@ class Example(NamedTuple):
     part: str | None = None
     told_by: str | None = None
     place: str | None = None
+    person: str | None = None
 
 
 def read_folder(listing: Listing, reading: Reading) -> list[Shard]:
@@ -64,7 +65,8 @@ def picture_shards(folder: Path, examples: list[Example], reading: Reading, note
     members: dict[tuple[str | None, str | None], list[int]] = {}
     for number in sorted(range(len(examples)), key=lambda number: examples[number].part or ""):
         members.setdefault((examples[number].part, examples[number].told_by), []).append(number)
-    names, public = [example.name.rpartition("/")[2] for example in examples], None
+    people = None if reading.person_column is None else np.array([example.person for example in examples], object)
+    names, public = [example.person or example.name.rpartition("/")[2] for example in examples], None
     if reading.public:
         order = np.concatenate(list(members.values()))
         public = order[reading.public([examples[n].part for n in order], [names[n] for n in order])]
@@ -86,6 +88,7 @@ def picture_shards(folder: Path, examples: list[Example], reading: Reading, note
             (*told, *notes),
             told_by,
             [names[number] for number in own],
+            people=None if people is None else people[own],
         )
         for (part, told_by), own in members.items()
     ]

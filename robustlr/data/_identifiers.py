@@ -29,8 +29,8 @@ def is_named_like_id(name: str) -> bool:
     return any(pattern.fullmatch(name[-80:]) for pattern in (_ROW_NUMBERS, _IDS, _SERIALS, _COUNTERS, _DOUBTFUL))
 
 
-def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray]) -> bool:
-    """Judged by the column's name, and by its cells in those rows of each table."""
+def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray], total: int) -> bool:
+    """Judged by the column's name, and by its cells in those rows of each table, which have `total` in all."""
     if not is_named_like_id(name):
         return False
     if _ROW_NUMBERS.fullmatch(name):
@@ -48,7 +48,7 @@ def is_identifier(name: str, tables: Sequence[Table], rows: Sequence[np.ndarray]
     if _SERIALS.fullmatch(name) or _COUNTERS.fullmatch(name):
         return bool(np.ptp(values) < 10 * len(values))
     # Running numbers have few gaps. If they ascend, the rows that are not looked at may fill those.
-    count = sum(map(len, tables)) if (np.diff(values) > 0).all() else len(values)
+    count = total if (np.diff(values) > 0).all() else len(values)
     return bool(np.ptp(values) < 1.5 * count)
 
 

@@ -67,9 +67,14 @@ def plain_label(label: str) -> str:
     return text.capitalize() if text.lower() in ("true", "false") else text
 
 
+def marks_missing(form: str) -> bool:
+    """Whether programs write this plain label for a missing value."""
+    return _MISSING.fullmatch(form) is not None
+
+
 def _check_none_is_missing(plain: dict[str, str], where: Callable[[str], str]) -> None:
     forms = set(plain.values())
-    marks = {form for form in forms if _MISSING.fullmatch(form)}
+    marks = {form for form in forms if marks_missing(form)}
     others = forms - marks
     if others & _REGIONS or (len(others) > 2 and all(re.fullmatch("[A-Z]{2}", form) for form in others)):
         marks.discard("NA")  # North America, or Namibia.

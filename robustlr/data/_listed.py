@@ -10,6 +10,7 @@ from robustlr.data._labels import plain_label
 from robustlr.data._listing import Listing, suffix
 from robustlr.data._lists import PictureList, as_list, is_mark, label_columns
 from robustlr.data._lookup import Lookup, are_stores, folder_part, part_told, pictures_near
+from robustlr.data._people import check_is_unused, read_people
 from robustlr.data._picture_files import SUFFIXES
 from robustlr.data._source import PARTS, Reading, Shard, natural, some
 from robustlr.data._tables import table_kind
@@ -29,7 +30,8 @@ class Listed(NamedTuple):
     notes: tuple[str, ...] = ()
 
     def read(self, reading: Reading) -> list[Shard]:
-        reading.check_only("pictures beside a table", "image_size", "stream", "label", "ignore", "encoding")
+        taken = "image_size", "stream", "label", "ignore", "encoding", "person_column"
+        reading.check_only("pictures beside a table", *taken)
         return picture_shards(self.listing.folder, self.examples, reading, self.notes)
 
 
@@ -59,12 +61,12 @@ def listed_in(listing: Listing, reading: Reading) -> Listed:
     lists = _lists(listing.folder, tables, lookup, reading, needed=not filed)
     if lists and all(2 * len(each.sample & filed.keys()) <= len(each.sample) for each in lists):
         filed = {}  # The tables are about other pictures.
-    if filed and reading.label is None:
+    if filed and not reading.names_columns:
         lists = [each for each in lists if _is_of_labels(each, len(filed))]
     if not lists or (not filed and _are_features(lists, listing, reading, least=1 + _FEW_COLUMNS)):
         return _unlisted(listing, lists, reading)
     rows = _rows(lists, lookup, reading, named=False)
-    if filed and reading.label is None and _folders_suffice(rows, filed, reading):
+    if filed and not reading.names_columns and _folders_suffice(rows, filed, reading):
         return Listed(listing, [])
     listed = _checked(listing, rows, reading)
     note = f"The labels are those of {lists[0].name}, and not the folders' names."
@@ -145,14 +147,22 @@ def _rows(lists: list[PictureList], lookup: Lookup, reading: Reading, *, named: 
             raise ValueError(f"{str(each.table.path)!r} has no header. Add a first line, such as image,label.")
         if not set(columns) <= set(each.table.columns):
             continue
-        cells = zip(each.texts(each.names), _labels(each, columns), _parts(each), strict=True)
+        people = _people(each, columns, reading, None if named or each.splits else each.part)
+        cells = zip(each.texts(each.names), _labels(each, columns), _parts(each), people, strict=True)
         tellers = each.texts(each.splits) if each.splits else [each.name] * len(each.table)
-        for row, (cell, label, part) in enumerate(cells):
+        for row, (cell, label, part, person) in enumerate(cells):
             told = part if each.splits or not named else None
-            example = Example(cell, label, told, tellers[row] if told else None, each.place(row))
+            example = Example(cell, label, told, tellers[row] if told else None, each.place(row), person)
             rows.append(_Row(example, lookup.candidates(cell, each.home, part)))
     check_are_classes(lists[0].table, columns[0], sorted({plain_label(row.example.label) for row in rows}))
     return _without_unlabelled(_with_folders_parts(rows))
+
+
+def _people(listed: PictureList, labels: list[str], reading: Reading, part: str | None) -> list[str | None]:
+    if reading.person_column is None:
+        return [None] * len(listed.table)
+    check_is_unused(reading.person_column, labels)
+    return read_people([listed.table], reading.person_column, [part])[0].tolist()
 
 
 def _parts(listed: PictureList) -> list[str | None]:

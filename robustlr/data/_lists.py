@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from robustlr.data._cells import column_name
+from robustlr.data._labels import plain_label
 from robustlr.data._listing import suffix
 from robustlr.data._lookup import Lookup, part_told
 from robustlr.data._picture_files import SUFFIXES
@@ -32,6 +34,7 @@ class PictureList:
         numbered: Whether only bare numbers suggest that they are names.
         splits: The column that tells each row's part.
         others: The columns that might be labels.
+        voters: Which rows are sampled, if not simply the first.
     """
 
     table: Table
@@ -42,6 +45,7 @@ class PictureList:
     numbered: bool
     splits: str | None
     others: list[str]
+    voters: list[bool] | None
 
     @property
     def home(self) -> str:
@@ -62,10 +66,12 @@ def as_list(file: Path, name: str, lookup: Lookup, reading: Reading) -> PictureL
     expected = {column_name(reading.label or "label")}
     table = read_table(file, expected, encoding=reading.encoding, private=reading.public is not None)
     ignored = set(map(column_name, reading.ignore or ()))
+    person = None if reading.person_column is None else column_name(reading.person_column)
+    voters = _first_of_each(table, person) if person and person in table.columns else None
     part = next(filter(None, map(part_told, reversed(name.split("/")))), None)
-    columns = [each for each in table.columns if each not in ignored]
+    columns = [each for each in table.columns if each not in ignored and each != person]
     ranked = sorted(columns, key=lambda each: (not _FILE_WORDS.search(each), not _ID_WORDS.search(each)))
-    samples = {each: _sample(table, each) for each in ranked[:_SAMPLED_COLUMNS]}
+    samples = {each: _sample(table, each, voters) for each in ranked[:_SAMPLED_COLUMNS]}
     for names in sorted(samples, key=lambda each: not _mostly([suffix(cell) in SUFFIXES for cell in samples[each]])):
         sample = samples[names]
         numbered = _mostly([cell.replace(".", "").isdigit() for cell in sample]) and not _FILE_WORDS.search(names)
@@ -79,7 +85,7 @@ def as_list(file: Path, name: str, lookup: Lookup, reading: Reading) -> PictureL
         return None
     splits = next((each for each in samples if _SPLIT.fullmatch(each) and _tells_parts(samples[each])), None)
     others = [each for each in columns if each not in (names, splits) and not _BOOKKEEPING.fullmatch(each)]
-    return PictureList(table, name, part, names, found, numbered, splits, others)
+    return PictureList(table, name, part, names, found, numbered, splits, others, voters)
 
 
 def label_columns(lists: list[PictureList], asked: str | None) -> list[str]:
@@ -91,7 +97,9 @@ def label_columns(lists: list[PictureList], asked: str | None) -> list[str]:
         found = [known]
     else:
         first = next((each for each in lists if each.others), lists[0])
-        marks = all(_mostly([is_mark(cell) for cell in _sample(first.table, name)]) for name in first.others)
+        marks = all(
+            _mostly([is_mark(cell) for cell in _sample(first.table, name, first.voters)]) for name in first.others
+        )
         found = first.others if len(first.others) == 1 or marks else []
     if not found:
         raise ValueError(
@@ -109,9 +117,17 @@ def _tells_parts(sample: list[str]) -> bool:
     return _mostly([cell.lower() in PARTS for cell in sample])
 
 
-def _sample(table: Table, name: str) -> list[str]:
+def _first_of_each(table: Table, person: str) -> list[bool]:
+    """A person has one say in what the columns are, however many rows they have."""
+    names = [plain_label(text) for _, block in table.blocks([person]) for text in block.text.to_pylist()]
+    firsts: dict[str, int] = {}
+    return [firsts.setdefault(name, row) == row for row, name in enumerate(names)]
+
+
+def _sample(table: Table, name: str, voters: Iterable[bool] | None) -> list[str]:
     try:
-        return list(itertools.islice(cells(table, name, cell_text), _SAMPLED_ROWS))
+        texts = itertools.compress(cells(table, name, cell_text), voters or itertools.repeat(True))
+        return list(itertools.islice(texts, _SAMPLED_ROWS))
     except ValueError:  # A list, or a key that some rows of a JSON file lack.
         return []
 

@@ -1,6 +1,5 @@
 """Turns a source of data into a checked `Dataset`."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,6 +44,7 @@ def load(
     include: str | Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    person_column: str | None = None,
     regression: bool = False,
 ) -> Dataset:
     """Reads labelled data.
@@ -65,6 +65,8 @@ def load(
         include: Columns that are features although they look like identifiers.
         decimal: `"point"` or `"comma"`, for a table whose numbers could be read with either.
         encoding: That of a text table, such as `"cp1250"`. By default it is detected.
+        person_column: The column or array that names each example's person. It is no feature. The splits then take
+            shares of the people, and have `people` for `privacy.gradient`.
         regression: Whether the target of a table or of arrays is a quantity, and not classes.
 
     Raises:
@@ -80,9 +82,8 @@ def load(
     check_integer("seed", seed, low=0)
     if decimal is not None:
         check_choice("decimal", decimal, MARKS)
-    reading = Reading(
-        image_size, stream, label, _names(ignore), _names(include), decimal, encoding, quantity=bool(regression)
-    )
+    columns = label, _names(ignore), _names(include)
+    reading = Reading(image_size, stream, *columns, decimal, encoding, person_column, quantity=bool(regression))
     return divided(source, read_source(source, reading), validation, seed, quantity=reading.quantity)
 
 
@@ -109,13 +110,16 @@ def _read(source: str | os.PathLike[str], reading: Reading) -> list[Shard]:
     if not exists(source):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} does not exist.")
     path = as_path(source)
-    if path.is_dir() and (reader := _reader_of_arrays(path)):
-        return _as_arrays("arrays", reader, reading)
-    if path.is_dir() or table_kind(path):
+    if path.is_dir():
+        if not (archives := data_files(path, is_npz)) or _are_strays(path, archives):
+            if data_files(path, is_idx):
+                return _as_arrays("IDX files", lambda: read_idx(path), reading)
+            return _read_pictures_or_tables(path, reading)
+    elif table_kind(path):
         return _read_pictures_or_tables(path, reading)
-    if not is_npz(path) and not is_archive_of_arrays(path):
+    elif not is_npz(path) and not is_archive_of_arrays(path):
         raise ValueError(f"data must be {_SOURCES}; {str(source)!r} is none of those.{_advice(path)}")
-    return _as_arrays("arrays", lambda: read_shards(path), reading)
+    return _as_arrays("arrays", lambda: read_shards(path, reading.person_column), reading, "person_column")
 
 
 def holds_pictures(source: str, reading: Reading) -> bool:
@@ -132,9 +136,9 @@ def _advice(path: Path) -> str:
     return " Unpack it first." if path.suffix.lower() in _ARCHIVES else ""
 
 
-def _as_arrays(what: str, reader: Callable[[], list[Shard]], reading: Reading) -> list[Shard]:
+def _as_arrays(what: str, reader: Callable[[], list[Shard]], reading: Reading, *taken: str) -> list[Shard]:
     """Arrays are taken as they are, so the public rows have nothing to decide."""
-    reading.check_only(what)
+    reading.check_only(what, *taken)
     shards = reader()
     if reading.public:
         reading.public([shard.part for shard in shards for _ in range(len(np.atleast_1d(shard.y)))], None)
@@ -145,12 +149,6 @@ def exists(source: str | os.PathLike[str]) -> bool:
     """Whether `source` is a name or a path at which to look."""
     name = os.fspath(source)
     return name == "digits" or name.startswith(PREFIX) or (bool(name) and as_path(name).exists())
-
-
-def _reader_of_arrays(folder: Path) -> Callable[[], list[Shard]] | None:
-    if (archives := data_files(folder, is_npz)) and not _are_strays(folder, archives):
-        return functools.partial(read_shards, folder)
-    return functools.partial(read_idx, folder) if data_files(folder, is_idx) else None
 
 
 def _are_strays(folder: Path, archives: list[tuple[Path, set[str]]]) -> bool:

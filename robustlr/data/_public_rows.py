@@ -12,6 +12,7 @@ import numpy as np
 
 from robustlr.data._assemble import meanings
 from robustlr.data._dataset import TEST_SHARE, Split, hold_out
+from robustlr.data._source import Names
 
 _EXACT_NAME = re.compile(r"(dev|val|valid|validation|test)(\.\w+(\.gz)?)?", re.IGNORECASE)
 
@@ -23,7 +24,7 @@ class PublicSplit:
     Attributes:
         may_split: Whether rows that a random split holds out are public.
         validation: The share of training rows to hold out then.
-        by_name: Whether each file's own name decides. Its place in the list depends on other files and their labels.
+        by_name: Whether each person's or file's own name decides. A place in the list depends on the others.
     """
 
     source: str
@@ -32,10 +33,10 @@ class PublicSplit:
     validation: float = 0
     by_name: bool = True
 
-    def __call__(self, told: Sequence[str | None], names: Sequence[str] | None) -> np.ndarray:
+    def __call__(self, told: Sequence[str | None], names: Names) -> np.ndarray:
         return self.parts(told, names) != "train"
 
-    def parts(self, told: Sequence[str | None], names: Sequence[str] | None) -> np.ndarray:
+    def parts(self, told: Sequence[str | None], names: Names) -> np.ndarray:
         """`train`, `validation` or `test` for each row, from the part that the source tells."""
         parts = np.array(meanings(list(told)), "U10")
         if "test" not in parts:
@@ -57,7 +58,9 @@ class PublicSplit:
                 held = hold_out(Split(rows, np.zeros(len(rows), int)), share, rng, stratified=False)[1].x
             parts[held] = part
         if "test" not in parts:
-            raise ValueError(f"{self.source!r} has too few rows to hold a fifth out. Add a public dev or test part.")
+            raise ValueError(
+                f"{self.source!r} has too few rows or people to hold a fifth out. Add a public dev or test part."
+            )
         return parts
 
 

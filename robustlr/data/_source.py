@@ -22,10 +22,11 @@ PARTS = {
     "test": "test",
     "testing": "test",
 }
-READING = "image_size", "stream", "label", "ignore", "include", "decimal", "encoding"
+READING = "image_size", "stream", "label", "ignore", "include", "decimal", "encoding", "person_column"
 
-# From the part of each row of a source, and their names if they are files, a mask of those that are public.
-PublicRows = Callable[[Sequence[str | None], Sequence[str] | None], np.ndarray]
+Names = Sequence[str] | np.ndarray | None  # Of each row's person, or else of its file. Rows of one name stay together.
+# From the part and the name of each row of a source, a mask of those that are public.
+PublicRows = Callable[[Sequence[str | None], Names], np.ndarray]
 
 
 class Target(NamedTuple):
@@ -63,14 +64,29 @@ class Reading:
     include: tuple[str, ...] | None = None
     decimal: str | None = None
     encoding: str | None = None
+    person_column: str | None = None
     public: PublicRows | None = None
     stored: dict[str, Any] | None = None
     quantity: Quantity = False
 
+    @property
+    def names_columns(self) -> bool:
+        """Whether the options ask for labelled rows, and so for a table where there is a choice."""
+        return self.label is not None or self.person_column is not None
+
     def check_only(self, what: str, *taken: str) -> None:
+        if self.person_column is not None and "person_column" not in taken:
+            raise lacks_people(what)
         for name in READING:
             if getattr(self, name) is not None and name not in taken:
                 raise ValueError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
+
+
+def lacks_people(what: str) -> ValueError:
+    return ValueError(
+        f"--person-column cannot be read from {what}. Give a table, pictures that a table lists, or .npz files with "
+        "an array of that name."
+    )
 
 
 class Shard(NamedTuple):
@@ -83,6 +99,7 @@ class Shard(NamedTuple):
         told_by: The file or folder whose name told the `part`, relative to the source.
         names: Those that were given to `Reading.public`.
         target: The name of `y`, if it has been read as a quantity.
+        people: The name of each example's person.
     """
 
     part: str | None
@@ -95,6 +112,7 @@ class Shard(NamedTuple):
     told_by: str | None = None
     names: Sequence[str] | None = None
     target: str | None = None
+    people: np.ndarray | None = None
 
 
 def discreetly(public: PublicRows | None) -> contextlib.AbstractContextManager[object]:

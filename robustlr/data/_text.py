@@ -12,6 +12,7 @@ import numpy as np
 from robustlr.data._assemble import meanings, public_masks
 from robustlr.data._cells import column_name
 from robustlr.data._identifiers import is_named_like_id
+from robustlr.data._people import check_is_unused, check_people, read_people
 from robustlr.data._pool import Pool, table_files
 from robustlr.data._source import PublicRows
 from robustlr.data._table_files import check_parts_are_told, columns_of, lacks_labels, read_tables, training_table
@@ -46,6 +47,7 @@ class Columns:
     client: str | None = None
     stratum: str | None = None
     encoding: str | None = None
+    person: str | None = None
 
 
 def text_pool(
@@ -55,7 +57,8 @@ def text_pool(
     found = [(site, *each) for site, source in enumerate(sources) for each in _tables(source, wanted, bool(public))]
     sites, tables, parts, names = map(list, zip(*found, strict=True))
     sizes, meant = list(map(len, tables)), meanings(parts)
-    masks = public_masks(public, parts, sizes) if public else None
+    people = None if wanted.person is None else np.concatenate(read_people(tables, wanted.person, parts))
+    masks = public_masks(public, parts, sizes, people) if public else None
     first = tables[meant.index("train") if "train" in meant else 0]
     task, roles = _roles(first, columns_of(first, tables, masks), wanted)
     columns = {"part": np.repeat(meant, sizes), "site": np.repeat(sites, sizes)}
@@ -71,6 +74,9 @@ def text_pool(
                     columns[role][row] = value
     if task == "multiple-choice":
         columns["label"] = _answers(tables, columns["label"], columns["choices"])
+    if people is not None:
+        check_people(people, columns["part"])
+        columns["person"] = people
     held = tuple(name for name, part in zip(names, meant, strict=True) if part != "train")
     return Pool(task, columns, names=roles, held_files=held)
 
@@ -81,7 +87,7 @@ def holds_only_text(source: str, wanted: Columns) -> bool:
     if not (files := table_files(source)):
         return False
     columns = first_columns(path := training_table(files), {label}, wanted.encoding)
-    others = {name for name in columns - {label, *_USUAL_NUMBERS} if not is_named_like_id(name)}
+    others = {name for name in columns - {label, *_USUAL_NUMBERS, *_person(wanted)} if not is_named_like_id(name)}
     if label not in columns or not (len(others) == 1 or others in map(set, _USUAL_TEXTS)):
         return False
     table = read_table(path, {label}, encoding=wanted.encoding)
@@ -136,7 +142,7 @@ def _roles(table: Table, columns: list[str], wanted: Columns) -> tuple[str, dict
     roles = {role: column_name(name) for role, name in named.items() if name is not None}
     for name in roles.values():
         check_has(table, name, _LABEL_REMEDY if name == "label" else "")
-    others = [name for name in columns if name not in {*roles.values(), *_USUAL_NUMBERS, "label"}]
+    others = [name for name in columns if name not in {*roles.values(), *_USUAL_NUMBERS, *_person(wanted), "label"}]
     lone = [name for name in others if len(others) == 1 or not is_named_like_id(name)]
     usual = next((names for names in _USUAL_TEXTS if set(names) <= set(others)), lone if len(lone) == 1 else ())
     texts = tuple(map(column_name, wanted.text or usual))
@@ -144,7 +150,13 @@ def _roles(table: Table, columns: list[str], wanted: Columns) -> tuple[str, dict
         raise ValueError(
             f"Name the text's column with --text, or two for pairs. {str(table.path)!r} has {', '.join(columns):.200}."
         )
+    for person in _person(wanted):
+        check_is_unused(person, [*texts, *(roles[role] for role in ("label", "choices") if role in roles)])
     return task, roles | dict(zip(("text", "pair"), texts, strict=False))
+
+
+def _person(wanted: Columns) -> list[str]:
+    return [] if wanted.person is None else [column_name(wanted.person)]
 
 
 def _choices(value: Any) -> list[str]:

@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from robustlr.data._assemble import check_classes
+from robustlr.data._assemble import check_classes, check_enough_people
 from robustlr.data._cells import column_name
 from robustlr.data._dataset import TEST_SHARE, UNLABELLED, Dataset, Split, hold_out
 from robustlr.data._load import exists
 from robustlr.data._plain_text import plain_files, running_text, text_lines
 from robustlr.data._pool import Pool, table_files
+from robustlr.data._source import lacks_people
 from robustlr.data._table_files import training_table
 from robustlr.data._tables import first_columns
 from robustlr.data._targets import are_whole
@@ -31,6 +32,8 @@ def read_texts(source: str, wanted: Columns, *, labelled: bool) -> Pool:
     _check_holds_text(source)
     if not (files := plain_files(source, _header(wanted), wanted.encoding)):
         return text_pool([source], dataclasses.replace(wanted, task="classification" if labelled else "language-model"))
+    if wanted.person is not None:
+        raise lacks_people("plain text")
     if labelled:
         raise ValueError(
             f"--data {source!r} is plain text, and a classifier needs labels. Give a table with the columns text and "
@@ -46,7 +49,7 @@ def read_texts(source: str, wanted: Columns, *, labelled: bool) -> Pool:
 def read_running_text(source: str, wanted: Columns) -> dict[str, str]:
     """The text of each split that the source names. Empty if it holds tables."""
     _check_holds_text(source)
-    files = [] if wanted.text else plain_files(source, _header(wanted), wanted.encoding)
+    files = [] if wanted.text or wanted.person is not None else plain_files(source, _header(wanted), wanted.encoding)
     return {
         split: "\n".join(running_text(file, wanted.encoding) for file, part in files if part == split)
         for split in dict.fromkeys(part for _, part in files)
@@ -67,12 +70,14 @@ def label_numbers(pool: Pool) -> tuple[np.ndarray, tuple[str, ...]]:
 def divided_rows(source: str, rows: Split, parts: np.ndarray, validation: float, seed: int) -> list[Split]:
     """The three splits. One that `parts` lacks is drawn from the training rows, class by class."""
     strata = rows.y if rows.y.ndim == 1 else np.zeros(len(rows), np.int32)
-    train, held, test = (Split(np.flatnonzero(parts == name), strata[parts == name]) for name in _SPLITS)
+    numbered = Split(np.arange(len(rows)), strata, rows.people)
+    train, held, test = (numbered.take(parts == name) for name in _SPLITS)
     _check_has_training_part(source, len(train))
     rng = np.random.default_rng(seed)
     if not len(test):
         train, test = hold_out(train, TEST_SHARE, rng)
     if not len(test):
+        check_enough_people(source, train)
         raise ValueError(f"{source!r} has too few texts to split: it needs 3, and with labels 3 of one class.")
     if not len(held):
         train, held = hold_out(train, validation, rng)
@@ -102,7 +107,7 @@ def check_learnable(source: str, dataset: Dataset) -> None:
 
 
 def _header(wanted: Columns) -> set[str]:
-    return set(map(column_name, [wanted.label or "label", *(wanted.text or ())]))
+    return set(map(column_name, [wanted.label or "label", *(wanted.text or ()), *filter(None, [wanted.person])]))
 
 
 def _check_holds_text(source: str) -> None:

@@ -10,8 +10,9 @@ from robustlr.options._hosts import MeshOptions
 from robustlr.options._model import SolverOptions
 from robustlr.options._run import PrivacyOptions
 
+_OF_A_BUDGET = [name for name in PrivacyOptions.names() if name != "person_column"]  # That one also decides splits.
 # A run stores these like any other, but they come with its model.
-NOT_FOR_COMPRESS = *PrivacyOptions.names(), *SolverOptions.names(), "width", "run"
+NOT_FOR_COMPRESS = *_OF_A_BUDGET, *SolverOptions.names(), "width", "run"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ class CompressOptions(DataOptions):
     )
     classes: int | None = option("the outputs of package.module:function, if the data has no labels to tell them")
     public_data: bool | None = option("declare that --data holds none of a private run's protected rows", switch=True)
+    person_column: str | None = option("the column that names each row's person, so that splits keep people whole")
     run: str | None = option("the finished run that --model names")
     width: float | None = option("that of a finished run's model", positive=True)
 
@@ -96,4 +98,4 @@ class CompressConfig(CompressOptions, RecoveryOptions, RobustnessOptions, Solver
             raise ValueError("compress needs --model: a Hugging Face id, a folder, an import path or a finished run.")
         if (self.compression is None) == (self.megabytes is None):
             raise ValueError("Give one of --compression, such as 0.9 for a tenth of the size, and --megabytes.")
-        self.refuse(PrivacyOptions.names(), "is not for compress, which gives its --data no privacy.")
+        self.refuse(_OF_A_BUDGET, "is not for compress, which gives its --data no privacy.")

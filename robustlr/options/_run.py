@@ -15,7 +15,12 @@ class PrivacyOptions(Options):
     """Privacy."""
 
     epsilon: float | None = option("train with differential privacy, within this budget", positive=True, common=True)
-    delta: float = option("the guarantee's delta (default: 1e-5, or less to stay below 1 / rows)", low=1e-12, below=1)
+    person_column: str | None = option(
+        "the column that names each row's person; splits keep people whole, and --epsilon protects a person, not a row"
+    )
+    delta: float = option(
+        "the guarantee's delta (default: 1e-5, or less to stay below one over the rows or people)", low=1e-12, below=1
+    )
     accountant: str = option("how epsilon is bounded", usual="pld", choices=ACCOUNTANTS)
     public_split: bool | None = option("declare the rows that a random split holds out to be public")
     public_parts: tuple[str, ...] | None = option(
@@ -31,11 +36,16 @@ class PrivacyOptions(Options):
         """Whether figures of the training rows may be shown and stored."""
         return self.epsilon is None or bool(self.unsafe_diagnostics)
 
-    def privacy_defaults(self, rows: int) -> dict[str, Any]:
-        """A delta of 1 / rows would allow for publishing one row outright, so the default is a power of ten below."""
+    @property
+    def unit(self) -> str:
+        """What a step samples and a guarantee protects: a `row`, or under a budget a `person`."""
+        return "row" if self.epsilon is None or self.person_column is None else "person"
+
+    def privacy_defaults(self, units: int) -> dict[str, Any]:
+        """A delta of 1 / units would allow for publishing one outright, so the default is a power of ten below."""
         if self.epsilon is None:
             return dict.fromkeys(PRIVATE_ONLY)
-        return {"delta": float(f"1e-{max(len(str(rows)), 5)}")}
+        return {"delta": float(f"1e-{max(len(str(units)), 5)}")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

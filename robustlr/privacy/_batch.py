@@ -27,7 +27,7 @@ class Shares(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Its vectors are as long as `rows`, and their first `count` entries are the batch.
+    """Its vectors are as long as `rows`, and their first `size` entries are the batch.
 
     Attributes:
         places: Where each row is in `rows`.
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
     places: jax.Array
     widths: jax.Array
-    count: jax.Array
+    size: jax.Array
     population: jax.Array
     shares: Shares | None = None
 

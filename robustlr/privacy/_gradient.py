@@ -97,25 +97,25 @@ def gradient(
     batch_key, example_key, noise_key = jax.random.split(key, 3)
     example_key = ordinary_key(example_key)
     batch = poisson_batch(batch_key, data, rows, sample_rate, lengths, people)
-    params = varying_with(params, data, batch.count)
+    params = varying_with(params, data, batch.size)
     added = functools.partial(add_plain if clip is None else functools.partial(add_clipped, clip), loss_fn, params)
 
     def add(size: int, width: int | None, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
         start, sums = carry
         wanted = start + jnp.arange(size)
-        taken = operator.itemgetter(jnp.minimum(wanted, batch.count - 1))
+        taken = operator.itemgetter(jnp.minimum(wanted, batch.size - 1))
         places, shares = jax.tree.map(taken, (batch.places, batch.shares))
         places = places if sharding is None else jax.lax.with_sharding_constraint(places, sharding)
         index = rows[places]
         examples = jax.tree.map(lambda x: x[index][..., :width] if x.ndim > 1 else x[index], data)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(example_key, places)
-        return start + size, added(Microbatch(examples, keys, wanted < batch.count, shares), sums)
+        return start + size, added(Microbatch(examples, keys, wanted < batch.size, shares), sums)
 
     def due(longer_than: int, carry: tuple[jax.Array, Sums]) -> jax.Array:
-        return (carry[0] < batch.count) & (batch.widths[carry[0]] > longer_than)
+        return (carry[0] < batch.size) & (batch.widths[carry[0]] > longer_than)
 
     empty = Sums.empty(params, by_person=people is not None and clip is not None)
-    carry = varying_with((jnp.zeros((), jnp.int32), empty), data, batch.count)
+    carry = varying_with((jnp.zeros((), jnp.int32), empty), data, batch.size)
     for (width, size), narrower in zip(shapes, [*(width or 0 for width, _ in shapes[1:]), -1], strict=True):
         carry = jax.lax.while_loop(functools.partial(due, narrower), functools.partial(add, size, width), carry)
     total, info, _ = carry[1]

@@ -57,7 +57,8 @@ class Sums(NamedTuple):
         return cls(zeros, GradientInfo(zero, zero.astype(jnp.float32), zero, zero), zeros if by_person else None)
 
     def plus(self, total: PyTree, info: GradientInfo, unfinished: PyTree = None) -> "Sums":
-        return Sums(*jax.tree.map(jnp.add, (self.total, self.info), (total, info)), unfinished)
+        total, info = jax.tree.map(jnp.add, (self.total, self.info), (total, info))
+        return Sums(total, info, unfinished)
 
 
 def add_clipped(clip: float, loss_fn: ExampleLoss, params: PyTree, part: Microbatch, sums: Sums) -> Sums:

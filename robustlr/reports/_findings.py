@@ -30,14 +30,31 @@ def attack_warnings(rows: list[dict[str, Any]]) -> list[str]:
     return list({found["name"]: found["message"] for row in rows[::-1] for found in row["warnings"]}.values())
 
 
+def protected(terms: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the clients, each with its `unit`, its `delta`, and its `size` in `units`. A site may have its own."""
+    clients = []
+    for client in terms["clients"]:
+        client = {"unit": terms["unit"], "delta": terms["delta"]} | client
+        units = "people" if client["unit"] == "person" else "rows"
+        clients.append(client | {"units": units, "size": client[units]})
+    return clients
+
+
+def privacy_unit(terms: dict[str, Any]) -> str:
+    """Says what the guarantee protects."""
+    units = {client["unit"] for client in protected(terms)}
+    return "one row or one person, by client" if len(units) > 1 else f"one {min(units, default=terms['unit'])}"
+
+
 def privacy_warnings(terms: dict[str, Any]) -> list[str]:
-    warnings, rows = [], max(client["rows"] for client in terms["clients"])
+    warnings = []
     if terms["not_private"]:
         warnings.append(f"NOT private, because of --unsafe-diagnostics: {', '.join(terms['not_private'])}.")
     if terms["lost_share"]:
         warnings.append(f"{terms['lost_share']:.0%} of the training was charged, but lost to interruptions.")
-    if terms["delta"] * rows >= 1:
-        warnings.append(f"Delta is not below 1 / {rows:,} rows, which weakens the guarantee. Consider a lower --delta.")
+    if weak := [client for client in protected(terms) if client["delta"] * client["size"] >= 1]:
+        size = "{size:,} {units}".format_map(max(weak, key=lambda client: client["size"]))
+        warnings.append(f"Delta is not below 1 / {size}, which weakens the guarantee. Consider a lower --delta.")
     return warnings
 
 

@@ -89,5 +89,6 @@ def _robustness_summary(rows: list[dict[str, Any]]) -> list[str]:
 def _privacy_summary(terms: dict[str, Any] | None) -> str:
     if terms is None:
         return "Privacy        No guarantee."
-    line = f"epsilon {budget(terms['epsilon'])} at delta {terms['delta']:g}, for one row. Another run spends more."
+    unit = _findings.privacy_unit(terms)
+    line = f"epsilon {budget(terms['epsilon'])} at delta {terms['delta']:g}, for {unit}. Another run spends more."
     return f"Privacy        {' '.join([line, *_findings.privacy_warnings(terms)])}"

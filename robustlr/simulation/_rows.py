@@ -21,6 +21,8 @@ from robustlr.data import (
     array_pool,
     check_classes_are_public,
     check_declared,
+    check_enough_people,
+    column_name,
     discreetly,
     exists,
     hold_out,
@@ -69,7 +71,9 @@ def read_rows(config: FederateConfig, stored: dict[str, Any] | None = None) -> R
         raise ValueError(f"--data {named!r} has no training rows. Name their file train, such as train.csv.")
     if public and not stored:
         check_declared(pool.held_files, config.public_parts)
-    parts = public.parts(told.tolist(), None) if public else _open_parts(pool, config.seed, named)
+    parts = public.parts(told.tolist(), pool.columns.get("person")) if public else _open_parts(pool, config.seed, named)
+    if "train" not in parts:
+        raise ValueError(f"--data {named!r} has too few people: all were held out. Add a public dev or test part.")
     train, validation, test = (pool.take(parts == name) for name in ("train", "validation", "test"))
     # In an order of their own, so that a file that is written again gives every row to the same client.
     train = train.take(np.argsort(np.array(row_digests(train)), kind="stable"))
@@ -84,10 +88,11 @@ def _open_parts(pool: Pool, seed: int, named: str) -> np.ndarray:
     if "test" not in parts:
         parts[parts == "validation"] = "test"
     if "test" not in parts:
-        everything = Split(np.arange(len(pool)), _strata(pool, "label"))
+        everything = Split(np.arange(len(pool)), _strata(pool, "label"), people(pool))
         parts[hold_out(everything, TEST_SHARE, np.random.default_rng(seed))[1].x] = "test"
-    if "test" not in parts:
-        raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
+        if "test" not in parts:
+            check_enough_people(named, everything)
+            raise ValueError(f"--data {named!r} has too few rows to split: no class has 3. Are the labels classes?")
     return parts
 
 
@@ -100,7 +105,31 @@ def own_clients(config: FederateConfig, train: Pool) -> tuple[np.ndarray, list[s
     names = sorted(set(train.columns["client"]), key=_natural) if config.client_column else list(config.data)
     if config.clients not in (None, len(names)):
         raise ValueError(f"The data names {len(names)} clients, but --clients is {config.clients}. Leave it out.")
-    return _strata(train, "client" if config.client_column else "site"), names
+    owners = _strata(train, "client" if config.client_column else "site")
+    if "person" in train.columns:
+        _check_people_stay(config, train, owners, names)
+    return owners, names
+
+
+def _check_people_stay(config: FederateConfig, train: Pool, owners: np.ndarray, names: list[str]) -> None:
+    """Each client's budget would be spent on the same person."""
+    homes: dict[str, int] = {}
+    for person, owner in zip(train.columns["person"].tolist(), owners.tolist(), strict=True):
+        if (home := homes.setdefault(person, owner)) != owner:
+            raise ValueError(
+                f"The person {person!r:.60} has rows at the clients {names[home]!r} and {names[owner]!r}, and may be "
+                "at only one. Move their rows to one, or rename them if they are two people."
+            )
+    if config.epsilon and column_name(config.client_column or "") == column_name(config.person_column or ""):
+        raise ValueError(
+            "--client-column and --person-column are one column, and the clients' names are public, so the report "
+            "would list the people. Leave out --client-column."
+        )
+
+
+def people(pool: Pool) -> np.ndarray | None:
+    """`people` for `privacy.gradient`; None without a person column. Only a budget calls for sampling by them."""
+    return pool.people()
 
 
 def _classes(config: FederateConfig, train: Pool, *held: Pool) -> tuple[str, ...]:
@@ -129,21 +158,27 @@ def row_digests(pool: Pool, without: tuple[str, ...] = ("part",)) -> list[bytes]
 def divide(
     key: jax.Array, config: FederateConfig, train: Pool, owners: np.ndarray | None
 ) -> tuple[list[np.ndarray], list[int]]:
-    """Each client's rows, and the number of them that it declares."""
-    if owners is None and config.clients > len(train):
-        raise ValueError(f"--clients must be at most the {len(train):,} training rows, got {config.clients:,}.")
+    """Each client's rows, and the number of them that it declares; under a budget for people, the number of those."""
+    units = people(train)
+    units, noun = (np.arange(len(train)), "rows") if units is None else (units, "people")
+    count = int(units.max()) + 1
+    if owners is None and config.clients > count:
+        raise ValueError(f"--clients must be at most the {count:,} training {noun}, got {config.clients:,}.")
     if owners is None and config.epsilon and not config.public_labels:
         # A client's true size depends on the private rows, so each declares an equal share.
-        share, spare = divmod(len(train), config.clients)
+        share, spare = divmod(count, config.clients)
         sizes = [share + (client < spare) for client in range(config.clients)]
         return _grouped(_by_own_digest(train, config.clients, config.seed), config.clients), sizes
-    clients = _skewed(key, config, train) if owners is None else _grouped(owners, owners.max() + 1)
-    return clients, [len(rows) for rows in clients]
+    if owners is None:
+        owners = _skewed(key, config, train, units)
+    clients = _grouped(owners, owners.max() + 1)
+    return clients, [len(np.unique(units[rows])) if config.epsilon else len(rows) for rows in clients]
 
 
 def _by_own_digest(train: Pool, clients: int, seed: int) -> np.ndarray:
-    """A client for each row, which neither its label nor any other row decides."""
-    digests = (hashlib.sha256(b"%d " % seed + row).digest() for row in row_digests(train, ("part", "label")))
+    """A client for each row, which its person's name decides, or else its own inputs. No label or other row does."""
+    unread = tuple(set(train.columns) - {"person"}) if "person" in train.columns else ("part", "label")
+    digests = (hashlib.sha256(b"%d " % seed + row).digest() for row in row_digests(train, unread))
     return np.array([int.from_bytes(digest) % clients for digest in digests])
 
 
@@ -151,15 +186,23 @@ def _grouped(owners: np.ndarray, clients: int) -> list[np.ndarray]:
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=clients))[:-1])
 
 
-def _skewed(key: jax.Array, config: FederateConfig, train: Pool) -> list[np.ndarray]:
-    strata = _strata(train, "stratum" if config.partition_by else "label")
-    if config.shares is None:
-        return federated.partition(key, strata, clients=config.clients, concentration=config.concentration)
-    if len(config.shares) != (count := (strata.max() + 1) * config.clients):
-        raise ValueError(f"--shares needs {count} numbers, one for each class and client; got {len(config.shares)}.")
-    return federated.partition(
-        key, strata, clients=config.clients, shares=np.reshape(config.shares, (-1, config.clients))
-    )
+def _skewed(key: jax.Array, config: FederateConfig, train: Pool, units: np.ndarray) -> np.ndarray:
+    """A client for each row. The rows of one of the `units` go together, as the stratum that most of them have."""
+    strata, shares = _strata(train, "stratum" if config.partition_by else "label"), None
+    pairs, counts = np.unique(np.c_[units, strata], axis=0, return_counts=True)
+    pairs = pairs[np.argsort(-counts, kind="stable")]
+    usual = pairs[np.unique(pairs[:, 0], return_index=True)[1], 1]
+    if config.shares is not None:
+        if len(config.shares) != (count := (strata.max() + 1) * config.clients):
+            raise ValueError(
+                f"--shares needs {count} numbers, one for each class and client; got {len(config.shares)}."
+            )
+        shares = np.reshape(config.shares, (-1, config.clients))[np.unique(usual)]
+    terms = {"concentration": config.concentration} if shares is None else {"shares": shares}
+    owners = np.empty(len(usual), int)
+    for client, own in enumerate(federated.partition(key, usual, clients=config.clients, **terms)):
+        owners[own] = client
+    return owners[units]
 
 
 def _pool(config: FederateConfig, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
@@ -178,16 +221,23 @@ def _pool(config: FederateConfig, public: PublicSplit | None, facts: dict[str, A
     if len(set(map(os.path.realpath, config.data))) < len(config.data):
         raise ValueError("--data names one source twice, which would spend its rows' budget twice.")
     first = config.data[0]
-    reading = Reading(label=config.label, encoding=config.encoding, public=public)
+    reading = Reading(label=config.label, encoding=config.encoding, person_column=config.person_column, public=public)
     tables = first != "digits" and bool(table_files(first))
     if tables and ("input_shape" not in facts if facts else config.text or not holds_pictures(first, reading)):
-        wanted = Columns(
-            config.task, config.text, config.label, config.client_column, config.partition_by, config.encoding
-        )
+        roles = config.text, config.label, config.client_column, config.partition_by
+        wanted = Columns(config.task, *roles, config.encoding, config.person_column)
         return text_pool(config.data, wanted, public, facts["classes"] if facts else ())
     config.refuse(TEXT_ONLY, f"is for text, and {first!r} holds none.")
     classes, prepared = (facts["classes"], facts["preprocessing"]) if facts else ((), None)
-    return array_pool(config.data, public, classes, prepared, label=config.label, encoding=config.encoding)
+    return array_pool(
+        config.data,
+        public,
+        classes,
+        prepared,
+        label=config.label,
+        encoding=config.encoding,
+        person=config.person_column,
+    )
 
 
 def _strata(pool: Pool, column: str) -> np.ndarray:

@@ -84,20 +84,26 @@ class Guarantee:
         self.ledger, self.released = self.ledger.charge(clients, steps), released
         self._write()
 
-    def report(self, sizes: Mapping[str, int], public: list[str], not_private: list[str]) -> dict[str, Any]:
-        """The `privacy` of report.json. `sizes` has each client's rows, by its name."""
+    def report(
+        self, sizes: Mapping[str, int], public: list[str], not_private: list[str], unit: str = "row"
+    ) -> dict[str, Any]:
+        """The `privacy` of report.json. `sizes` has each client's rows or, if the `unit` is a person, its people."""
         ledger, spent = self.ledger, self.ledger.spent()
+
+        def counted(size: int) -> dict[str, int | None]:
+            return {"rows": size} if unit == "row" else {"rows": None, "people": size}
+
         return {
             "epsilon": max(spent),
             "delta": ledger.delta,
-            "unit": "row",
+            "unit": unit,
             "budget": ledger.epsilon,
             "accountant": ledger.accountant,
             "clients": [
-                {"name": name, "rows": size, "epsilon": epsilon, **dataclasses.asdict(account)}
+                {"name": name, **counted(size), "epsilon": epsilon, **dataclasses.asdict(account)}
                 for (name, size), epsilon, account in zip(sizes.items(), spent, ledger.accounts, strict=True)
             ],
-            "lost_share": sum(last + 1 - first for first, last in self.gaps) / self.released,
+            "lost_share": sum(last + 1 - first for first, last in self.gaps) / max(self.released, 1),
             "public": public,
             "not_private": not_private,
         }

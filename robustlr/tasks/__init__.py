@@ -1,7 +1,7 @@
 """What a model is for. Each task is one file, and every driver takes one."""
 
 from robustlr.tasks._classification import Classification
-from robustlr.tasks._datasets import data_digest, load_for_model, load_task, readable, row_digests
+from robustlr.tasks._datasets import data_digest, load_for_model, load_task, readable, row_digests, training_size
 from robustlr.tasks._default_model import PHOTO_MODEL, TEXT_DECODER, TEXT_ENCODER, default_model, default_text_model
 from robustlr.tasks._features import Features
 from robustlr.tasks._next_token import NextToken

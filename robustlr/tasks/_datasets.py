@@ -24,6 +24,7 @@ from robustlr.data import (
     divided,
     fingerprint,
     lists_classes,
+    people_in,
     public_view,
     read_for_model,
     read_source,
@@ -86,6 +87,12 @@ def readable(dataset: Dataset, options: PrivacyOptions) -> Dataset:
     return public_view(dataset) if options.epsilon else dataset
 
 
+def training_size(dataset: Dataset, options: PrivacyOptions) -> int:
+    """How many of the options' `unit` there are to train on. Under a budget nothing may count them in another way."""
+    people = dataset.train.people
+    return len(np.unique(people)) if options.unit == "person" and people is not None else len(dataset.train)
+
+
 def _is_quantity(target: Target) -> bool:
     return any(kind.suits(target) for kind in TASKS.values() if kind.takes_quantities)
 
@@ -121,21 +128,24 @@ def _load(options: DataOptions, quantity: Quantity, stored: Mapping[str, Any] | 
 def _cut(shards: list[Shard], public: PublicSplit) -> list[Shard]:
     """The shards, cut so that each lies within one of the final parts."""
     told = [shard.part for shard in shards for _ in range(len(shard.y))]
-    names = None if shards[0].names is None else [name for shard in shards for name in shard.names or ()]
+    names = people_in(shards) if shards[0].names is None else [name for shard in shards for name in shard.names or ()]
     parts = np.split(public.parts(told, names), np.cumsum([len(shard.y) for shard in shards])[:-1])
-    return [
-        shard._replace(part=part, x=select(shard.x, own == part), y=shard.y[own == part], names=None)
-        for shard, own in zip(shards, parts, strict=True)
-        for part in np.unique(own).tolist()
-    ]
+
+    def piece(shard: Shard, part: str, rows: np.ndarray) -> Shard:
+        people = None if shard.people is None else shard.people[rows]
+        return shard._replace(part=part, x=select(shard.x, rows), y=shard.y[rows], names=None, people=people)
+
+    pairs = zip(shards, parts, strict=True)
+    return [piece(shard, part, own == part) for shard, own in pairs for part in np.unique(own).tolist()]
 
 
 def row_digests(split: Split) -> Iterator[bytes]:
-    return (hashlib.sha256(x.tobytes() + y.tobytes()).digest() for x, y in zip(split.x, split.y, strict=True))
+    columns = [column for column in (split.x, split.y, split.people) if column is not None]
+    return (hashlib.sha256(b"".join(cell.tobytes() for cell in row)).digest() for row in zip(*columns, strict=True))
 
 
 def data_digest(dataset: Dataset, options: PrivacyOptions) -> str:
     """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
     if options.epsilon is None:
         return fingerprint(dataset)
-    return f"{fingerprint(public_view(dataset))}+{len(dataset.train)}"
+    return f"{fingerprint(public_view(dataset))}+{training_size(dataset, options)}"

@@ -21,7 +21,7 @@ def default_text_model(options: DataOptions) -> str | None:
         return TEXT_DECODER
     if options.text:
         return TEXT_ENCODER
-    wanted = Columns(label=options.label, encoding=options.encoding)
+    wanted = Columns(label=options.label, encoding=options.encoding, person=options.person_column)
     if options.epsilon or options.data == "digits" or not exists(options.data):
         return None
     if holds_only_text(options.data, wanted):

@@ -29,7 +29,7 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
             f"{some(list(map(repr, classes)), 8)}. Label the data with those names, or with their numbers from 0."
         )
     train, validation, test = (
-        Split(split.x, np.array(places, np.int32)[split.y])
+        Split(split.x, np.array(places, np.int32)[split.y], split.people)
         for split in (dataset.train, dataset.validation, dataset.test)
     )
     pairs = zip(dataset.classes, places, strict=True)

@@ -122,7 +122,7 @@ def _suits_language_model(options: DataOptions, name: str) -> bool:
 
 
 def _columns(options: DataOptions) -> Columns:
-    return Columns(text=options.text, label=options.label, encoding=options.encoding)
+    return Columns(text=options.text, label=options.label, encoding=options.encoding, person=options.person_column)
 
 
 def _read_model(name: str, options: DataOptions, head: str, classes: Sequence[str] | None, reading: int) -> TextModel:
@@ -162,6 +162,7 @@ def _for_language_model(options: DataOptions, model: TextModel) -> Dataset:
 
 
 def _of_rows(options: DataOptions, model: TextModel, pool: Pool, rows: Split, classes: tuple[str, ...]) -> Dataset:
+    rows = dataclasses.replace(rows, people=pool.people())
     train, held, test = data.divided_rows(options.data, rows, pool.columns["part"], options.validation, options.seed)
     facts = text_facts(model, pool.names)
     where = f"the column{'s' * (len(facts['columns']) > 1)} {' and '.join(facts['columns'])}"

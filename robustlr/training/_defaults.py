@@ -19,7 +19,7 @@ from robustlr.options import (
     PrivacyOptions,
     unused_options,
 )
-from robustlr.tasks import readable
+from robustlr.tasks import readable, training_size
 from robustlr.training import _adversarial
 
 _SHORT_RUN_STEPS = 1000
@@ -57,7 +57,7 @@ def with_defaults(
     fine_tuning = config.start != "scratch" if config.start else pretrained
     if config.preset == "robust" and not fine_tuning:
         config = config.filled({"optimizer": "muon"})
-    rows, usual_scale = len(dataset.train), _FACTORS_SCALE if config.has_factors else _DENSE_SCALE
+    rows, usual_scale = training_size(dataset, config), _FACTORS_SCALE if config.has_factors else _DENSE_SCALE
     if inherited and inherited.get("kernel_scale") in (_FACTORS_SCALE, _DENSE_SCALE):  # The method may have changed.
         inherited = inherited | {"kernel_scale": usual_scale}
     defaults = {

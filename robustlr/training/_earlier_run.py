@@ -13,6 +13,8 @@ from robustlr.store import RunFolder, decisive, digest
 from robustlr.tasks import Task, data_digest, load_task, load_text, task_of
 from robustlr.weights import densify, factors_in
 
+_SPLITTING = "seed", "validation", "person_column"
+
 
 @dataclasses.dataclass(frozen=True)
 class EarlierRun:
@@ -75,10 +77,13 @@ class EarlierRun:
                     f"{config.data} has {_brief(now)}. Give that run's --data, which was {before['data']}."
                 )
         split = DataOptions.among(before | {"data": config.data})
-        if text and (split.seed, split.validation) == (config.seed, config.validation):
+        if text and all(getattr(split, name) == getattr(config, name) for name in _SPLITTING):
             return  # The same rows are held out, even if they are cut at another length.
         if fingerprint(dataset) != facts["sha256"] and _digest_of(split, self) == facts["sha256"]:
-            remedy = f"Give --seed {split.seed} --validation {split.validation:g}, as it had"
+            remedy = f"Give --seed {split.seed} --validation {split.validation:g}"
+            if (people := split.person_column) != config.person_column:
+                remedy += " and no --person-column" if people is None else f" --person-column {people!r}"
+            remedy += ", as it had"
             raise ValueError(
                 f"{named} split this data differently, so it may have trained on examples "
                 f"that are now held out. {'Start from a run without --epsilon' if split.epsilon else remedy}."

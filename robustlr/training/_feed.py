@@ -3,20 +3,20 @@
 import itertools
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
+from robustlr._tree import PyTree
 from robustlr.data import training_batches
 from robustlr.training._plan import Plan
 
 _BATCHES_AHEAD = 4
 
 
-def batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[jax.Array, jax.Array]]]:
-    """Each step's number and examples, from step `first` on. A private step draws its own from all."""
+def batches(plan: Plan, first: int) -> Iterator[tuple[int, tuple[PyTree, PyTree]]]:
+    """Each step's number and examples, from step `first` on. A private step gets all rows, and their people."""
     train, size, devices, steps = plan.dataset.train, plan.config.batch_size, plan.devices, range(first, plan.steps)
     if plan.config.epsilon:
-        yield from zip(steps, itertools.repeat(devices.replicate((np.asarray(train.x), train.y))))
+        yield from zip(steps, itertools.repeat(devices.replicate(((np.asarray(train.x), train.y), train.people))))
         return
 
     batch_of = training_batches(train.x, size, plan.config.seed)

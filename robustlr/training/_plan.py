@@ -25,7 +25,7 @@ from robustlr.objectives import Objective
 from robustlr.options import Config
 from robustlr.runtime import Devices
 from robustlr.store import RunPlan, purpose_key
-from robustlr.tasks import Task, data_digest, readable, row_digests
+from robustlr.tasks import Task, data_digest, readable, row_digests, training_size
 from robustlr.training import _frozen
 from robustlr.training._adversarial import make_objective
 from robustlr.training._baselines import baseline_optimizer, with_orthonormal_bases
@@ -91,9 +91,14 @@ class Plan(RunPlan):
         """Whether `dlrt` trains the factors. The baselines give their bases gradients on every step."""
         return self.low_rank and self.config.adapts_ranks
 
+    @functools.cached_property
+    def training_size(self) -> int:
+        """The rows to train on or, where a budget protects them, the people."""
+        return training_size(self.dataset, self.config)
+
     @property
     def steps_per_epoch(self) -> int:
-        return len(self.dataset.train) // self.config.batch_size
+        return self.training_size // self.config.batch_size
 
     @property
     def steps(self) -> int:

@@ -25,7 +25,7 @@ from robustlr.models import (
 from robustlr.options import PRESETS, SECOND_ORDER, Config, LowRankOptions, OptimizerOptions, flag
 from robustlr.runtime import Devices
 from robustlr.store import has_stored_defaults, plan_ledger
-from robustlr.tasks import Task, default_model, default_text_model, load_task, names_text_model, readable
+from robustlr.tasks import Task, default_model, default_text_model, load_task, names_text_model, readable, training_size
 from robustlr.training import _frozen
 from robustlr.training._baselines import check_kernels
 from robustlr.training._batch_checks import check_batches
@@ -78,8 +78,8 @@ def _plan_on(devices: Devices, config: Config, stored: dict[str, Any] | None) ->
         pretrained = bool(checkpoint or warm or text)
         config = with_defaults(config, dataset, pretrained=pretrained, inherited=inherited, own=own)
     config = config.settled()
-    check_batches(config.batch_size, config.augment, dataset, devices)
-    _check_steps(config, len(dataset.train))
+    check_batches(config, dataset, devices)
+    _check_steps(config, training_size(dataset, config))
 
     network = warm.network if warm else text_network(text) if text else _new_network(config, dataset, task, reading)
     architecture = warm.description["architecture"] if warm else checkpoint.architecture if checkpoint else config.model
@@ -90,7 +90,7 @@ def _plan_on(devices: Devices, config: Config, stored: dict[str, Any] | None) ->
     if plan.config.compression is not None and not is_resolved:
         plan = _reaching_compression(plan, plan.config.compression)
     _check_plan(plan)
-    return dataclasses.replace(plan, ledger=plan_ledger(config, [config.batch_size / len(dataset.train)], [plan.steps]))
+    return dataclasses.replace(plan, ledger=plan_ledger(config, [config.batch_size / plan.training_size], [plan.steps]))
 
 
 def _read_arrays(

@@ -33,7 +33,7 @@ def make_private_step(
     batch_size: int,
     augmentation: str,
 ) -> Callable[..., TrainState]:
-    """As `make_step`, but `x` and `y` are all training rows, and `key` is secret.
+    """As `make_step`, but with all training rows and their people in place of `x` and `y`, and a secret `key`.
 
     `forward` must be in inference mode, so that BatchNorm neither mixes examples nor records them.
     """
@@ -48,14 +48,14 @@ def make_private_step(
     )
 
     def step(
-        state: TrainState, key: jax.Array, index: int, x: jax.Array, y: jax.Array, basis_gradients: bool
+        state: TrainState, key: jax.Array, index: int, rows: PyTree, people: jax.Array | None, basis_gradients: bool
     ) -> TrainState:
         def loss(params: PyTree, example: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
             inputs = as_inputs(augment(key, example[0][None], augmentation))
             outputs, _ = forward(params if basis_gradients else freeze_bases(params), state.model_state, inputs, key)
             return task.loss(outputs, example[1][None])[0]
 
-        grads, info = gradient(jax.random.fold_in(key, index), loss, state.params, (x, y))
+        grads, info = gradient(jax.random.fold_in(key, index), loss, state.params, rows, people=people)
         updates, optimizer_state = transform.update(
             optax.tree.cast_like(grads, state.params),
             state.optimizer_state,

@@ -14,8 +14,6 @@ from robustlr.training._monitor import kept_epoch, summarize
 from robustlr.training._plan import Plan
 from robustlr.weights import factors_in, is_structured, kernels, other_work, unstack
 
-_PUBLIC = ["the validation and test rows", "the number of training rows", "their shape, range and classes"]
-
 
 def make_report(
     plan: Plan, params: PyTree, model_state: PyTree, history: list[dict[str, Any]], guarantee: Guarantee | None
@@ -48,14 +46,10 @@ def make_report(
                 else None
             ),
         },
-        "privacy": guarantee
-        and guarantee.report(
-            {"0": len(dataset.train)},
-            _PUBLIC,
-            ["training losses", "times"] if plan.config.records_training_rows else [],
-        ),
+        "privacy": guarantee and _privacy(plan, guarantee),
         "monitor": summarize(plan, history),
-        "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")},
+        "examples": {name: len(getattr(dataset, name)) for name in ("train", "validation", "test")}
+        | ({"train": None} if config.unit == "person" else {}),
         "tokens": dataset.input_shape[0] if plan.text else None,
         "layers": [dataclasses.asdict(layer) | spectra[layer.path] for layer in layers],
         "skipped_steps": sum(row["skipped_steps"] for row in history),
@@ -64,6 +58,13 @@ def make_report(
         else None,
         "environment": environment(plan.devices.count),
     }
+
+
+def _privacy(plan: Plan, guarantee: Guarantee) -> dict[str, Any]:
+    unit, not_private = plan.config.unit, ["training losses", "times"] if plan.config.records_training_rows else []
+    counted = "the number of people to train on" if unit == "person" else "the number of training rows"
+    public = ["the validation and test rows", counted, "the inputs' shape, range and classes"]
+    return guarantee.report({"0": plan.training_size}, public, not_private, unit)
 
 
 def _spectra(plan: Plan, params: PyTree) -> dict[str, dict[str, Any]]:

@@ -102,8 +102,9 @@ def finish(plan: Plan, run: OpenRun) -> None:
 def _introduce(plan: Plan, progress: Progress) -> None:
     config, dataset, layers = plan.config, plan.dataset, plan.layers()
     kind = f"up to {dataset.input_shape[0]} tokens" if plan.text else f"shape {dataset.input_shape}"
+    trained = f"{plan.training_size:,} {'people to train on' if config.unit == 'person' else 'training'}"
     progress.say(
-        f"{config.data}: {len(dataset.train):,} training, {len(dataset.validation):,} validation and "
+        f"{config.data}: {trained}, {len(dataset.validation):,} validation and "
         f"{len(dataset.test):,} test examples of {kind}, {plan.task.introduction()}. {plan.task.advice()}".rstrip()
     )
     for note in (*dataset.notes, *["The pictures stream from disk."] * dataset.streams, _size(plan)):
@@ -120,7 +121,8 @@ def _introduce(plan: Plan, progress: Progress) -> None:
         progress.say("That is already smaller than --compression asks, and ranks never grow beyond their start.")
     if config.epsilon:
         progress.say(
-            f"Each training row gets epsilon {config.epsilon:g}. The validation and test rows count as public."
+            f"Each {'person' if config.unit == 'person' else 'training row'} gets epsilon {config.epsilon:g}. The "
+            "validation and test rows count as public."
         )
 
 

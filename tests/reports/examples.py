@@ -36,7 +36,7 @@ def evaluation(text="masked"):
 
 def privacy(text="north"):
     client = {"name": text, "rows": 300, "epsilon": 2.0, "sample_rate": 0.1, "noise_multiplier": 1.5, "steps": 20}
-    terms = {"epsilon": 2.0, "delta": 1e-5, "accountant": "pld", "lost_share": 0.0, "not_private": []}
+    terms = {"epsilon": 2.0, "delta": 1e-5, "unit": "row", "accountant": "pld", "lost_share": 0.0, "not_private": []}
     return terms | {"clients": [client], "public": [f"the rows of {text}"]}
 
 
@@ -75,8 +75,15 @@ def regression(metrics):
 
 
 def federation(text="mine"):
-    facts = {"task": "classification", "client_rows": [300], "label_counts": [{text: 300}], "rounds": 1}
-    facts |= {"bytes_up": 400, "bytes_down": 800, "row_space_drift": 0.25}
+    facts = {"task": "classification", "client_names": [text], "client_rows": [300], "client_people": None}
+    facts |= {
+        "transport": "simulation",
+        "rounds": 1,
+        "label_counts": [{text: 300}],
+        "bytes_up": 400,
+        "bytes_down": 800,
+        "row_space_drift": 0.25,
+    }
     report = {
         "config": {"data": [text, "south.csv"], "model": text, "method": "fedsvd", "per_round": 1},
         "clean_accuracy": 0.9,

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from robustlr.reports import ComparedRun, comparison_page, federation_page, is_comparison_page, training_page
+from robustlr.reports import ComparedRun, comparison_page, federation_page, is_comparison_page, summary, training_page
 from tests.reports import examples
 from tests.reports.examples import Page
 
@@ -70,3 +70,22 @@ def test_comparisons_are_recognised_and_other_pages_are_not(tmp_path):
     for page, expected in pages.items():
         (tmp_path / "page.html").write_text(page, encoding="utf-8")
         assert is_comparison_page(tmp_path / "page.html") == expected
+
+
+def test_the_page_and_the_summary_speak_of_each_client_s_own_unit_and_delta():
+    report, history = examples.classification()
+    terms = examples.privacy()
+    (by_row,) = terms["clients"]
+    by_person = by_row | {"name": "south", "rows": None, "people": 40}
+
+    def told(**changes):
+        changed = report | {"privacy": terms | changes}
+        return " ".join(f"{Page(training_page(changed, history, {})).text} {summary(changed)}".split())
+
+    rows, people = told(), told(unit="person", clients=[by_person])
+    assert "The unit is one row: a person" in rows and "for one row." in rows and "Delta" not in rows
+    assert "The unit is one person, with all their rows." in people and "for one person." in people
+    assert re.search(r"Client ?People.*south ?40", people) and "protected less" not in people
+    mixed = told(clients=[by_row, by_person | {"unit": "person", "delta": 0.03}])
+    assert "for one row or one person, by client." in mixed and re.search(r"300 rows.*1e-05.*40 people.*0\.03", mixed)
+    assert "Delta is not below 1 / 40 people" in mixed

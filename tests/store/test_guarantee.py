@@ -61,6 +61,23 @@ def test_an_audit_stays_below_epsilon_and_catches_a_run_without_noise(command, d
     assert audited_epsilon(tmp_path / "broken") > 2
 
 
+def test_an_audit_of_people_stays_below_epsilon_and_catches_too_little_noise_or_a_guarantee_for_rows(
+    data, tmp_path, monkeypatch
+):
+    """Each canary is a person with 8 rows, which are planted together."""
+    arrays, who = dict(np.load(data)), np.tile(np.arange(PLANTED.sum()), 8)
+    np.savez(data, **arrays | {name: arrays[name][who] for name in ("x_train", "y_train")}, who_train=who)
+
+    def audit(name, **options):
+        stated = run("train", data, tmp_path / name, epsilon=3, **options)["privacy"]["epsilon"]
+        return audited_epsilon(tmp_path / name) / stated
+
+    assert 0 < audit("honest", person_column="who") < 1 < audit("by rows", batch_size=8 * 272)
+    noise = _gradient._with_noise
+    monkeypatch.setattr(_gradient, "_with_noise", lambda key, total, deviation: noise(key, total, deviation / 10))
+    assert audit("a tenth of the noise", person_column="who") > 1
+
+
 @pytest.mark.cpu
 def test_clients_on_several_devices_each_add_the_noise_of_their_account(data, tmp_path):
     report = run("federate", data, tmp_path / "run", clients=2, per_round=2, batch_size=50, local_steps=2)

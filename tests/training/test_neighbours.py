@@ -1,4 +1,4 @@
-"""Under a budget, data sets that differ in one private row give the same files and messages, but for the model."""
+"""Under a budget, data sets that differ in one row or person give the same files and messages, but for the model."""
 
 import datetime
 import functools
@@ -56,7 +56,27 @@ def texts(folder, text="a good film", label="good"):
     write_rows(folder, train=[*reviews(20), {"text": text, "label": label}], dev=reviews(4))
 
 
+def patients(folder, visits=1, row="31,2.5,north,,0"):
+    table(folder)
+    header, *rows = (folder / "test.csv").read_text().splitlines()
+    rows = [f"{row},jane doe"] * visits + [f"{row},{n // 2}" for n, row in enumerate(2 * rows)]
+    (folder / "train.csv").write_text("\n".join([f"{header},who", *rows]))
+
+
+def scans(folder, visits=1, shape=(8, 12, 3)):
+    """A random fifth of the people is public, and jill is not among them."""
+    folder.mkdir()
+    people = [n // 2 for n in range(60)] + ["jill"] * visits
+    for n, person in enumerate(people):
+        Image.fromarray(np.full(shape if person == "jill" else (8, 12, 3), n, "u1")).save(folder / f"{n}.png")
+    rows = "".join(f"{n}.png,{person},{n % 2}\n" for n, person in enumerate(people))
+    (folder / "labels.csv").write_text(f"image,who,label\n{rows}")
+
+
+BY_PERSON = f"{TRAIN.replace('--batch-size 4', '')} --person-column who"
 NEIGHBOURS = {
+    "a person in a table": (BY_PERSON, patients, {"visits": 1000, "row": "9999999,,SOUTH,ill,1"}),
+    "a person's pictures": (f"{BY_PERSON} --public-split", scans, {"visits": 150, "shape": (30, 9, 4)}),
     "table": (TRAIN, table, {"row": "9999999,,SOUTH,jane doe,1"}),
     "pictures": (TRAIN, pictures, {"name": "well/jane-doe.png", "shape": (300, 40, 4), "value": 255}),
     "clients' arrays": (f"{FEDERATE} --model {LINEAR}", arrays, {"value": 1, "label": 1}),

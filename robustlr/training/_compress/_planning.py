@@ -49,7 +49,7 @@ def make_plan(config: CompressConfig, stored: dict[str, Any] | None = None) -> P
         task.require_attackable("--eps")
         if problem := oversized_radius(dataset.input_shape, config.norm, config.radius, dataset.bounds):
             raise ValueError(f"--eps {problem}")
-    check_batches(config.batch_size, config.augment, dataset, devices)
+    check_batches(config, dataset, devices)
     calibration = calibration_batches(source, config.calibration_examples, config.seed)
     budget = candidates(source.outputs, source.network.params, (source.network.state, calibration[0]))
     if budget.least == budget.dense:

@@ -32,7 +32,7 @@ from robustlr.models import (
     model_key,
     text_network,
 )
-from robustlr.options import MODEL_OPTIONS, TEXT_READING, CompressConfig
+from robustlr.options import MODEL_OPTIONS, TEXT_READING, CompressConfig, flag
 from robustlr.runtime import as_path
 from robustlr.store import RunFolder
 from robustlr.tasks import (
@@ -136,7 +136,7 @@ def _of_image_checkpoint(config: CompressConfig, built: dict[str, Any]) -> Sourc
     if (
         exists(config.data)
         and as_path(config.data).exists()
-        and holds_pictures(config.data, Reading(label=config.label))
+        and holds_pictures(config.data, Reading(label=config.label, person_column=config.person_column))
     ):
         size = (config.image_size,) * 2 if config.image_size else checkpoint.size
         facts["preprocessing"] = for_pixels((*size, 3), facts["bounds"])
@@ -155,8 +155,11 @@ def _of_run(config: CompressConfig, run: FinishedRun) -> Source:
     config = config.filled({"data": sources[0]})
     split = {name: before[name] for name in ("seed", "validation") if name in before}
     if own := os.path.realpath(config.data) in map(os.path.realpath, sources):
-        for name in (name for name in split if config.is_given(name) and getattr(config, name) != split[name]):
-            raise ValueError(f"--{name} would split the data of {config.run!r} anew, and test on what it learnt from.")
+        kept = split | {"person_column": before["person_column"]}
+        for name in (name for name in kept if config.is_given(name) and getattr(config, name) != kept[name]):
+            raise ValueError(
+                f"{flag(name)} would split the data of {config.run!r} anew, and test on what it learnt from."
+            )
     reading = {name: before.get(name) for name in (*READING, *TEXT_READING)} if own else {}
     config = config.filled(split | reading | {name: before[name] for name in MODEL_OPTIONS})
     config = config.filled(_threat_of(description, config))
