@@ -22,6 +22,7 @@ nav:
       - robustness.md
       - privacy.md
       - federated.md
+      - sites.md
   - Ship:
       - deploy.md
   - Other models:

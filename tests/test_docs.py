@@ -13,13 +13,15 @@ import pytest
 import robustlr
 from robustlr import training
 from robustlr.cli._options import parser
+from robustlr.options import CoordinateConfig, LinkOptions, SiteConfig
 from tests.frameworks import assert_small_and_accurate
 from tests.helpers import ROOT
 from tests.manual import NOTEBOOK, PAGES, blocks, execute
 
-LONG = "docs/multiindex.md", "docs/deploy.md", "docs/robustness.md"
-OF_THE_JOB = "tensorboard", "distributed", "coordinator", "processes", "process_id"
+LONG = "docs/multiindex.md", "docs/deploy.md", "docs/robustness.md", "docs/sites.md"
+OF_THE_JOB = "tensorboard", "distributed", "coordinator", "processes", "process_id", *LinkOptions.names()
 CONFIGS = {"train": training.Config, "federate": training.FederateConfig, "compress": training.CompressConfig}
+CONFIGS |= {"coordinate": CoordinateConfig, "site": SiteConfig}
 RELEASED = [
     line.split()
     for line in (ROOT / "tests/released_names.txt").read_text().splitlines()
@@ -35,9 +37,11 @@ def flags_by_command():
     }
 
 
-def names_on_the_api_page():
+def names_on_the_api_page(extra="robustlr.flower"):
     sections = re.findall(r"^::: (\S+)\n.*?members: \[(.*?)\]", PAGES["docs/api.md"], re.S | re.M)
-    return {f"{module}.{name}" for module, members in sections for name in re.findall(r"\w+", members)}
+    return {
+        f"{module}.{name}" for module, members in sections if module != extra for name in re.findall(r"\w+", members)
+    }
 
 
 def exists(name, keywords=()):
@@ -68,7 +72,7 @@ def test_python_examples_run_in_order(page, tmp_path, monkeypatch):
 
 def test_every_command_has_valid_options():
     commands = re.findall(
-        r"^(?:\S*/)?robustlr ((?:compress|train|federate|evaluate|predict|export)\b(?! --help).*)$",
+        r"^(?:\S*/)?robustlr ((?:compress|train|federate|coordinate|site|evaluate|predict|export)\b(?! --help).*)$",
         "\n".join(PAGES.values()).replace("\\\n", ""),
         re.M,
     )

@@ -17,7 +17,7 @@ from experiments.compress import quality
 from experiments.deploy import streaming
 from experiments.elle import accuracy as elle
 from experiments.fedsvd import accuracy as fedsvd
-from experiments.fedsvd import hessian, tuning_split
+from experiments.fedsvd import hessian, search, tuning_split
 from experiments.frontier import accuracy as frontier
 from experiments.gtsono import accuracy as gtsono
 from experiments.harness import runs as harness_runs
@@ -105,6 +105,16 @@ def test_every_run_of_the_fedsvd_studies_has_valid_options(scale):
     for study in fedsvd.SCALES[scale].values():
         configs = {(row.dataset, training.FederateConfig(**row.options | study.tuning)) for row in study.rows}
         assert len(configs) == len(study.rows) > 0
+
+
+def test_the_search_climbs_to_the_peak_within_its_trials():
+    def tried(trials):
+        points = []
+        search.climb(lambda p: points.append(p) or -np.abs(np.subtract(p, (2, -1, 0))).sum(), (0, 0, 0), trials)
+        return points
+
+    assert (2, -1, 0) in tried(99) and len(tried(99)) == len(set(tried(99))) < 15 and len(tried(3)) == 3
+    assert search.settings_at((1, 0, 1)) == (3, 0.5, 3)
 
 
 def test_a_held_out_sentence_takes_its_phrases_with_it():

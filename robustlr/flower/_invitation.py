@@ -43,7 +43,7 @@ class Invitation:
     site: str
     terms: dict[str, Any]
     sketch: dict[str, list[float]]
-    start: dict[str, np.ndarray]
+    start: dict[str, Any]
     connection: Connection | None = None
 
     @property

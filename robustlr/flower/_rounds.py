@@ -72,7 +72,7 @@ class RealRounds:
             causes = dict.fromkeys(f"{drop['site']}: {drop['reason']}" for drop in dropped)
             raise FloatingPointError(f"No round had an update to use ({'; '.join(causes):.500}). Choose a new --out.")
         names, heard = self._strategy.plan.config.sites, self._roster.standings
-        sites = [described(heard[name]) if name in heard else {"name": name} for name in names]
+        sites: list[dict[str, Any]] = [described(heard[name]) if name in heard else {"name": name} for name in names]
         for place, site in enumerate(sites):
             site["rounds"] = sum(place in row["clients"] for row in history)
         sizes = {f"client_{unit}": [site.get(unit) for site in sites] for unit in ("rows", "people")}

@@ -78,7 +78,8 @@ def _finish(plan: Plan, run: OpenRun) -> None:
         message, history = run_rounds(plan, SimulatedRounds(plan, run, asked), folder, meter, progress)
     not_private = ["training losses", "times", "label counts"] if config.records_training_rows else []
     by_name, rows = dict(zip(plan.names, sizes, strict=True)), sum(sizes) if units == "rows" else None
-    privacy = guarantee and guarantee.report(by_name, plan.public, not_private, config.unit)
-    clients = {"transport": "simulation", "client_names": plan.names, "client_rows": None, "client_people": None}
+    privacy = guarantee.report(by_name, plan.public, not_private, config.unit) if guarantee else None
+    clients: dict[str, Any] = {"transport": "simulation", "client_names": plan.names}
+    clients |= dict.fromkeys(("client_rows", "client_people"))
     clients |= {f"client_{units}": sizes, "label_counts": plan.label_counts, "dropped": []}
     write_results(plan, folder, message, history, meter, privacy=privacy, clients=clients, training_rows=rows)

@@ -33,7 +33,7 @@ def write_results(
     measured = plan.arrays["test"] is plan.arrays["validation"] and last.get("validation_accuracy") is not None
     loss, accuracy = (last["validation_loss"], last["validation_accuracy"]) if measured else meter(message, "test")
     held_out = {part: len(jax.tree.leaves(plan.arrays[part])[0]) for part in ("validation", "test")}
-    report = {
+    report: dict[str, Any] = {
         "config": vars(plan.config),
         "clean_accuracy": accuracy,
         "test_loss": loss,

@@ -1,0 +1,188 @@
+"""The coordinator, on a real link on loopback, with sites that fail in each way and strangers that knock."""
+
+import contextlib
+import dataclasses
+import json
+import ssl
+import threading
+
+import numpy as np
+import pytest
+
+pytest.importorskip("flwr")
+
+import httpx
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
+
+from experiments.federation.parties import free_address
+from robustlr import flower
+from robustlr.flower import _credentials, _wire
+from robustlr.flower._invitation import Invitation
+from robustlr.flower._join import app_of
+from robustlr.flower._site import Site
+from robustlr.flower._superlink import listening, superlink
+from robustlr.flower._supernode import messages
+from robustlr.reports import sites_lines
+from tests.flower import parties
+
+pytestmark = pytest.mark.slow
+
+
+def serve(connection, app):
+    for asked, _ in messages(connection, app, print):
+        if asked.metadata.message_type == _wire.FAREWELL:
+            return
+
+
+def changed(change):
+    def reply(update, standing):
+        return _wire.answer(_wire.Reply(standing, {path: change(x) for path, x in update.items()}))
+
+    return reply
+
+
+FAULTS = {
+    "its update has the wrong shape": changed(lambda x: x[1:]),
+    "its update is not finite": changed(lambda x: x * np.nan),
+    "its update's values are oversized": changed(lambda x: x + 1e9),
+    "its reply is oversized": changed(lambda x: np.stack(9 * [x])),
+    "its reply cannot be read": lambda *_: RecordDict({"robustlr": ConfigRecord({"json": "[["})}),
+    "it could not answer, and its own log says why": lambda *_: _wire.answer(_wire.Reply(None, refusal="error")),
+}
+
+
+def test_bad_replies_are_dropped_and_reported_and_change_nothing(tmp_path):
+    faults = [*FAULTS.values(), lambda _, s: _wire.answer(_wire.Reply(s, {"x": np.zeros(2**22)}))]
+    options = parties.pictures(tmp_path) | {"rounds": len(faults)}
+    report = parties.coordinator(tmp_path, options)
+    invitation = Invitation.read(str(tmp_path / "run-invitations/south.invitation"))
+    standing = _wire.Standing("south", "row", 10**6, None)
+
+    def faulty(message, context):
+        if message.metadata.message_type != _wire.TRAIN:
+            return Message(_wire.answer(_wire.Reply(standing)), reply_to=message)
+        request = _wire.read_request(message.content)
+        return Message(faults[request.index](request.message.arrays, standing), reply_to=message)
+
+    south, north = parties.in_thread(serve, invitation.connection, faulty), parties.join(tmp_path, "north", options)
+    parties.until(report.done, report, north, south)
+    facts = report.result()["federation"]
+    reasons = [*FAULTS, "its reply is oversized"]
+    assert facts["dropped"] == [{"round": n + 1, "site": "south", "reason": why} for n, why in enumerate(reasons)]
+    assert [site["rounds"] for site in facts["sites"]] == [len(faults), 0]
+    assert "its update is not finite" in (tmp_path / "run/report.html").read_text()
+    assert "Left out       south, of 2 round(s): its reply is oversized" in sites_lines(facts)
+
+    parties.pictures(alone := tmp_path / "alone")
+    expected = parties.coordinator(alone, options | {"sites": "north"})
+    parties.join(alone, "north", options)
+    assert report.result()["test_loss"] == pytest.approx(expected.result(120)["test_loss"], abs=1e-6)
+
+
+def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch):
+    options = parties.pictures(tmp_path) | {"rounds": 6}
+    report = parties.coordinator(tmp_path, options, wait=0, timeout=60)
+    sites = {}
+    for name, epsilon in (("north", 3), ("south", 1)):
+        config = parties.site_config(tmp_path, name, options, epsilon=epsilon)
+        invitation = Invitation.read(config.invitation)
+        (tmp_path / f"{name}-ledger").mkdir()
+        sites[name] = Site(config, invitation, print), invitation.connection
+    reached, train, slow = [threading.Event() for _ in range(6)], Site.train, []
+    send = flower._grid.LinkGrid.send_and_receive
+
+    def hurried(grid, requests, timeout):
+        return send(grid, requests, timeout=3 if requests[0].metadata.group_id == "3" else timeout)
+
+    def paced(site, content):
+        index, name = _wire.read_request(content).index, site.standing.site
+        reached[index].set()
+        if (name, index) == ("north", 1):
+            slow.append(parties.in_thread(serve, sites["south"][1], app("south")))
+            threading.Event().wait(1)
+        if (name, index) == ("south", 2):
+            reached[3].wait()
+            return _wire.Reply(site.standing)
+        if (name, index) == ("north", 3):
+            threading.Event().wait(1)
+        return train(site, content)
+
+    def app(name):
+        return app_of(lambda _: contextlib.nullcontext(sites[name][0]), print)
+
+    monkeypatch.setattr(Site, "train", paced)
+    monkeypatch.setattr(flower._grid.LinkGrid, "send_and_receive", hurried)
+    north = parties.in_thread(serve, sites["north"][1], app("north"))
+    parties.until(report.done, report, north)
+    report = report.result()
+    missed = [(drop["round"], drop["reason"]) for drop in report["federation"]["dropped"]]
+    absent, late = "it was absent", "it did not answer in time"
+    assert missed == [(1, absent), (2, absent), (3, late), (4, absent)]
+    own = {name: site.standing.ledger.spent()[0] for name, (site, _) in sites.items()}
+    assert {client["name"]: client["epsilon"] for client in report["privacy"]["clients"]} == own
+    assert 2.99 < report["privacy"]["epsilon"] <= 3 and own["south"] < 0.7
+    assert report["training_seconds"] is None and "PRIVATE KEY" not in "".join(
+        file.read_text(errors="replace") for file in (tmp_path / "run").rglob("*") if file.is_file()
+    )
+
+
+@pytest.fixture
+def link(tmp_path):
+    """A grid with one registered site, and that site's connection."""
+    address, key, tls = free_address(), generate_key_pairs()[0], _credentials.certificate(tmp_path, "127.0.0.1")
+    with listening(address) as listener, superlink(listener, tls, {"south": key.public_key()}, 10**4) as grid:
+        yield grid, flower._invitation.Connection(address, tls[0].read_text(), private_key_to_bytes(key).decode())
+
+
+def test_an_unknown_node_and_a_false_coordinator_are_turned_away(link, tmp_path):
+    grid, connection = link
+    stranger = connection._replace(key=private_key_to_bytes(generate_key_pairs()[0]).decode())
+    with pytest.raises(ValueError, match="does not know this site's key"):
+        serve(stranger, None)
+    (tmp_path / "other").mkdir()
+    other = _credentials.certificate(tmp_path / "other", "127.0.0.1")[0].read_text()
+    with pytest.raises(ValueError, match="does not show the invitation's certificate"):
+        serve(connection._replace(certificate=other), None)
+    assert not grid.get_node_ids()
+
+    with httpx.Client(verify=ssl.create_default_context(cadata=connection.certificate), trust_env=False) as client:
+        paths = "control/register-node", "control/start-run", "runtime/acquire-task", "fleet/pull-messages"
+        protobuf = {"content-type": "application/protobuf"}
+        statuses = [client.post(f"https://{connection.address}/v1/{p}", headers=protobuf).status_code for p in paths]
+        assert statuses == [404, 404, 404, 401]
+        with pytest.raises(httpx.TransportError):
+            client.post(f"http://{connection.address}/v1/fleet/pull-messages")
+    with pytest.raises(ValueError, match="Cannot listen on"), listening(connection.address):
+        pass
+
+
+def test_metrics_and_errors_get_an_answer_that_says_nothing(link):
+    grid, connection = link
+
+    def failing(context):
+        raise ValueError("line 7 has the label 'a rare disease'")
+
+    site = parties.in_thread(serve, connection, app_of(failing, print))
+    parties.until(grid.get_node_ids, site)
+    (node,) = grid.get_node_ids()
+    for kind in ("evaluate", "query", "query.metrics", _wire.TRAIN, _wire.FAREWELL):
+        (reply,) = grid.send_and_receive([Message(_wire.ask("a run"), node, kind)], timeout=30)
+        assert list(reply.content) == ["robustlr"]
+        assert json.loads(reply.content["robustlr"]["json"]) == {"standing": None, "refusal": "error"}
+    site.result(30)
+    assert not len(grid.state.object_store) and not grid.state.message_ins_store
+
+
+def test_a_site_cannot_pass_for_another_or_give_a_senseless_account(link):
+    grid, connection = link
+    said, standing = [], _wire.Standing("north", "row", 5, None)
+    roster = flower._roster.Roster("a run", ["north", "south"], said.append)
+    site = parties.in_thread(serve, connection, lambda m, _: Message(_wire.answer(_wire.Reply(standing)), reply_to=m))
+    parties.until(grid.get_node_ids, site)
+    roster.dismiss(grid, 30)
+    assert said == ["south cannot take part: it gives another site's name."] and not roster.standings
+    content = dataclasses.asdict(standing)
+    for odd in ({"size": -1}, {"size": float("nan")}, {"unit": "<b>"}, {"ledger": {"accounts": []}}):
+        with pytest.raises((ValueError, TypeError)):
+            _wire.Standing.parse(content | odd)
