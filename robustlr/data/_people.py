@@ -16,7 +16,7 @@ from robustlr.data._labels import marks_missing, plain_label
 from robustlr.data._tables import Table, cells
 
 _UNNAMED = ""  # The person of a held-out row whose file has no such column.
-_NOBODY = re.compile(r"[\W_]*|none|unknown", re.IGNORECASE)
+_NOBODY = re.compile(r"[\W_]*|none|unknown|.*[\x00-\x1f].*", re.IGNORECASE)
 _REFORMATTED = re.compile(r"\d([.,]\d+)?[eE]\+\d+|[1-9]\d{0,2}[.,]000")
 _DIGITS = re.compile(r"(\d+|\d{1,3}(?:[.,' ]\d{3})+)(?:[.,]0{1,2})?")
 
@@ -83,10 +83,12 @@ def check_people(names: np.ndarray, parts: np.ndarray) -> None:
 
 
 def _likeness(name: str) -> str:
-    text = unicodedata.normalize("NFKC", name).casefold().replace("\u2019", "'").lstrip("'")
+    """What is left without case, accents, a final stop, or the separators and padding of a number."""
+    text = re.sub(r"[\u0300-\u036f]|^'", "", unicodedata.normalize("NFKD", name).casefold().replace("\u2019", "'"))
     if digits := _DIGITS.fullmatch(text):
         return re.sub(r"\D", "", digits[1]).lstrip("0") or "0"
-    return re.sub(r"(?<=[^\W\d_])[-_](?=[^\W\d_])", " ", text).rstrip(".")
+    text = re.sub(r"(?<=[^\W\d_])[-_ ]?0*(?=\d+$)", "", text.rstrip("."))
+    return re.sub(r"(?<=[^\W\d_])[-_](?=[^\W\d_])", " ", text)
 
 
 def person_numbers(names: np.ndarray) -> np.ndarray:

@@ -90,19 +90,22 @@ def test_spellings_that_are_surely_one_person_are_one(tmp_path):
         book.active.append(row)
     book.save(tmp_path / "rows.xlsx")
     assert names_in(tmp_path / "rows.xlsx") == [*"77777", *["Zo\u00eb Na"] * 2, "Na", str(2**53 - 1), "1-23", "12-3"]
-    hexadecimal = ["1234e567", "4321e567", "1e3", "1000", "1.1", "1.10"]
+    hexadecimal = ["1234e567", "4321e567", "1e3", "1000", "1.1", "1.10", "1.01", "0a01", "00a1"]
     assert names_in(table(tmp_path / "rows.csv", hexadecimal)) == hexadecimal
 
 
-@pytest.mark.parametrize("cell", ["", "  ", "\u200b", "NA", "#N/A", "null", "-", "Unknown", "1.23457E+11", "1.000"])
+@pytest.mark.parametrize(
+    "cell", ["", "  ", "\u200b", "NA", "#N/A", "null", "-", "Unknown", "bo\x1b", "1.23457E+11", "1.000"]
+)
 def test_a_cell_that_names_nobody_is_refused_with_its_line(cell, tmp_path):
     with pytest.raises(ValueError, match=r"line 3: who must be .*person"):
         names_in(table(tmp_path / "rows.csv", ["ann", cell, "bo"]))
 
 
-@pytest.mark.parametrize(
-    "twins", [("Ann", "ann"), ("7", "007"), ("1234", "1,234"), ("a b", "a_b"), ("O'Dea", "O\u2019Dea"), ("07", "'07")]
-)
+TWINS = "Ann ann", "7 007", "1234 1,234", "a-b a_b", "O'Dea O\u2019Dea", "07 '07", "P-007 P7", "Jos\u00e9 Jose"
+
+
+@pytest.mark.parametrize("twins", [pair.split() for pair in TWINS])
 def test_names_that_may_be_one_person_s_are_refused_even_across_files(twins, tmp_path):
     for part, name in zip(("train", "test"), twins, strict=True):
         table(tmp_path / f"{part}.csv", [name, part, name])

@@ -73,6 +73,7 @@ def scans(folder, visits=1, shape=(8, 12, 3)):
     (folder / "labels.csv").write_text(f"image,who,label\n{rows}")
 
 
+SLOW = "clients' texts", "a person's pictures"
 BY_PERSON = f"{TRAIN.replace('--batch-size 4', '')} --person-column who"
 NEIGHBOURS = {
     "a person in a table": (BY_PERSON, patients, {"visits": 1000, "row": "9999999,,SOUTH,ill,1"}),
@@ -84,7 +85,7 @@ NEIGHBOURS = {
 }
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * ("text" in k)) for k in NEIGHBOURS])
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in SLOW)) for k in NEIGHBOURS])
 def test_without_its_signal_a_run_says_nothing_about_a_row(kind, tmp_path, monkeypatch, capfd):
     """With the clipped sums removed, even the model and its figures must be the same."""
     command, write, change = NEIGHBOURS[kind]
