@@ -99,7 +99,7 @@ def _open(path: Path, source: Path | None, limit: int, seed: int) -> _Run:
     description = folder.read_json("run.json")
     if description is None:
         raise ValueError(f"{str(path)!r} is not a run folder. Name the --out of a `robustlr train` command.")
-    if description["command"] == "federate":
+    if description["command"] in ("federate", "coordinate"):
         raise ValueError(
             f"{str(path)!r} is a federated run. Attack an image model in Python, with training.evaluate. Text has no "
             "attacks."

@@ -103,7 +103,7 @@ def _public(config: FederateConfig, rows: _rows.Rows, *, simulated: bool) -> lis
         f"the rows of {files}" if files else "the held-out rows",
         f"the number of {counted}" if simulated else "the clients' names and sizes",
         *(["the labels, and so the simulated partition"] if config.public_labels else []),
-        *([] if rows.is_text else ["the inputs' shape and range"]),
+        *([] if "text" in rows.test.columns else ["the inputs' shape and range"]),
     ]
 
 

@@ -3,8 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,26 +11,18 @@ import numpy as np
 from robustlr import federated
 from robustlr.data import (
     TEST_SHARE,
-    Columns,
     Pool,
     PublicSplit,
-    Reading,
     Split,
-    array_pool,
     check_classes_are_public,
     check_declared,
     check_enough_people,
     column_name,
     discreetly,
-    exists,
     hold_out,
-    holds_pictures,
-    parts_named,
-    table_files,
-    text_pool,
 )
-from robustlr.options import TEXT_ONLY, FederateConfig
-from robustlr.runtime import as_path
+from robustlr.options import FederateConfig, JointOptions
+from robustlr.simulation._sources import numbers_first, read_pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +33,6 @@ class Rows:
     validation: Pool
     test: Pool
     classes: tuple[str, ...]
-
-    @property
-    def is_text(self) -> bool:
-        return "text" in self.train.columns
 
     def digest(self, clients: Any, *, private: bool) -> str:
         """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
@@ -65,7 +51,7 @@ def read_rows(config: FederateConfig, stored: dict[str, Any] | None = None) -> R
         else None
     )
     with discreetly(public):
-        pool = _pool(config, public, stored["data"] if stored else None)
+        pool = read_pool(config, public, stored["data"] if stored else None)
     told = pool.columns["part"]
     if "train" not in told:
         raise ValueError(f"--data {named!r} has no training rows. Name their file train, such as train.csv.")
@@ -82,13 +68,26 @@ def read_rows(config: FederateConfig, stored: dict[str, Any] | None = None) -> R
     return Rows(train, validation, test, classes)
 
 
+def public_rows(config: JointOptions, stored: dict[str, Any] | None) -> Rows:
+    """A source's dev and test parts or, if it has neither, all of it. `train` is empty."""
+    pool = read_pool(config, None, stored["data"] if stored else None)
+    parts = pool.columns["part"]
+    held = [pool.take(parts == name) for name in ("validation", "test") if name in parts] or [pool]
+    classes: tuple[str, ...] = ()
+    if pool.task == "classification":
+        labels = {label for own in held for label in own.columns["label"].tolist()}
+        if len(classes := pool.classes or tuple(sorted(labels, key=numbers_first))) < 2:
+            raise ValueError(f"--data needs a public row of each class, invented if need be. All are {min(labels)!r}.")
+    return Rows(pool.take(np.zeros(0, int)), held[0], held[-1], classes)
+
+
 def _open_parts(pool: Pool, seed: int, named: str) -> np.ndarray:
     """Each row's part, where the labels may decide it."""
     parts = pool.columns["part"].astype("U10")
     if "test" not in parts:
         parts[parts == "validation"] = "test"
     if "test" not in parts:
-        everything = Split(np.arange(len(pool)), _strata(pool, "label"), people(pool))
+        everything = Split(np.arange(len(pool)), _strata(pool, "label"), pool.people())
         parts[hold_out(everything, TEST_SHARE, np.random.default_rng(seed))[1].x] = "test"
         if "test" not in parts:
             check_enough_people(named, everything)
@@ -102,7 +101,7 @@ def own_clients(config: FederateConfig, train: Pool) -> tuple[np.ndarray, list[s
         return None
     if not config.client_column and (empty := set(range(len(config.data))) - set(train.columns["site"].tolist())):
         raise ValueError(f"--data {config.data[min(empty)]!r} has no training rows, and a client needs one.")
-    names = sorted(set(train.columns["client"]), key=_natural) if config.client_column else list(config.data)
+    names = sorted(set(train.columns["client"]), key=numbers_first) if config.client_column else list(config.data)
     if config.clients not in (None, len(names)):
         raise ValueError(f"The data names {len(names)} clients, but --clients is {config.clients}. Leave it out.")
     owners = _strata(train, "client" if config.client_column else "site")
@@ -127,11 +126,6 @@ def _check_people_stay(config: FederateConfig, train: Pool, owners: np.ndarray, 
         )
 
 
-def people(pool: Pool) -> np.ndarray | None:
-    """`people` for `privacy.gradient`; None without a person column. Only a budget calls for sampling by them."""
-    return pool.people()
-
-
 def _classes(config: FederateConfig, train: Pool, *held: Pool) -> tuple[str, ...]:
     learnt, shown = set(train.columns["label"].tolist()), {y for pool in held for y in pool.columns["label"].tolist()}
     if unknown := shown - learnt:
@@ -143,7 +137,7 @@ def _classes(config: FederateConfig, train: Pool, *held: Pool) -> tuple[str, ...
         check_classes_are_public(learnt, shown)
     if len(learnt) < 2:
         raise ValueError(f"--data must have at least 2 classes, got only {min(learnt)!r}.")
-    return train.classes or tuple(sorted(learnt, key=_natural))
+    return train.classes or tuple(sorted(learnt, key=numbers_first))
 
 
 def row_digests(pool: Pool, without: tuple[str, ...] = ("part",)) -> list[bytes]:
@@ -159,7 +153,7 @@ def divide(
     key: jax.Array, config: FederateConfig, train: Pool, owners: np.ndarray | None
 ) -> tuple[list[np.ndarray], list[int]]:
     """Each client's rows, and the number of them that it declares; under a budget for people, the number of those."""
-    units = people(train)
+    units = train.people()
     units, noun = (np.arange(len(train)), "rows") if units is None else (units, "people")
     count = int(units.max()) + 1
     if owners is None and config.clients > count:
@@ -205,48 +199,8 @@ def _skewed(key: jax.Array, config: FederateConfig, train: Pool, units: np.ndarr
     return owners[units]
 
 
-def _pool(config: FederateConfig, public: PublicSplit | None, facts: dict[str, Any] | None) -> Pool:
-    for source in config.data:
-        if not exists(source):
-            raise ValueError(f"--data must be 'digits', tfds:NAME, a file or a folder; {source!r} does not exist.")
-        if (
-            len(config.data) > 1
-            and as_path(source).is_file()
-            and parts_named(Path(os.path.basename(source))) - {"train"}
-        ):
-            raise ValueError(
-                f"Several --data are one client each, but {source!r} is named like held-out rows. Put it in one "
-                "folder with the training file, and pass that folder; or rename it."
-            )
-    if len(set(map(os.path.realpath, config.data))) < len(config.data):
-        raise ValueError("--data names one source twice, which would spend its rows' budget twice.")
-    first = config.data[0]
-    reading = Reading(label=config.label, encoding=config.encoding, person_column=config.person_column, public=public)
-    tables = first != "digits" and bool(table_files(first))
-    if tables and ("input_shape" not in facts if facts else config.text or not holds_pictures(first, reading)):
-        roles = config.text, config.label, config.client_column, config.partition_by
-        wanted = Columns(config.task, *roles, config.encoding, config.person_column)
-        return text_pool(config.data, wanted, public, facts["classes"] if facts else ())
-    config.refuse(TEXT_ONLY, f"is for text, and {first!r} holds none.")
-    classes, prepared = (facts["classes"], facts["preprocessing"]) if facts else ((), None)
-    return array_pool(
-        config.data,
-        public,
-        classes,
-        prepared,
-        label=config.label,
-        encoding=config.encoding,
-        person=config.person_column,
-    )
-
-
 def _strata(pool: Pool, column: str) -> np.ndarray:
     """The column's values as numbers from 0; all 0 if there is no such column."""
     values = pool.columns.get(column, np.zeros(len(pool), int)).tolist()
-    numbers = {value: number for number, value in enumerate(sorted(set(values), key=_natural))}
+    numbers = {value: number for number, value in enumerate(sorted(set(values), key=numbers_first))}
     return np.array([numbers[value] for value in values])
-
-
-def _natural(value: Any) -> tuple[float, str]:
-    """Whole numbers first, by size."""
-    return int(value) if str(value).removeprefix("-").isdecimal() else np.inf, str(value)

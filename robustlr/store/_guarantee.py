@@ -12,7 +12,7 @@ import jax
 
 from robustlr.options import PrivacyOptions
 from robustlr.privacy import Account, Ledger, key_from_bytes
-from robustlr.runtime import entries, hosts, in_bucket
+from robustlr.runtime import entries, hosts
 from robustlr.store._folder import RunFolder
 
 LEDGER = "ledger.json"
@@ -112,12 +112,6 @@ class Guarantee:
         self._folder.write_json(
             LEDGER, {"released": self.released, "gaps": self.gaps, **dataclasses.asdict(self.ledger)}
         )
-        if os.name == "posix" and not in_bucket(self._folder.path):  # The renaming too must outlast a power cut.
-            descriptor = os.open(self._folder.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
     def _broken(self, problem: str) -> ValueError:
         return ValueError(

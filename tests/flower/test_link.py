@@ -17,6 +17,7 @@ from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key
 
 from experiments.federation.parties import free_address
 from robustlr import flower
+from robustlr.cli import main
 from robustlr.flower import _credentials, _wire
 from robustlr.flower._invitation import Invitation
 from robustlr.flower._join import app_of
@@ -80,7 +81,7 @@ def test_bad_replies_are_dropped_and_reported_and_change_nothing(tmp_path):
     assert report.result()["test_loss"] == pytest.approx(expected.result(120)["test_loss"], abs=1e-6)
 
 
-def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch):
+def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch, capsys):
     options = parties.pictures(tmp_path) | {"rounds": 6}
     report = parties.coordinator(tmp_path, options, wait=0, timeout=60)
     sites = {}
@@ -122,6 +123,9 @@ def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch)
     own = {name: site.standing.ledger.spent()[0] for name, (site, _) in sites.items()}
     assert {client["name"]: client["epsilon"] for client in report["privacy"]["clients"]} == own
     assert 2.99 < report["privacy"]["epsilon"] <= 3 and own["south"] < 0.7
+    compress = ["compress", "--model", str(tmp_path / "run"), "--compression", "0.3", "--out", str(tmp_path / "small")]
+    assert main([*compress, "--data", str(tmp_path / "south")]) == 2
+    assert "would void its guarantee" in capsys.readouterr().err
     assert report["training_seconds"] is None and "PRIVATE KEY" not in "".join(
         file.read_text(errors="replace") for file in (tmp_path / "run").rglob("*") if file.is_file()
     )

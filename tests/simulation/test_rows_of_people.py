@@ -19,7 +19,7 @@ def divided(source, **options):
     """The people of the test rows, those of each client's rows, and the clients' sizes."""
     config = training.FederateConfig(data=source, person_column="who", **options)
     rows = _rows.read_rows(config)
-    names, numbers = rows.train.columns["person"], _rows.people(rows.train)
+    names, numbers = rows.train.columns["person"], rows.train.people()
     assert numbers.dtype == np.int32 and (np.unique(names)[numbers] == names).all()
     owners, _ = _rows.own_clients(config, rows.train) or (None, None)
     clients, sizes = _rows.divide(KEY, config, rows.train, owners)

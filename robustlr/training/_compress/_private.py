@@ -28,11 +28,15 @@ class Protection(TypedDict):
 def check_public(config: CompressConfig, folder: RunFolder, sources: Sequence[str]) -> Protection | None:
     """Refuses to compress a private run on data that is not declared public, or that is plainly its own."""
     description, report = folder.read_json("run.json") or {}, folder.read_json("report.json")
-    if not (description["config"]["epsilon"] or description.get("protection")):
+    by_sites = description["command"] == "coordinate"  # Its own data is public, and the sites' is out of sight.
+    if not (
+        description["config"]["epsilon"] or description.get("protection") or (by_sites and report and report["privacy"])
+    ):
         config.refuse(["public_data"], "is for a run that was trained with --epsilon. Leave it out.")
         return None
     if report is None:
         raise ValueError(f"{config.run!r} is not a finished run. Run the command that made it to the end.")
+    sources = [] if by_sites else sources
     # A relative path was given from somewhere, most likely from here or from a folder that holds the run.
     bases = [Path(), *Path(os.path.realpath(folder.path)).parents]
     places = {os.path.realpath(base / name) for name in sources for base in bases if (base / name).exists()}
@@ -56,6 +60,8 @@ def _overlap(first: str, second: str) -> bool:
 def _is_a_copy(source: str, run: dict[str, Any]) -> bool:
     """Whether `source` has the run's public rows and as many private ones. No run stores more about them."""
     run = upgraded("run.json", run)
+    if run["command"] == "coordinate":
+        return False
     values = run["config"] | {"data": source}
     try:
         if run["command"] == "federate":
