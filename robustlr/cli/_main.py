@@ -107,7 +107,6 @@ def _flower() -> Any:
         from robustlr import flower
     except ModuleNotFoundError as error:
         raise ValueError(error.msg) from None
-    logging.getLogger("flwr").setLevel(logging.CRITICAL)  # It calls a late reply an error, which we report in words.
     return flower
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -68,7 +69,11 @@ def coordinate(
 
 
 def server_app(
-    config: CoordinateConfig, out: str | os.PathLike[str], *, timeout: float = 600, wait: float = 3600
+    config: CoordinateConfig,
+    out: str | os.PathLike[str],
+    *,
+    timeout: float = LinkOptions.timeout,
+    wait: float = LinkOptions.wait,
 ) -> ServerApp:
     """The coordinator as a `ServerApp`, for Flower's own `flower-superlink`. Its sites run `client_app`.
 
@@ -112,7 +117,8 @@ def _run(
         privacy = guarantee(standings)
         write_results(plan, run.folder, message, history, meter, privacy=privacy, clients=clients, training_rows=None)
 
-    return run_to_end("coordinate", config, out, make_plan=make_plan, finish=finish, secret=None, **shown)
+    named = functools.partial(make_plan, name=secrets.token_hex(8))
+    return run_to_end("coordinate", config, out, make_plan=named, finish=finish, secret=None, **shown)
 
 
 def _invitations_folder(link: LinkOptions, out: str | os.PathLike[str]) -> Path:

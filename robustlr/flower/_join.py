@@ -43,7 +43,9 @@ def site(config: SiteConfig, *, progress: bool = True) -> dict[str, Any]:
     with opened(config, invitation, say) as own:
         say(_introduction(own))
         app = app_of(lambda _: contextlib.nullcontext(own), say)
-        for asked, answered in messages(invitation.connection, app, say):
+        for asked, answered in messages(invitation.connection, app, say, config.wait):
+            if own.failure:
+                raise own.failure
             if _wire.read_reply(answered.content).refusal == "invitation":
                 raise ValueError(f"The coordinator's run is not that of {config.invitation!r}. Ask for the new file.")
             if asked.metadata.message_type == _wire.FAREWELL:
@@ -94,7 +96,8 @@ def _introduction(own: Site) -> str:
     promise = "They have no privacy guarantee."
     if ledger := standing.ledger:
         promise = f"Each gets epsilon {budget(ledger.epsilon)} at delta {ledger.delta:g}. Their number is public."
+    columns = ", ".join(map(repr, own.columns))
     return (
         f"{standing.site} trains {config.model} with {config.method} for {config.rounds} rounds, on "
-        f"{standing.size:,} {'rows' if standing.unit == 'row' else 'people'}. {promise}"
+        f"{standing.size:,} {'rows' if standing.unit == 'row' else 'people'}{columns and f' ({columns})'}. {promise}"
     )

@@ -19,15 +19,24 @@ from robustlr.store import decisive
 
 @dataclasses.dataclass(frozen=True)
 class Plan(JointPlan):
-    """The ledgers are the sites' own."""
+    """The ledgers are the sites' own. The `name` tells them one run from another that has the same options."""
 
     config: CoordinateConfig
     facts: Facts
+    name: str
     ledger: None = None
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"name": self.name}
 
     @functools.cached_property
     def terms(self) -> dict[str, Any]:
-        terms = {"config": decisive(vars(self.config)), "facts": self.facts, "data_sha256": self.digest}
+        terms = {
+            "name": self.name,
+            "config": decisive(vars(self.config)),
+            "facts": self.facts,
+            "data_sha256": self.digest,
+        }
         terms |= {"reading": self.learner.description["reading"], "files": file_digests(self.learner)}
         return json.loads(json.dumps(terms))
 
@@ -42,14 +51,13 @@ class Plan(JointPlan):
         return [Invitation(name, *shared, connections.get(name)).write(folder) for name in self.config.sites]
 
 
-def make_plan(given: CoordinateConfig, stored: dict[str, Any] | None = None) -> Plan:
-    """`stored` is the run.json of a run that has begun."""
-    if not isinstance(given, CoordinateConfig):
-        raise TypeError(f"config must be a robustlr.flower.CoordinateConfig, got {type(given).__name__}.")
+def make_plan(given: CoordinateConfig, stored: dict[str, Any] | None = None, *, name: str = "") -> Plan:
+    """`stored` is the run.json of a run that has begun, which keeps its name."""
     rows, count = public_rows(given, stored), len(given.sites)
     facts = facts_of(rows.validation, rows.classes)
     config = resolved(given.filled({"per_round": count}), stored, rows.test, facts, clients=count)
     learner = make_learner(config, facts, stored["reading"] if stored else READER_VERSION)
     pools = {"validation": rows.validation} | ({} if rows.test is rows.validation else {"test": rows.test})
     setup = make_setup(config, facts, learner, pools)
-    return Plan(**vars(setup), facts=facts, digest=rows.digest(None, private=True), product=learner.product)
+    name = stored["name"] if stored else name
+    return Plan(**vars(setup), facts=facts, name=name, digest=rows.digest(None, private=True), product=learner.product)

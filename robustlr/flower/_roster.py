@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flwr.app import Message
@@ -13,7 +13,7 @@ from robustlr.flower import _wire
 from robustlr.flower._wire import Reply, Standing
 
 _GRACE = 2  # The seconds for which a round waits for a node that has just been greeted.
-_REST = 10  # Before a node that could not say who it is gets asked again.
+_REST = 5  # Before a node that could not say who it is gets asked again.
 _ERRORS = {ErrorCode.NODE_UNAVAILABLE: "it was stopped or cut off", _wire.OVERSIZED: "its reply is oversized"}
 
 
@@ -27,10 +27,13 @@ class Roster:
     Attributes:
         standings: The newest that each site has given.
         nodes: Those of the sites that are present.
+        used: The sites that have been asked to train. Their terms may no longer change.
     """
 
-    def __init__(self, run: str, names: Sequence[str], say: Callable[[str], None]) -> None:
-        self._run, self._names, self._say = run, names, say
+    def __init__(self, run: str, limits: Mapping[str, int], say: Callable[[str], None]) -> None:
+        """`limits` has the steps that are planned for each site."""
+        self._run, self._limits, self._say = run, limits, say
+        self.used: set[str] = set()
         self.standings: dict[str, Standing] = {}
         self.nodes: dict[str, int] = {}
         self._greeted: dict[str, tuple[int, float]] = {}  # By message, its node and its time.
@@ -41,10 +44,10 @@ class Roster:
         deadline, told = None, False
         while True:
             self._meet(grid)
-            now, missing = time.monotonic(), [name for name in self._names if name not in self.nodes]
+            now, missing = time.monotonic(), [name for name in self._limits if name not in self.nodes]
             deadline = (deadline or now + patience) if self.nodes else None
             fresh = any(now < since + _GRACE for _, since in self._greeted.values())
-            if not missing or (deadline and now >= deadline and not fresh):
+            if not missing or (deadline and now >= deadline + _GRACE * fresh):
                 return
             if not told and not fresh:
                 self._say(f"Waiting for {', '.join(missing)}.")
@@ -70,7 +73,7 @@ class Roster:
         farewells = [Message(_wire.ask(self._run), node, _wire.FAREWELL) for node in registered]
         heard = {self._identify(reply, registered) for reply in grid.send_and_receive(farewells, timeout=timeout)}
         for name, standing in self.standings.items():
-            if name not in heard and standing.ledger:
+            if name in self.used - heard and standing.ledger:
                 self.standings[name] = standing.charged(int(standing.left()))
 
     def _meet(self, grid: Grid) -> None:
@@ -81,7 +84,7 @@ class Roster:
             if name := self._identify(reply, registered):
                 self._say(f"{name} has joined.")
                 self.nodes[name] = node
-            elif reply.has_content():
+            else:
                 self._failed[node] = now
         known = {*self.nodes.values(), *(node for node, _ in self._greeted.values())}
         new = [node for node in registered if node not in known and now > self._failed.get(node, -_REST) + _REST]
@@ -95,17 +98,21 @@ class Roster:
             standing, _, refusal = _parsed(message, 0)
             if refusal or not standing:
                 raise DroppedError(_wire.REFUSALS[refusal or "error"])
-            if standing.site not in self._names or (label in self._names and label != standing.site):
+            if standing.site not in self._limits or (label in self._limits and label != standing.site):
                 raise DroppedError("it gives another site's name")
+            self._note(standing.site, standing)
         except DroppedError as reason:
             self._say(f"{label} cannot take part: {reason}.")
             return None
-        self._note(standing.site, standing)
         return standing.site
 
     def _note(self, name: str, standing: Standing) -> None:
-        unprotected = name in self.standings and self.standings[name].ledger is None  # Noise from now on is too late.
-        self.standings[name] = dataclasses.replace(standing, site=name, ledger=None if unprotected else standing.ledger)
+        """A site that has trained cannot start on a fresh ledger, which would hide what it has spent."""
+        if standing.ledger and standing.ledger.accounts[0].limit != self._limits[name]:
+            raise DroppedError("its account is for another number of steps")
+        if name in self.used and not standing.continues(self.standings[name]):
+            raise DroppedError("its ledger has gone back, or its terms have changed")
+        self.standings[name] = dataclasses.replace(standing, site=name)
 
 
 def _parsed(message: Message | None, most_bytes: int) -> Reply:

@@ -15,7 +15,7 @@ from robustlr.simulation import History
 from robustlr.store import RunFolder
 
 _FILE = "sites.json"
-_SHORT_WAIT = 30  # Seconds, for sites that only have to connect again or to say farewell.
+_RETURN_SECONDS, _FAREWELL_SECONDS = 120, 30  # For the sites to come back after an interruption, and to say farewell.
 
 
 class RealRounds:
@@ -23,13 +23,14 @@ class RealRounds:
 
     def __init__(self, strategy: PlannedStrategy, grid: Grid, folder: RunFolder) -> None:
         self._strategy, self._roster, self._grid, self._folder = strategy, strategy.roster, grid, folder
-        stored = folder.read_json(_FILE) or {"sites": [], "dismissed": False}
+        stored = folder.read_json(_FILE) or {"sites": [], "used": [], "dismissed": False}
         self._roster.standings |= {entry["site"]: Standing.parse(entry) for entry in stored["sites"]}
-        self._dismissed, self._played = stored["dismissed"], False
+        self._roster.used |= set(stored["used"])
+        self._dismissed = stored["dismissed"]
 
     def resume(self, checkpointed: int) -> int:
         if checkpointed:
-            self._strategy.patience = min(self._strategy.patience, _SHORT_WAIT)
+            self._strategy.patience = min(self._strategy.patience, _RETURN_SECONDS)
         return checkpointed
 
     def play(self, message: Message, index: int) -> tuple[Message, dict[str, Any]]:
@@ -37,7 +38,7 @@ class RealRounds:
         requests = strategy.configure_train(index + 1, record_of(message), ConfigRecord(), self._grid)
         replies = self._grid.send_and_receive(requests, timeout=strategy.link.timeout)
         arrays, _ = strategy.aggregate_train(index + 1, replies)
-        self._dismissed, self._played = False, True
+        self._dismissed = False
         self._store()
         done, private = strategy.round, any(standing.ledger for standing in self._roster.standings.values())
         figures = {"clients": list(map(strategy.plan.config.sites.index, done.updates)), "dropped": done.dropped}
@@ -56,10 +57,12 @@ class RealRounds:
     def end(self) -> list[Standing]:
         """Lets the sites go, and gives what each has spent."""
         if not self._dismissed:
-            deadline = time.monotonic() + (0 if self._played else min(self._strategy.link.wait, _SHORT_WAIT))
+            deadline = (
+                time.monotonic() + self._strategy.patience
+            )  # It is 0, unless the run resumes after its last round.
             while time.monotonic() < deadline and len(list(self._grid.get_node_ids())) < len(self._roster.standings):
                 time.sleep(0.1)
-            self._roster.dismiss(self._grid, min(self._strategy.link.timeout, _SHORT_WAIT))
+            self._roster.dismiss(self._grid, min(self._strategy.link.timeout, _FAREWELL_SECONDS))
             self._dismissed = True
             self._store()
         standings = self._roster.standings
@@ -87,4 +90,6 @@ class RealRounds:
 
     def _store(self) -> None:
         sites = [dataclasses.asdict(standing) for standing in self._roster.standings.values()]
-        self._folder.write_json(_FILE, {"sites": sites, "dismissed": self._dismissed})
+        self._folder.write_json(
+            _FILE, {"sites": sites, "used": sorted(self._roster.used), "dismissed": self._dismissed}
+        )

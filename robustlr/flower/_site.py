@@ -11,6 +11,7 @@ import numpy as np
 from flwr.app import RecordDict
 
 from robustlr import privacy
+from robustlr._tree import named_leaves
 from robustlr.flower import _wire
 from robustlr.flower._budget import Budget, ledger_folder
 from robustlr.flower._invitation import Invitation
@@ -22,11 +23,18 @@ from robustlr.runtime import locked
 from robustlr.simulation import Clients, Job, make_learner, make_setup
 from robustlr.weights import combine
 
+_BUSY = "Stop that site first. Only for rows of other people, choose another --ledger."
 _CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
 
 
 class Site:
-    """Every mistake in its data, its model or its budget is found here, before it speaks to anyone."""
+    """Every mistake in its data, its model or its budget is found here, before it speaks to anyone.
+
+    The coordinator chooses the weights, so under a budget no row may decide how another is read or padded.
+
+    Attributes:
+        failure: What went wrong in training. Going on would spend the budget on nothing.
+    """
 
     def __init__(self, config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> None:
         self.run, self._say, terms = invitation.run, say, invitation.terms
@@ -36,10 +44,12 @@ class Site:
             raise ValueError(f"--epsilon needs the coordinator's --clip to be from 1e-6 to 1e6; it is {joint.clip:g}.")
         self._place = terms["config"]["sites"].index(invitation.site)
         rows = read_site_rows(config, terms["facts"], self._place)
+        self.columns = list(rows.names.values())
         learner = make_learner(joint, terms["facts"], terms["reading"])
         invitation.check(learner, joint.model)
         setup = make_setup(joint, terms["facts"], learner, {"train": rows})
-        self.setup = setup = dataclasses.replace(setup, params=combine(setup.params, invitation.start))
+        arrays = {"train": learner.in_public_shape(setup.arrays["train"])} if config.epsilon else setup.arrays
+        self.setup = setup = dataclasses.replace(setup, params=combine(setup.params, invitation.start), arrays=arrays)
 
         size = len(np.unique(setup.arrays["train"]["person"])) if joint.unit == "person" else len(rows)
         self._standing, self._budget = Standing(invitation.site, joint.unit, size, None), None
@@ -49,8 +59,9 @@ class Site:
             assert self.standing.ledger is not None
             (account,) = self.standing.ledger.accounts
             rate, self._noise = account.sample_rate, account.noise_multiplier
-        self._client = Clients(setup, [np.arange(len(rows))], [self.standing.size], [rate])
+        self._client = Clients(setup, [np.arange(len(rows))], [self.standing.size], [rate], fill=not config.epsilon)
         self._last: dict[int, tuple[str, _wire.Arrays]] = {}  # By exchange.
+        self.failure: Exception | None = None
 
     @property
     def standing(self) -> Standing:
@@ -64,6 +75,7 @@ class Site:
         if _wire.run_of(content) != self.run:
             return Reply(None, refusal="invitation")
         request, exchanges = _wire.read_request(content), self.setup.exchanges
+        self._check(request.message.arrays)
         exchange = request.message.phase if len(exchanges) > 1 else 0
         if self._last.get(exchange, [None])[0] != content.object_id:
             if exchanges[exchange] > self.standing.left():
@@ -72,13 +84,27 @@ class Site:
             self._last[exchange] = content.object_id, self._update(request, exchange)
         return Reply(self.standing, self._last[exchange][1])
 
+    def _check(self, arrays: _wire.Arrays) -> None:
+        """A request sets what the method sends, and no other part of the model."""
+        model = named_leaves(self.setup.params) | self.setup.first.arrays
+        sent, expected = (
+            {path: (x.shape, x.dtype) for path, x in own.items() if path in model}
+            for own in (arrays, self.setup.first.arrays)
+        )
+        if sent != expected:
+            raise ValueError("It does not hold the arrays that this method sends.")
+
     def _update(self, request: Request, exchange: int) -> _wire.Arrays:
         setup, began = self.setup, time.monotonic()
-        if self._budget:
-            self._budget.charge(setup.exchanges[exchange])
         key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
         job = Job(0, key, self._noise, request.previous)
-        ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
+        try:
+            if self._budget:
+                self._budget.charge(setup.exchanges[exchange])
+            ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
+        except Exception as error:
+            self.failure = error
+            raise
         self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {time.monotonic() - began:.2f} s.")
         return update
 
@@ -86,7 +112,7 @@ class Site:
 @contextlib.contextmanager
 def opened(config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> Iterator[Site]:
     """No other process can use its ledger meanwhile."""
-    with locked(ledger_folder(config), "--ledger") if config.epsilon else contextlib.nullcontext():
+    with locked(ledger_folder(config), "--ledger", remedy=_BUSY) if config.epsilon else contextlib.nullcontext():
         yield Site(config, invitation, say)
 
 

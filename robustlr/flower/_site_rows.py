@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from robustlr.data import Columns, Pool, array_pool, discreetly, exists, places_by_name, some, text_pool
+from robustlr.data import Columns, Pool, array_pool, discreetly, exists, places_by_name, plain_label, some, text_pool
 from robustlr.options import SiteConfig
 from robustlr.simulation import Facts, is_text, row_digests
 
@@ -39,6 +39,8 @@ def _arrays(config: SiteConfig, facts: Facts) -> Pool:
     config.refuse(["text"], "is for text, and this run is on pictures or features.")
     reading = {"label": config.label, "encoding": config.encoding, "person": config.person_column}
     pool = array_pool([config.data], None, facts["classes"], facts["preprocessing"], **reading)
+    if (pool.preprocessing or {}).get("kind") == "table":  # Its own rows would decide its columns and their marks.
+        raise ValueError(f"--data {config.data!r} is a table of features. Save them as an .npz file with x and y.")
     x = pool.columns["x"]
     ours, theirs = (list(x.shape[1:]), x.dtype.name), (facts["input_shape"], facts["dtype"])
     if facts["bounds"] is None and ours[0] == theirs[0]:
@@ -55,6 +57,8 @@ def _arrays(config: SiteConfig, facts: Facts) -> Pool:
 
 
 def _labels(labels: np.ndarray, classes: list[str]) -> np.ndarray:
+    if len(set(map(plain_label, classes))) < len(classes):
+        raise ValueError("Two of the coordinator's classes are spellings of one. Ask for public rows that agree.")
     own, index = np.unique(labels.astype(str), return_inverse=True)
     places = places_by_name(classes, own.tolist())
     if unknown := [repr(label) for label, place in zip(own.tolist(), places, strict=True) if place is None]:

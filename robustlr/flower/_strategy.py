@@ -42,7 +42,8 @@ class PlannedStrategy(strategy.Strategy):
 
     def __init__(self, plan: Plan, link: LinkOptions, say: Callable[[str], None]) -> None:
         self.plan, self.link, self._say, self.patience = plan, link, say, link.wait
-        self.roster, self.round = Roster(plan.run, plan.config.sites, say), Round(0, plan.first, {})
+        limits = dict(zip(plan.config.sites, plan.limits(), strict=True))
+        self.roster, self.round = Roster(plan.run, limits, say), Round(0, plan.first, {})
         self._server = jit(plan.federation.server_step)
         self._requested = jit(plan.federation.requested)
 
@@ -61,6 +62,7 @@ class PlannedStrategy(strategy.Strategy):
                 self._drop(name, _wire.REFUSALS["budget"])
             else:
                 self.round.updates[name] = None
+                roster.used.add(name)
         for _ in plan.exchanges[1:]:
             self._aggregate(grid.send_and_receive(self._requests(), timeout=self.link.timeout))
         return self._requests()
@@ -140,12 +142,14 @@ class Strategy(PlannedStrategy):
         ['north.invitation', 'south.invitation']
     """
 
-    def __init__(self, config: CoordinateConfig, *, timeout: float = 600, wait: float = 3600) -> None:
+    def __init__(
+        self, config: CoordinateConfig, *, timeout: float = LinkOptions.timeout, wait: float = LinkOptions.wait
+    ) -> None:
         super().__init__(make_plan(config), LinkOptions(timeout=timeout, wait=wait), Progress(True).say)
         self._meter = Meter(self.plan)
 
     def invite(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Writes the file that each site needs. The same options and public rows give the same invitations."""
+        """Writes the file that each site needs. To a site, the same options and public rows are the same run."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         return self.plan.invite(Path(folder), {})
 

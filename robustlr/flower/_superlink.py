@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import ipaddress
+import logging
 import socket
 import threading
 from collections.abc import Iterator, Mapping
@@ -34,6 +36,8 @@ def listening(address: str) -> Iterator[socket.socket]:
             f"router's, add --listen 0.0.0.0:{port}."
         ) from None
     with listener:
+        if ipaddress.ip_address(bound := listener.getsockname()[0]).is_loopback and host not in (bound, "localhost"):
+            raise ValueError(f"Here {host} means {bound}, which no other machine reaches. Add --listen 0.0.0.0:{port}.")
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each small answer waits for 40 ms.
         yield listener
 
@@ -43,6 +47,7 @@ def superlink(
     listener: socket.socket, tls: tuple[Path, Path], keys: Mapping[str, ec.EllipticCurvePublicKey], most_bytes: int
 ) -> Iterator[Grid]:
     """Serves the nodes of these `keys` alone, and takes no reply that is much larger than `most_bytes`."""
+    logging.getLogger("flwr").setLevel(logging.CRITICAL)  # It logs each request, and calls a late reply an error.
     app = create_app()
     factory, app.state.enable_supernode_auth = app.state.linkstate_factory, True
     factory.state_instance = state = LinkState(factory, most_bytes)

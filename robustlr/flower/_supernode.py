@@ -42,24 +42,30 @@ _TURNED_AWAY: dict[int, str] = {
 }
 
 
-def messages(connection: Connection, app: ClientApp, say: Callable[[str], None]) -> Iterator[tuple[Message, Message]]:
-    """Answers the coordinator for ever, and yields each message with its reply once that is sent."""
-    connected = True
+def messages(
+    connection: Connection, app: ClientApp, say: Callable[[str], None], patience: float
+) -> Iterator[tuple[Message, Message]]:
+    """Answers the coordinator until it has been gone for `patience` seconds. Yields each message with its reply."""
+    lost = None
     while True:
         try:
             with _activated(connection) as (client, node):
                 say(f"Connected to {connection.address}.")
-                connected = True
+                lost = None
                 while True:
                     pulled = client.PullMessages(fleet_pb2.PullMessagesRequest(node=node))  # The link holds this open.
                     for head, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
                         with contextlib.suppress(ObjectPullError, ObjectPushError):  # It came too late.
                             yield _answer(client, node, head.metadata.run_id, tree, app)
         except httpx.HTTPError as error:
-            if connected:
-                cause = str(error).partition("\n")[0] or type(error).__name__
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            if lost is None:
                 say(f"Waiting for the coordinator at {connection.address}: {cause}")
-            connected = False
+                lost = time.monotonic()
+            if time.monotonic() - lost >= patience:
+                raise ConnectionError(
+                    f"No coordinator has answered at {connection.address} for {patience:g} s. Its run may be over."
+                ) from None
             time.sleep(_RETRY_SECONDS)
 
 

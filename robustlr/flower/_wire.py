@@ -61,6 +61,11 @@ class Standing:
         """The steps that its budget still pays for."""
         return self.ledger.accounts[0].limit - self.ledger.accounts[0].steps if self.ledger else np.inf
 
+    def continues(self, earlier: Self) -> bool:
+        if not (self.ledger and earlier.ledger):
+            return self.ledger == earlier.ledger
+        return self.left() <= earlier.left() and earlier.charged(int(earlier.left() - self.left())) == self
+
     def charged(self, steps: int) -> Self:
         return dataclasses.replace(self, ledger=self.ledger and self.ledger.charge([0], steps))
 

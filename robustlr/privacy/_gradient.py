@@ -30,6 +30,7 @@ def gradient(
     declared_rows: int | None = None,
     microbatch: int | Mapping[int, int] = 32,
     lengths: jax.Array | None = None,
+    fill: bool = False,
     sharding: jax.sharding.Sharding | None = None,
 ) -> tuple[PyTree, GradientInfo]:
     """One private gradient, which any Optax transform may follow at no further cost in privacy.
@@ -63,7 +64,9 @@ def gradient(
         declared_rows: The n to divide by, where the true number of rows or people is private.
         microbatch: The rows to differentiate at once. With `lengths`, a mapping from widths to such numbers.
         lengths: For right-padded sequences, how much of each row is real. The last axis of every array with two or
-            more is then cut to the least width that holds a microbatch, so `loss_fn` must ignore padding.
+            more is then cut to the least width that holds the row, so `loss_fn` must ignore padding.
+        fill: Whether shorter rows fill a wider microbatch. That is faster, but other rows then decide a row's padding.
+            Weights that are made to overflow on padding would let one row move many, so use it only with your own.
         sharding: How to divide each microbatch's rows among devices.
 
     Returns:
@@ -100,7 +103,7 @@ def gradient(
     params = varying_with(params, data, batch.size)
     added = functools.partial(add_plain if clip is None else functools.partial(add_clipped, clip), loss_fn, params)
 
-    def add(size: int, width: int | None, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
+    def add(size: int, width: int | None, narrower: int, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
         start, sums = carry
         wanted = start + jnp.arange(size)
         taken = operator.itemgetter(jnp.minimum(wanted, batch.size - 1))
@@ -109,7 +112,8 @@ def gradient(
         index = rows[places]
         examples = jax.tree.map(lambda x: x[index][..., :width] if x.ndim > 1 else x[index], data)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(example_key, places)
-        return start + size, added(Microbatch(examples, keys, wanted < batch.size, shares), sums)
+        real = (wanted < batch.size) & (fill | (taken(batch.widths) > narrower))
+        return start + real.sum(dtype=jnp.int32), added(Microbatch(examples, keys, real, shares), sums)
 
     def due(longer_than: int, carry: tuple[jax.Array, Sums]) -> jax.Array:
         return (carry[0] < batch.size) & (batch.widths[carry[0]] > longer_than)
@@ -117,7 +121,8 @@ def gradient(
     empty = Sums.empty(params, by_person=people is not None and clip is not None)
     carry = varying_with((jnp.zeros((), jnp.int32), empty), data, batch.size)
     for (width, size), narrower in zip(shapes, [*(width or 0 for width, _ in shapes[1:]), -1], strict=True):
-        carry = jax.lax.while_loop(functools.partial(due, narrower), functools.partial(add, size, width), carry)
+        step = functools.partial(add, size, width, narrower)
+        carry = jax.lax.while_loop(functools.partial(due, narrower), step, carry)
     total, info, _ = carry[1]
     if clip is not None:
         total = _with_noise(noise_key, total, noise_multiplier * clip)

@@ -11,7 +11,7 @@ from robustlr.runtime.buckets import LOCK, claimed, in_bucket
 
 
 @contextlib.contextmanager
-def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
+def locked(path: Path, option: str, *, wait: bool = False, remedy: str | None = None) -> Iterator[None]:
     """Creates the folder that `option` names, and keeps other jobs out until this one ends, however it ends."""
 
     def acquire() -> None:
@@ -22,9 +22,8 @@ def locked(path: Path, option: str, *, wait: bool = False) -> Iterator[None]:
                 path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(path / LOCK, blocking=wait))
         except filelock.Timeout:
-            raise ValueError(
-                f"Another process is working in {str(path)!r}. Wait, or choose another {option}."
-            ) from None
+            advice = remedy or f"Wait, or choose another {option}."
+            raise ValueError(f"Another process is working in {str(path)!r}. {advice}") from None
         except OSError as error:
             raise ValueError(f"{option} {str(path)!r} cannot be written: {error.strerror or error}.") from None
 

@@ -50,7 +50,7 @@ class ArrayLearner(Learner):
         apply = factored(self.apply, convolutions="auto" if key is None else "patches")
         return self.task.score(apply(params, as_inputs(batch["x"])), batch["y"])
 
-    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
+    def batching(self, train: Arrays, *, fill: bool = True) -> tuple[Any, np.ndarray | None]:
         return self._microbatch, None
 
     def batches(self, arrays: Arrays) -> list[Batch]:

@@ -34,12 +34,21 @@ class Job(NamedTuple):
 class Clients:
     """Each device holds the model and the rows once, however many clients there are. One program serves them all."""
 
-    def __init__(self, setup: Setup, rows: Sequence[np.ndarray], sizes: Sequence[int], rates: Sequence[float]) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        rows: Sequence[np.ndarray],
+        sizes: Sequence[int],
+        rates: Sequence[float],
+        *,
+        fill: bool = True,
+    ) -> None:
+        """`fill` is that of `privacy.gradient`."""
         self._clients, self._longest = list(zip(rows, sizes, rates, strict=True)), max(map(len, rows))
         self._devices = jax.local_devices()[: min(setup.config.per_round, len(rows))]
-        microbatch, lengths = setup.learner.batching(train := setup.arrays["train"])
+        microbatch, lengths = setup.learner.batching(train := setup.arrays["train"], fill=fill)
         self._held = [jax.device_put((setup.params, train, lengths), device) for device in self._devices]
-        self._step = jit(functools.partial(client_step, setup, microbatch))
+        self._step = jit(functools.partial(client_step, setup, microbatch, fill=fill))
         # One client's small products keep a CPU's cores less busy than several clients do.
         on_cpu = self._devices[0].platform == "cpu"
         self._threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS) if on_cpu else len(self._devices)
@@ -74,6 +83,8 @@ def client_step(
     previous: Leaves | None,
     rows: jax.Array,
     terms: jax.Array,
+    *,
+    fill: bool = True,
 ) -> tuple[Leaves, Any]:
     config, (rate, size, noise, learning_rate) = setup.config, terms
     optimizer = {"sgd": optax.sgd, "adam": optax.adam}[config.optimizer](learning_rate)
@@ -82,7 +93,7 @@ def client_step(
         optimizer = optax.chain(optax.clip_by_global_norm(config.clip), optimizer) if config.clip else optimizer
         noising = {"clip": None, "noise_multiplier": 0}
     batches = {"rows": rows, "declared_rows": size, "sample_rate": rate, "microbatch": microbatch, "lengths": lengths}
-    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, **batches, **noising)
+    gradient: Callable[..., Any] = functools.partial(privacy.gradient, data=data, fill=fill, **batches, **noising)
 
     def loss(params: PyTree, example: PyTree, key: jax.Array) -> jax.Array:
         adapter_key, model_key = jax.random.split(key)

@@ -41,6 +41,10 @@ class Learner(abc.ABC):
         """What decides the model's answers besides its weights, such as a tokenizer."""
         return {}
 
+    def in_public_shape(self, train: Arrays) -> Arrays:
+        """The same rows, padded in a way that none of them decides."""
+        return train
+
     @abc.abstractmethod
     def encode(self, pool: Pool, *, training: bool) -> Arrays:
         """The rows as arrays."""
@@ -58,7 +62,7 @@ class Learner(abc.ABC):
         """The task's scores of the model on a batch. A key is for training."""
 
     @abc.abstractmethod
-    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
+    def batching(self, train: Arrays, *, fill: bool = True) -> tuple[Any, np.ndarray | None]:
         """The `microbatch` and `lengths` of `privacy.gradient`."""
 
     @abc.abstractmethod
@@ -79,7 +83,8 @@ class Learner(abc.ABC):
 def facts_of(public: Pool, classes: tuple[str, ...]) -> Facts:
     facts: Facts = {"task": public.task, "classes": classes}
     if "text" in public.columns:
-        return facts | {"columns": public.names}
+        offered = {"choices": max(map(len, public.columns["choices"]))} if "choices" in public.columns else {}
+        return facts | {"columns": public.names} | offered
     x = public.columns["x"]
     mean, std = channel_statistics(Split(x, np.zeros(len(x), np.int32)))
     facts |= {"input_shape": x.shape[1:], "bounds": public.bounds, "dtype": x.dtype.name}

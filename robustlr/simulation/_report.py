@@ -44,7 +44,7 @@ def write_results(
             "task": plan.learner.description["data"]["task"],
             **clients,
             "rounds": len(history),
-            "lost_rounds": plan.config.rounds - len(history),
+            "lost_rounds": plan.config.rounds - sum(bool(row["clients"]) for row in history),
             "bytes_down": sum(row["bytes_down"] for row in history),
             "bytes_up": sum(row["bytes_up"] for row in history),
             "row_space_drift": _drift(plan, message),

@@ -57,6 +57,16 @@ class TextLearner(Learner):
             return next_token_inputs(self._model, texts, pairs, end=self.task.generates)
         return self._model.tokenize(texts, pairs) | {"y": class_numbers(pool, self.task.classes)}
 
+    def in_public_shape(self, train: Arrays) -> Arrays:
+        architecture, (rows, *choices, _) = self._model.parse_architecture, train["ids"].shape
+        most = [self.description["data"]["choices"]] if choices else []
+        if choices > most:
+            raise ValueError(f"A row has {choices[0]} choices, and no public one has more than {most[0]}. Remove it.")
+        shape = rows, *most, min(self._model.max_tokens, architecture.most_tokens)
+        missing = [(0, wanted - found) for wanted, found in zip(shape, train["ids"].shape, strict=True)]
+        tokens = {name: np.pad(train[name], missing) for name in ("ids", "mask", "types")}
+        return train | tokens | {"ids": np.where(tokens["mask"], tokens["ids"], np.int32(architecture.padding_id))}
+
     def apply(self, params: PyTree, inputs: Any) -> jax.Array:
         return self._model.apply(params, inputs)
 
@@ -83,9 +93,10 @@ class TextLearner(Learner):
             logits = jnp.where(batch["mask"][..., 0] > 0, logits.reshape(lead), -1e9)
         return self.task.score(logits, batch["y"])
 
-    def batching(self, train: Arrays) -> tuple[Any, np.ndarray | None]:
+    def batching(self, train: Arrays, *, fill: bool = True) -> tuple[Any, np.ndarray | None]:
         widths = width_ladder(train["ids"].shape[-1])
-        return {width: min(self._rows_at(width, train), self._config.batch_size) for width in widths}, _lengths(train)
+        rows = {width: self._rows_at(width, train, fill=fill) for width in widths}
+        return {width: min(count, self._config.batch_size) for width, count in rows.items()}, _lengths(train)
 
     def batches(self, arrays: Arrays) -> list[Batch]:
         return batches_by_length(_lengths(arrays), lambda width: 2 * self._rows_at(width, arrays))
@@ -97,8 +108,8 @@ class TextLearner(Learner):
     def read_product(self, path: Path) -> object:
         return models.load_adapter(path)
 
-    def _rows_at(self, width: int, arrays: Arrays) -> int:
-        on_a_cpu = int(np.clip(3 * self._config.batch_size, *_TOKENS_ON_A_CPU))
+    def _rows_at(self, width: int, arrays: Arrays, *, fill: bool = True) -> int:
+        on_a_cpu = int(np.clip((3 if fill else 1) * self._config.batch_size, *_TOKENS_ON_A_CPU))
         tokens = on_a_cpu if jax.default_backend() == "cpu" else _TOKENS_ON_ACCELERATORS
         return self._config.microbatch or max(tokens // (width * int(np.prod(arrays["ids"].shape[1:-1]))), 1)
 

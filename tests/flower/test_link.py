@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import socket
 import ssl
 import threading
 
@@ -12,7 +13,7 @@ import pytest
 pytest.importorskip("flwr")
 
 import httpx
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
 
 from experiments.federation.parties import free_address
@@ -24,6 +25,7 @@ from robustlr.flower._join import app_of
 from robustlr.flower._site import Site
 from robustlr.flower._superlink import listening, superlink
 from robustlr.flower._supernode import messages
+from robustlr.privacy import Account, Ledger
 from robustlr.reports import sites_lines
 from tests.flower import parties
 
@@ -31,7 +33,7 @@ pytestmark = pytest.mark.slow
 
 
 def serve(connection, app):
-    for asked, _ in messages(connection, app, print):
+    for asked, _ in messages(connection, app, print, 0):
         if asked.metadata.message_type == _wire.FAREWELL:
             return
 
@@ -181,7 +183,7 @@ def test_metrics_and_errors_get_an_answer_that_says_nothing(link):
 def test_a_site_cannot_pass_for_another_or_give_a_senseless_account(link):
     grid, connection = link
     said, standing = [], _wire.Standing("north", "row", 5, None)
-    roster = flower._roster.Roster("a run", ["north", "south"], said.append)
+    roster = flower._roster.Roster("a run", {"north": 5, "south": 5}, said.append)
     site = parties.in_thread(serve, connection, lambda m, _: Message(_wire.answer(_wire.Reply(standing)), reply_to=m))
     parties.until(grid.get_node_ids, site)
     roster.dismiss(grid, 30)
@@ -190,3 +192,61 @@ def test_a_site_cannot_pass_for_another_or_give_a_senseless_account(link):
     for odd in ({"size": -1}, {"size": float("nan")}, {"unit": "<b>"}, {"ledger": {"accounts": []}}):
         with pytest.raises((ValueError, TypeError)):
             _wire.Standing.parse(content | odd)
+
+
+def test_a_site_that_has_trained_cannot_change_its_account():
+    roster = flower._roster.Roster("a run", {"north": 50}, print)
+
+    def standing(steps, epsilon=3.0, limit=50):
+        return _wire.Standing("north", "row", 5, Ledger(epsilon, 1e-5, "rdp", (Account(0.5, 2.0, limit, steps),)))
+
+    roster._note("north", plain := _wire.Standing("north", "row", 5, None))
+    roster._note("north", standing(0))
+    roster.used.add("north")
+    roster._note("north", standing(10))
+    for odd in (standing(9), standing(10, epsilon=4.0), standing(10, limit=2**31), plain):
+        with pytest.raises(flower._roster.DroppedError):
+            roster._note("north", odd)
+    assert roster.standings == {"north": standing(10)}
+
+
+def test_a_node_that_only_fails_holds_nobody_up_and_a_site_gives_up_in_the_end(link):
+    grid, connection = link
+    said = []
+    roster = flower._roster.Roster("a run", {"north": 5, "south": 5}, said.append)
+    site = parties.in_thread(serve, connection, lambda message, _: Message(Error(0), reply_to=message))
+    parties.until(grid.get_node_ids, site)
+    (node,) = grid.get_node_ids()
+    roster._meet(grid)
+    parties.until(lambda: roster._meet(grid) or said)
+    roster._meet(grid)
+    assert len(said) == 1 and not roster._greeted and node in roster._failed
+    roster.dismiss(grid, 30)
+    with socket.socket() as silent, pytest.raises(ConnectionError, match="Its run may be over"):
+        silent.bind(("127.0.0.1", 0))
+        serve(connection._replace(address=f"127.0.0.1:{silent.getsockname()[1]}"), None)
+
+
+def test_the_two_apps_run_together_and_a_second_run_is_another(link, tmp_path):
+    grid, connection = link
+    options = parties.pictures(tmp_path) | {"sites": "south", "rounds": 1}
+    config, names = parties.coordinator_config(tmp_path, options), []
+    for out in ("first", "second"):
+        invitation = tmp_path / f"{out}-invitations/south.invitation"
+        own = {"invitation": str(invitation), "data": str(tmp_path / "south"), "model": parties.MODEL, "epsilon": 1}
+        own |= {"total-epsilon": 2, "ledger": str(tmp_path / "ledger"), "accountant": "rdp"}
+        server = parties.in_thread(flower.server_app(config, tmp_path / out), grid, context(own))
+        parties.until(invitation.exists, server)
+        site = parties.in_thread(
+            serve, connection, lambda message, _, own=own: flower.client_app()(message, context(own))
+        )
+        parties.until(server.done, server, site)
+        site.result(30)
+        report = json.loads((tmp_path / out / "report.json").read_text())
+        assert 0.99 < report["privacy"]["epsilon"] <= 1 and not report["federation"]["dropped"]
+        names.append(Invitation.read(str(invitation)).run)
+    assert list(json.loads((tmp_path / "ledger/ledger.json").read_text())["runs"]) == [f"{n} south" for n in names]
+
+
+def context(node_config):
+    return Context(0, 0, node_config, RecordDict(), {})

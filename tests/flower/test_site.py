@@ -14,10 +14,13 @@ import safetensors.numpy
 from flwr.app import ConfigRecord
 
 from robustlr import flower, privacy
+from robustlr._tree import named_leaves
+from robustlr.federated import Message
 from robustlr.flower import _wire
 from robustlr.flower._invitation import Invitation
 from robustlr.flower._plan import make_plan
 from robustlr.flower._site import Site, opened
+from robustlr.flower._site_rows import read_site_rows
 from tests.flower import parties
 from tests.text import checkpoint, reviews, write_rows
 
@@ -102,7 +105,40 @@ def test_the_ledger_is_written_before_any_training(run, monkeypatch):
     monkeypatch.setattr(site._client, "run", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         site.train(run.request(site))
-    assert run.stored()[0]["accounts"][0]["steps"] == 1
+    assert run.stored()[0]["accounts"][0]["steps"] == 1 and site.failure
+
+
+def test_weights_that_overflow_on_padding_do_not_let_one_row_move_the_others(tmp_path):
+    run = invited(tmp_path, parties.texts(tmp_path) | {"local_steps": 1, "batch_size": 1000, "max_tokens": 20})
+    (path,) = (path for path in named_leaves(run.plan.params) if "position" in path)
+    positions = np.array(named_leaves(run.plan.params)[path])
+    positions[13:] = 3e38  # The widths are 12 and 20.
+    invitation, updates = Invitation.read(run.config().invitation), []
+    spying = dataclasses.replace(invitation, start=invitation.start | {path: positions})
+    for words in (2, 16):
+        rows = [{"text": count * "good ", "label": "good"} for count in (*50 * [2], words)]
+        (ledger := tmp_path / f"ledger-{words}").mkdir()
+        site = Site(run.config(data=write_rows(tmp_path / str(words), train=rows), ledger=ledger), spying, print)
+        site._noise = 0.0
+        with pytest.raises(ValueError, match="arrays that this method sends"):
+            message = Message(run.plan.first.arrays | {path: positions}, 0)
+            site.train(_wire.ask(site.run, _wire.Request(0, message, None)))
+        assert not list(ledger.iterdir())
+        updates.append(flat(site.train(run.request(site)).update))
+    clips = np.linalg.norm(updates[0] - updates[1]) * 51 / run.plan.config.learning_rate / run.plan.config.clip
+    assert clips == pytest.approx(1, abs=0.01)  # The long row counts as zero, and the others as before.
+
+
+def test_choices_are_padded_to_the_public_rows_number(tmp_path):
+    def rows(*counts):
+        return [{"text": "a film", "choices": ["good", "very bad", "plot", "a"][:n], "label": 0} for n in counts]
+
+    options = parties.texts(tmp_path)
+    write_rows(tmp_path / "north", train=rows(2), test=rows(3, 2))
+    run = dataclasses.replace(invited(tmp_path, options), ledger=tmp_path / "ledger")
+    assert run.site(data=write_rows(tmp_path / "two", train=rows(2, 2))).setup.arrays["train"]["ids"].shape == (2, 3, 8)
+    with pytest.raises(ValueError, match="A row has 4 choices"):
+        run.site(data=write_rows(tmp_path / "four", train=rows(2, 4)))
 
 
 def test_another_run_needs_the_owners_word_and_a_begun_one_keeps_its_terms(run, tmp_path):
@@ -165,6 +201,11 @@ def test_pictures_of_another_shape_or_scale_are_refused(tmp_path):
         np.savez(tmp_path / "odd.npz", x=odd, y=y)
         with pytest.raises(ValueError, match=r"have the shape \(8, 8, 1\), in \[0, 1\]"):
             run.site(data=tmp_path / "odd.npz")
+    (table := tmp_path / "features.csv").write_text(
+        "a,b,label\n" + "".join(f"{n % 7},{n % 5},{n % 2}\n" for n in range(40))
+    )
+    with pytest.raises(ValueError, match="table of features"):
+        read_site_rows(run.config(data=table), run.plan.facts | {"preprocessing": None}, 0)
 
 
 def test_one_person_with_many_rows_moves_an_update_by_one_clip_and_stays_uncounted(run, tmp_path):

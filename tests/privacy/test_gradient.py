@@ -134,3 +134,14 @@ def test_a_row_that_exhausts_a_solver_counts_as_zero_without_a_word():
 
     grads, info = privacy.gradient(KEY, end, jnp.float32(1), jnp.array([0.5, 1e4]), clip=1.0, microbatch=2, **WHOLE)
     assert info.nonfinite == 1 and 2 * grads == pytest.approx(0.5 * np.exp(-0.5), rel=0.01)
+
+
+@pytest.mark.parametrize(("fill", "widths"), [(False, [5, 2, 2, 2]), (True, [5, 5, 5, 2])])
+def test_a_rows_own_length_decides_its_width_unless_microbatches_are_filled(fill, widths):
+    def loss(w, example, key):
+        return w[example[0]] * example[1].shape[-1]
+
+    terms = {"sample_rate": 1.0, "clip": 9.0, "noise_multiplier": 0.0, "microbatch": {2: 2, 5: 3}, "fill": fill}
+    data, lengths = (np.arange(4), np.ones((4, 5))), np.array([4, 2, 2, 1])
+    grads, info = privacy.gradient(KEY, loss, np.zeros(4, "f"), data, lengths=lengths, **terms)
+    assert (4 * grads).tolist() == widths and info.examples == 4
