@@ -31,7 +31,7 @@ _LULL = 0.1  # The link counts as busy through a shorter silence, in seconds.
 def write_sites(source: str, folder: Path) -> dict[str, Path]:
     """Each site's folder, with a third of the training rows. The first one's has the dev rows too."""
     columns = text_pool([source], Columns()).columns
-    train, held = (np.flatnonzero(columns["part"] == part) for part in ("train", "validation"))
+    train, held = np.flatnonzero(columns["part"] == "train"), np.flatnonzero(columns["part"] != "train")
     files = {f"{name}/train": train[place :: len(SITES)] for place, name in enumerate(SITES)} | {"north/dev": held}
     for name, rows in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
