@@ -8,6 +8,8 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The matrices are small, and idle threads spin on the other worker's core.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
 
 import hypothesis
 import jax

@@ -23,7 +23,7 @@ from experiments.harness.tables import percentages, write_table
 from robustlr import privacy
 from robustlr._compile import jit
 from robustlr.federated import Message
-from robustlr.simulation import FederateConfig, make_plan
+from robustlr.simulation import FederateConfig, Meter, make_plan
 
 HEADER = ["Study", "Trials", "Alpha / rank", "Rate", "Clip", "Held-out sentences %"]
 _COMMON: Options = {"epsilon": 6, "clients": 6, "public_labels": True, "rank": 8}
@@ -89,11 +89,11 @@ def trainer(given: FederateConfig) -> Callable[[float, float, float], float]:
         training = loss, gradient, optax.sgd(rate)
         return federation.client_step(jax.random.key(seed), params, message, *training, steps=config.local_steps)[0]
 
-    @jit
-    def accuracy(params: Any, message: Message, scale: jax.Array) -> jax.Array:
-        return learner.score(scaled(federation.model(params, message), scale), plan.arrays["validation"])[1].mean()
+    def accuracy(message: Message, scale: float) -> float:
+        arrays = {path: x * scale if path.endswith("/B") else x for path, x in message.arrays.items()}
+        return meter(Message(arrays, message.round), "validation")[1] or 0.0
 
-    server, key, accounts = jit(federation.server_step), plan.key("server"), plan.ledger.accounts
+    meter, server, key, accounts = Meter(plan), jit(federation.server_step), plan.key("server"), plan.ledger.accounts
 
     def train(scale: float, rate: float, clip: float) -> float:
         message, measured = plan.first, []
@@ -104,7 +104,7 @@ def trainer(given: FederateConfig) -> Callable[[float, float, float], float]:
                 updates.append(client(held, index * len(rows) + i, message, rows[i], terms))
             message = server(key, held[0], message, updates, np.array(plan.sizes, np.float32)[chosen])
             if index + 1 > 0.9 * config.rounds:
-                measured.append(accuracy(held[0], message, scale))
+                measured.append(accuracy(message, scale))
         return float(np.mean(measured))
 
     return train

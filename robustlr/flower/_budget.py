@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from robustlr.flower._wire import Standing
+from robustlr.flower._standing import Standing
 from robustlr.options import PrivacyOptions, SiteConfig
 from robustlr.privacy import Ledger
 from robustlr.runtime import in_bucket

@@ -17,8 +17,8 @@ from flwr.supercore.primitives.asymmetric import private_key_to_bytes
 from robustlr.flower import _credentials
 from robustlr.flower._invitation import Connection
 from robustlr.flower._plan import Plan, make_plan
-from robustlr.flower._roster import guarantee
 from robustlr.flower._rounds import RealRounds
+from robustlr.flower._standing import guarantee
 from robustlr.flower._strategy import PlannedStrategy
 from robustlr.flower._superlink import listening, superlink
 from robustlr.options import CoordinateConfig, LinkOptions, host_and_port

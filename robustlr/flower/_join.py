@@ -11,8 +11,8 @@ from flwr.clientapp import ClientApp
 
 from robustlr.flower import _wire
 from robustlr.flower._invitation import Invitation
-from robustlr.flower._roster import described
 from robustlr.flower._site import Site, opened
+from robustlr.flower._standing import described
 from robustlr.flower._supernode import messages
 from robustlr.options import SiteConfig
 from robustlr.reports import budget

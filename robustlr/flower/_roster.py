@@ -2,15 +2,15 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from robustlr.flower import _wire
-from robustlr.flower._wire import Reply, Standing
+from robustlr.flower._standing import Standing
+from robustlr.flower._wire import Reply
 
 _GRACE = 2  # The seconds for which a round waits for a node that has just been greeted.
 _REST = 5  # Before a node that could not say who it is gets asked again.
@@ -126,28 +126,3 @@ def _parsed(message: Message | None, most_bytes: int) -> Reply:
         return _wire.read_reply(message.content)
     except Exception:  # Whatever a site's bytes make the readers raise.
         raise DroppedError("its reply cannot be read") from None
-
-
-def described(standing: Standing) -> dict[str, Any]:
-    """A site's entry in the report."""
-    entry: dict[str, Any] = {"name": standing.site, "rows": None, "unit": standing.unit, "epsilon": None}
-    entry["rows" if standing.unit == "row" else "people"] = standing.size
-    if ledger := standing.ledger:
-        entry |= {"epsilon": ledger.spent()[0], "delta": ledger.delta, "budget": ledger.epsilon}
-        entry |= {"accountant": ledger.accountant, **dataclasses.asdict(ledger.accounts[0])}
-    return entry
-
-
-def guarantee(standings: Iterable[Standing]) -> dict[str, Any] | None:
-    """The report's `privacy`: the weakest of the sites' terms. None if one of them has no privacy."""
-    entries = list(map(described, standings))
-    if not entries or any(entry["epsilon"] is None for entry in entries):
-        return None
-    return {name: max(entry[name] for entry in entries) for name in ("epsilon", "delta", "budget")} | {
-        "unit": "person" if all(entry["unit"] == "person" for entry in entries) else "row",
-        "accountant": " and ".join(sorted({entry["accountant"] for entry in entries})),
-        "clients": entries,
-        "lost_share": 0.0,
-        "public": ["the coordinator's rows", "the sites' names and sizes"],
-        "not_private": [],
-    }

@@ -8,9 +8,8 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from robustlr.federated import Message
-from robustlr.flower._roster import described
+from robustlr.flower._standing import Standing, described
 from robustlr.flower._strategy import PlannedStrategy, message_of, record_of
-from robustlr.flower._wire import Standing
 from robustlr.simulation import History
 from robustlr.store import RunFolder
 
@@ -57,9 +56,7 @@ class RealRounds:
     def end(self) -> list[Standing]:
         """Lets the sites go, and gives what each has spent."""
         if not self._dismissed:
-            deadline = (
-                time.monotonic() + self._strategy.patience
-            )  # It is 0, unless the run resumes after its last round.
+            deadline = time.monotonic() + self._strategy.patience  # None is left once a round has been played.
             while time.monotonic() < deadline and len(list(self._grid.get_node_ids())) < len(self._roster.standings):
                 time.sleep(0.1)
             self._roster.dismiss(self._grid, min(self._strategy.link.timeout, _FAREWELL_SECONDS))

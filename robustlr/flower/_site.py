@@ -16,7 +16,8 @@ from robustlr.flower import _wire
 from robustlr.flower._budget import Budget, ledger_folder
 from robustlr.flower._invitation import Invitation
 from robustlr.flower._site_rows import read_site_rows
-from robustlr.flower._wire import Reply, Request, Standing
+from robustlr.flower._standing import Standing
+from robustlr.flower._wire import Reply, Request
 from robustlr.models import is_import_path
 from robustlr.options import JointOptions, SiteConfig
 from robustlr.runtime import locked
@@ -86,12 +87,13 @@ class Site:
 
     def _check(self, arrays: _wire.Arrays) -> None:
         """A request sets what the method sends, and no other part of the model."""
-        model = named_leaves(self.setup.params) | self.setup.first.arrays
-        sent, expected = (
-            {path: (x.shape, x.dtype) for path, x in own.items() if path in model}
-            for own in (arrays, self.setup.first.arrays)
-        )
-        if sent != expected:
+        first = self.setup.first.arrays
+        paths = {*named_leaves(self.setup.params), *first}
+
+        def forms(arrays: _wire.Arrays) -> dict[str, Any]:
+            return {path: (x.shape, x.dtype) for path, x in arrays.items() if path in paths}
+
+        if forms(arrays) != forms(first):
             raise ValueError("It does not hold the arrays that this method sends.")
 
     def _update(self, request: Request, exchange: int) -> _wire.Arrays:

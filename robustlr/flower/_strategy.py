@@ -15,7 +15,8 @@ from robustlr import federated
 from robustlr._compile import jit
 from robustlr.flower import _wire
 from robustlr.flower._plan import Plan, make_plan
-from robustlr.flower._roster import DroppedError, Roster, described
+from robustlr.flower._roster import DroppedError, Roster
+from robustlr.flower._standing import described
 from robustlr.options import CoordinateConfig, LinkOptions
 from robustlr.runtime import Progress
 from robustlr.simulation import Meter

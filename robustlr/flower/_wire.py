@@ -2,16 +2,16 @@
 
 import dataclasses
 import json
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import safetensors.numpy
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from robustlr._checks import check_choice, check_integer, check_number
+from robustlr._checks import check_choice, check_integer
 from robustlr.federated import Message
-from robustlr.privacy import ACCOUNTANTS, Account, Ledger
+from robustlr.flower._standing import Standing
 
 HELLO, TRAIN, FAREWELL = "query.hello", "train", "query.farewell"
 OVERSIZED = 413  # The code of the error that stands for a reply which the link did not take.
@@ -24,50 +24,6 @@ REFUSALS = {
 }
 
 Arrays = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Standing:
-    """All that a site tells of itself.
-
-    Attributes:
-        size: Its number of rows or of people, as `unit` says.
-        ledger: It has the one account of this run. None without privacy.
-    """
-
-    site: str
-    unit: str
-    size: int
-    ledger: Ledger | None
-
-    @classmethod
-    def parse(cls, content: Any) -> Self:
-        """From what `dataclasses.asdict` gave. Anything else raises `ValueError`, `KeyError` or `TypeError`."""
-        check_choice("unit", content["unit"], ("row", "person"))
-        check_integer("size", content["size"], most=2**31)
-        if (ledger := content["ledger"]) is not None:
-            (account,) = (Account(**account) for account in ledger["accounts"])
-            check_number("epsilon", ledger["epsilon"], positive=True)
-            check_number("delta", ledger["delta"], low=1e-12, below=1)
-            check_choice("accountant", ledger["accountant"], ACCOUNTANTS)
-            check_number("sample_rate", account.sample_rate, low=2**-32, below=1 + 1e-12)
-            check_number("noise_multiplier", account.noise_multiplier, low=0.09, below=1001)
-            check_integer("limit", account.limit, low=0, most=2**31)
-            check_integer("steps", account.steps, low=0, most=account.limit)
-            ledger = Ledger(ledger["epsilon"], ledger["delta"], ledger["accountant"], (account,))
-        return cls(str(content["site"]), content["unit"], content["size"], ledger)
-
-    def left(self) -> float:
-        """The steps that its budget still pays for."""
-        return self.ledger.accounts[0].limit - self.ledger.accounts[0].steps if self.ledger else np.inf
-
-    def continues(self, earlier: Self) -> bool:
-        if not (self.ledger and earlier.ledger):
-            return self.ledger == earlier.ledger
-        return self.left() <= earlier.left() and earlier.charged(int(earlier.left() - self.left())) == self
-
-    def charged(self, steps: int) -> Self:
-        return dataclasses.replace(self, ledger=self.ledger and self.ledger.charge([0], steps))
 
 
 class Request(NamedTuple):

@@ -23,6 +23,7 @@ from robustlr.flower import _credentials, _wire
 from robustlr.flower._invitation import Invitation
 from robustlr.flower._join import app_of
 from robustlr.flower._site import Site
+from robustlr.flower._standing import Standing
 from robustlr.flower._superlink import listening, superlink
 from robustlr.flower._supernode import messages
 from robustlr.privacy import Account, Ledger
@@ -60,7 +61,7 @@ def test_bad_replies_are_dropped_and_reported_and_change_nothing(tmp_path):
     options = parties.pictures(tmp_path) | {"rounds": len(faults)}
     report = parties.coordinator(tmp_path, options)
     invitation = Invitation.read(str(tmp_path / "run-invitations/south.invitation"))
-    standing = _wire.Standing("south", "row", 10**6, None)
+    standing = Standing("south", "row", 10**6, None)
 
     def faulty(message, context):
         if message.metadata.message_type != _wire.TRAIN:
@@ -182,7 +183,7 @@ def test_metrics_and_errors_get_an_answer_that_says_nothing(link):
 
 def test_a_site_cannot_pass_for_another_or_give_a_senseless_account(link):
     grid, connection = link
-    said, standing = [], _wire.Standing("north", "row", 5, None)
+    said, standing = [], Standing("north", "row", 5, None)
     roster = flower._roster.Roster("a run", {"north": 5, "south": 5}, said.append)
     site = parties.in_thread(serve, connection, lambda m, _: Message(_wire.answer(_wire.Reply(standing)), reply_to=m))
     parties.until(grid.get_node_ids, site)
@@ -191,16 +192,16 @@ def test_a_site_cannot_pass_for_another_or_give_a_senseless_account(link):
     content = dataclasses.asdict(standing)
     for odd in ({"size": -1}, {"size": float("nan")}, {"unit": "<b>"}, {"ledger": {"accounts": []}}):
         with pytest.raises((ValueError, TypeError)):
-            _wire.Standing.parse(content | odd)
+            Standing.parse(content | odd)
 
 
 def test_a_site_that_has_trained_cannot_change_its_account():
     roster = flower._roster.Roster("a run", {"north": 50}, print)
 
     def standing(steps, epsilon=3.0, limit=50):
-        return _wire.Standing("north", "row", 5, Ledger(epsilon, 1e-5, "rdp", (Account(0.5, 2.0, limit, steps),)))
+        return Standing("north", "row", 5, Ledger(epsilon, 1e-5, "rdp", (Account(0.5, 2.0, limit, steps),)))
 
-    roster._note("north", plain := _wire.Standing("north", "row", 5, None))
+    roster._note("north", plain := Standing("north", "row", 5, None))
     roster._note("north", standing(0))
     roster.used.add("north")
     roster._note("north", standing(10))

@@ -63,8 +63,6 @@ def test_the_manuals_app_runs_under_flowers_own_commands(tmp_path):
     home.mkdir()
     (home / "config.toml").write_text(f'[superlink.test]\naddress = "{link}"\ninsecure = true\n')
     env = os.environ | {"FLWR_HOME": str(home), "PATH": f"{scripts}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    env |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-    env |= {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}
     own = f'invitation="{invitation}" data="digits" epsilon=6 model="{MODEL}" ledger="{tmp_path}/ledger"'
 
     def start(name, address, *flags):
