@@ -54,7 +54,8 @@ def coordinate(
         invitations: The folder for the sites' invitations and all keys. By default it is `out` with `-invitations`.
         timeout: The seconds that a site may take to answer.
         wait: The seconds to wait for the other sites before the first round, once one has joined.
-        progress, tensorboard: As in `training.federate`.
+        progress: Whether to show progress on standard error.
+        tensorboard: As in `training.train`.
 
     Returns:
         The contents of report.json.
