@@ -22,6 +22,7 @@ from robustlr.flower._plan import make_plan
 from robustlr.flower._site import Site, opened
 from robustlr.flower._site_rows import read_site_rows
 from tests.flower import parties
+from tests.helpers import ROOT
 from tests.text import checkpoint, reviews, write_rows
 
 pytestmark = pytest.mark.slow
@@ -234,3 +235,11 @@ def test_an_invitation_is_small_secret_and_checked(run, tmp_path):
     for odd, complaint in [(cut, "is damaged"), (later, "format"), (tmp_path, "not a file"), (path, "has no address")]:
         with pytest.raises(ValueError, match=complaint):
             flower.site(run.config(invitation=odd))
+
+
+def test_a_stored_invitation_and_ledger_go_on_where_they_were(tmp_path):
+    stored, options = shutil.copytree(ROOT / "tests/stored/site-1", tmp_path / "stored"), parties.pictures(tmp_path)
+    own = {"epsilon": 2, "ledger": stored, "invitation": stored / "south.invitation"}
+    config = parties.site_config(tmp_path, "south", options, **own)
+    site = Site(config, Invitation.read(config.invitation), print)
+    assert (site.standing.size, site.standing.left(), site.setup.config.method) == (130, 4, "fedsvd")
