@@ -57,7 +57,6 @@ def make_plan(given: CoordinateConfig, stored: dict[str, Any] | None = None, *, 
     facts = facts_of(rows.validation, rows.classes)
     config = resolved(given.filled({"per_round": count}), stored, rows.test, facts, clients=count)
     learner = make_learner(config, facts, stored["reading"] if stored else READER_VERSION)
-    pools = {"validation": rows.validation} | ({} if rows.test is rows.validation else {"test": rows.test})
-    setup = make_setup(config, facts, learner, pools)
+    setup = make_setup(config, facts, learner, rows.held_out)
     name = stored["name"] if stored else name
     return Plan(**vars(setup), facts=facts, name=name, digest=rows.digest(None, private=True), product=learner.product)

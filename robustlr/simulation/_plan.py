@@ -76,8 +76,7 @@ def make_plan(given: FederateConfig, stored: dict[str, Any] | None = None) -> Pl
     config = resolved(given, stored, rows.test, facts, clients=len(names), rows=units)
     clients, sizes = _rows.divide(purpose_key(config.seed, PURPOSES, "partition"), config, rows.train, owners)
     learner = make_learner(config, facts, stored["reading"] if stored else READER_VERSION)
-    pools = {"train": rows.train, "validation": rows.validation}
-    setup = make_setup(config, facts, learner, pools | ({} if rows.test is rows.validation else {"test": rows.test}))
+    setup = make_setup(config, facts, learner, {"train": rows.train} | rows.held_out)
 
     rates = [_rate(config.batch_size / size, exact=len(sizes) <= _MOST_EXACT_RATES) for size in sizes]
     counted = rows.classes and (config.unsafe_diagnostics or not private)

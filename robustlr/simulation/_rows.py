@@ -34,6 +34,11 @@ class Rows:
     test: Pool
     classes: tuple[str, ...]
 
+    @property
+    def held_out(self) -> dict[str, Pool]:
+        """By part, with each pool once."""
+        return {"validation": self.validation} | ({} if self.test is self.validation else {"test": self.test})
+
     def digest(self, clients: Any, *, private: bool) -> str:
         """Under a budget it leaves out the training rows, as their digest would confirm a guess at any one of them."""
         digest = hashlib.sha256(json.dumps([clients, self.classes]).encode())
