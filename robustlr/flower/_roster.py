@@ -59,10 +59,10 @@ class Roster:
         if message is None or message.has_error():
             self.nodes.pop(name, None)
         reply = _parsed(message, most_bytes)
+        if reply.refusal in ("invitation", "ledger"):
+            self.nodes.pop(name, None)
         if reply.standing:
             self._note(name, reply.standing)
-        if reply.refusal == "invitation":
-            self.nodes.pop(name, None)
         if reply.refusal:
             raise DroppedError(_wire.REFUSALS[reply.refusal])
         return reply
@@ -111,7 +111,7 @@ class Roster:
         if standing.ledger and standing.ledger.accounts[0].limit != self._limits[name]:
             raise DroppedError("its account is for another number of steps")
         if name in self.used and not standing.continues(self.standings[name]):
-            raise DroppedError("its ledger has gone back, or its terms have changed")
+            raise DroppedError(_wire.REFUSALS["ledger"])
         self.standings[name] = dataclasses.replace(standing, site=name)
 
 

@@ -61,7 +61,7 @@ class Site:
             (account,) = self.standing.ledger.accounts
             rate, self._noise = account.sample_rate, account.noise_multiplier
         self._client = Clients(setup, [np.arange(len(rows))], [self.standing.size], [rate], fill=not config.epsilon)
-        self._last: dict[int, tuple[str, _wire.Arrays]] = {}  # By exchange.
+        self._last: dict[int, tuple[Any, _wire.Arrays]] = {}  # By exchange.
         self.failure: Exception | None = None
 
     @property
@@ -77,12 +77,15 @@ class Site:
             return Reply(None, refusal="invitation")
         request, exchanges = _wire.read_request(content), self.setup.exchanges
         self._check(request.message.arrays)
-        exchange = request.message.phase if len(exchanges) > 1 else 0
-        if self._last.get(exchange, [None])[0] != content.object_id:
+        if request.known and not self.standing.continues(request.known):
+            self._say(f"Round {request.index + 1} is refused: this site began the run with another ledger or budget.")
+            return Reply(self.standing, refusal="ledger")
+        exchange, asked = request.message.phase if len(exchanges) > 1 else 0, _wire.identity(content)
+        if self._last.get(exchange, [None])[0] != asked:
             if exchanges[exchange] > self.standing.left():
                 self._say(f"Round {request.index + 1} is refused: the budget is spent.")
                 return Reply(self.standing, refusal="budget")
-            self._last[exchange] = content.object_id, self._update(request, exchange)
+            self._last[exchange] = asked, self._update(request, exchange)
         return Reply(self.standing, self._last[exchange][1])
 
     def _check(self, arrays: _wire.Arrays) -> None:

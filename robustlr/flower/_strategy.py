@@ -59,9 +59,7 @@ class PlannedStrategy(strategy.Strategy):
         for name in (plan.config.sites[place] for place in plan.schedule[server_round - 1]):
             if name not in roster.nodes:
                 self.round.dropped.append({"site": name, "reason": "it was absent"})
-            elif roster.standings[name].left() < sum(plan.exchanges):
-                self._drop(name, _wire.REFUSALS["budget"])
-            else:
+            else:  # Also if its budget is spent: it may hold the answer already.
                 self.round.updates[name] = None
                 roster.used.add(name)
         for _ in plan.exchanges[1:]:
@@ -95,7 +93,8 @@ class PlannedStrategy(strategy.Strategy):
         now.asked = {self.roster.nodes[name]: name for name in now.updates}
         for node, name in now.asked.items():
             previous = now.updates[name] if self.plan.config.correction != "none" else None
-            content = _wire.ask(self.plan.run, _wire.Request(now.index, now.message, previous))
+            request = _wire.Request(now.index, now.message, previous, self.roster.standings[name])
+            content = _wire.ask(self.plan.run, request)
             now.bytes_down += _wire.size_of(content)
             messages.append(Message(content, node, _wire.TRAIN, group_id=str(now.index + 1)))
         return messages

@@ -20,6 +20,7 @@ OVERSIZED = 413  # The code of the error that stands for a reply which the link 
 REFUSALS = {
     "invitation": "it holds the invitation to another run",
     "budget": "its budget is spent",
+    "ledger": "its ledger has gone back, or its terms have changed",
     "error": "it could not answer, and its own log says why",
 }
 
@@ -27,11 +28,17 @@ Arrays = dict[str, Any]
 
 
 class Request(NamedTuple):
-    """To train on `message` in the round of that `index`. `previous` is the site's update in the exchange before."""
+    """To train on `message` in the round of that `index`.
+
+    Attributes:
+        previous: The site's update in the exchange before.
+        known: What the coordinator has last heard of the site.
+    """
 
     index: int  # type: ignore[assignment]
     message: Message
     previous: Arrays | None
+    known: Standing | None = None
 
 
 class Reply(NamedTuple):
@@ -43,8 +50,9 @@ class Reply(NamedTuple):
 def ask(run: str, request: Request | None = None) -> RecordDict:
     if request is None:
         return _packed({"run": run})
-    index, message, previous = request
+    index, message, previous, known = request
     words = {"run": run, "index": index, "round": int(message.round), "phase": message.phase}
+    words["known"] = known and dataclasses.asdict(known)
     return _packed(words, message=message.arrays, previous=previous)
 
 
@@ -59,7 +67,13 @@ def read_request(content: RecordDict) -> Request:
     if (arrays := _arrays(content, "message")) is None:
         raise ValueError("The request has no model.")
     message = Message(arrays, jax.numpy.int32(words["round"]), words["phase"])
-    return Request(words["index"], message, _arrays(content, "previous"))
+    return Request(words["index"], message, _arrays(content, "previous"), _standing(words["known"]))
+
+
+def identity(content: RecordDict) -> tuple[Any, ...]:
+    """The same for two requests that ask for the same training."""
+    words = _words(content)
+    return words["index"], words["round"], words["phase"], content["arrays"].object_id
 
 
 def answer(reply: Reply) -> RecordDict:
@@ -71,8 +85,7 @@ def read_reply(content: RecordDict) -> Reply:
     words = _words(content)
     if words["refusal"] is not None:
         check_choice("refusal", words["refusal"], REFUSALS)
-    standing = None if words["standing"] is None else Standing.parse(words["standing"])
-    return Reply(standing, _arrays(content, "update"), words["refusal"])
+    return Reply(_standing(words["standing"]), _arrays(content, "update"), words["refusal"])
 
 
 def size_of(content: RecordDict) -> int:
@@ -94,6 +107,10 @@ def _packed(words: dict[str, Any], **groups: Arrays | None) -> RecordDict:
 
 def _words(content: RecordDict) -> Any:
     return json.loads(str(content.config_records["robustlr"]["json"]))
+
+
+def _standing(content: Any) -> Standing | None:
+    return None if content is None else Standing.parse(content)
 
 
 def _arrays(content: RecordDict, name: str) -> Arrays | None:

@@ -109,7 +109,7 @@ def _check(options: DataOptions, task: str) -> None:
         raise ValueError(f"For a text model, --task must be classification or language-model; got {task!r}.")
     if options.task not in (None, task):
         raise ValueError(f"--task is {options.task}, but the model's is {task}. Leave it out.")
-    options.refuse(["epsilon"], "is not offered for text here. `robustlr federate` fine-tunes text models privately.")
+    options.refuse(["epsilon"], "is not offered for text here. Use `robustlr federate --clients 1` with it.")
     options.refuse(["image_size", "stream", "ignore", "include", "decimal"], "has no meaning for text. Leave it out.")
     if task == NextToken.name:
         options.refuse(["label"], "has no meaning for a language model, which predicts the text itself. Leave it out.")

@@ -6,6 +6,7 @@ import json
 import socket
 import ssl
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -209,6 +210,12 @@ def test_a_site_that_has_trained_cannot_change_its_account():
         with pytest.raises(flower._roster.DroppedError):
             roster._note("north", odd)
     assert roster.standings == {"north": standing(10)}
+
+    roster.nodes["north"] = 1
+    refusal = types.SimpleNamespace(content=_wire.answer(_wire.Reply(standing(0), None, "ledger")), has_error=bool)
+    with pytest.raises(flower._roster.DroppedError, match="ledger has gone back"):
+        roster.read("north", refusal, 0)
+    assert not roster.nodes
 
 
 def test_a_node_that_only_fails_holds_nobody_up_and_a_site_gives_up_in_the_end(link):

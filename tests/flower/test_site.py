@@ -44,8 +44,8 @@ class Run:
         edited = invitation.terms | {"config": invitation.terms["config"] | (terms or {})}
         return Site(config, dataclasses.replace(invitation, terms=edited), print)
 
-    def request(self, site, index=0):
-        return _wire.ask(site.run, _wire.Request(index, self.plan.first, None))
+    def request(self, site, index=0, known=None):
+        return _wire.ask(site.run, _wire.Request(index, self.plan.first, None, known))
 
     def stored(self):
         return [run["ledger"] for run in json.loads((self.ledger / "ledger.json").read_text())["runs"].values()]
@@ -78,7 +78,7 @@ def test_no_request_and_no_restart_takes_a_site_past_its_budget(run):
     site = run.site()
     assert not (run.ledger / "ledger.json").exists()
     first = site.train(run.request(site))
-    assert np.array_equal(flat(site.train(run.request(site)).update), flat(first.update))
+    assert np.array_equal(flat(site.train(run.request(site, known=first.standing)).update), flat(first.update))
     assert run.stored()[0]["accounts"][0]["steps"] == 1
 
     site, greedy = run.site(), run.request(site)
@@ -95,10 +95,17 @@ def test_no_request_and_no_restart_takes_a_site_past_its_budget(run):
 
     replies = [site.train(run.request(site, index)) for index in (1, 2, 10**6)]
     assert [(reply.refusal, reply.update is None) for reply in replies] == [(None, False), *2 * [("budget", True)]]
+    assert np.array_equal(flat(site.train(run.request(site, 1, site.standing)).update), flat(replies[0].update))
     site = run.site()
     assert site.train(run.request(site)).refusal == "budget"
     terms = {"noise_multiplier": account.noise_multiplier, "delta": 1e-5, "sample_rate": 1, "accountant": "rdp"}
     assert 1.99 < privacy.epsilon(steps=run.stored()[0]["accounts"][0]["steps"], **terms) <= 2
+
+
+def test_a_site_whose_ledger_has_gone_back_spends_nothing(run):
+    site = run.site()
+    assert site.train(run.request(site, known=site.standing.charged(1))) == (site.standing, None, "ledger")
+    assert not list(run.ledger.iterdir())
 
 
 def test_the_ledger_is_written_before_any_training(run, monkeypatch):
