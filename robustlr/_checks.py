@@ -1,6 +1,7 @@
 """Checks on arguments. Traced values pass unchecked, since they have no value yet."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -46,6 +47,13 @@ def check_integer(name: str, value: Any, *, low: int = 1, most: float = math.inf
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def checked_pattern(name: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise ValueError(f"{name} must be a valid regular expression, got {pattern!r}: {error}.") from None
 
 
 def _is_flax(node: Any, *names: str) -> bool:

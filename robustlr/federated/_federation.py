@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robustlr._checks import check_choice, check_integer, check_trainable
+from robustlr._checks import check_choice, check_integer, check_number, check_trainable
 from robustlr._linalg import orthonormalize, precise
 from robustlr._tree import PyTree, replace_leaves
 from robustlr.federated._aggregation import Updates, gathered, mean
@@ -34,6 +34,8 @@ class Federation:
         period: The rule's `finish` runs in rounds whose number is a multiple of this; with 0, never. Other rounds only
             average.
         warmup: The number of rounds at the start that only average.
+        momentum: The share of its last step that the server adds to the next (Hsu et al., 2019). It costs no privacy.
+            When a rule changes A, the last step in B is rewritten for the new A.
 
     Examples:
         >>> federation = robustlr.federated.Federation("fedsvd")
@@ -47,18 +49,28 @@ class Federation:
 
     References:
         Lee et al., "FedSVD: Adaptive Orthogonalization for Private Federated Learning with LoRA", NeurIPS 2025, arXiv
-        2505.12805.
+        2505.12805. Hsu et al., "Measuring the Effects of Non-Identical Data Distribution for Federated Visual
+        Classification", 2019.
     """
 
     def __init__(
-        self, rule: str | Rule = "fedsvd", *, also: str | None = None, period: int = 1, warmup: int = 0
+        self,
+        rule: str | Rule = "fedsvd",
+        *,
+        also: str | None = None,
+        period: int = 1,
+        warmup: int = 0,
+        momentum: float = 0.0,
     ) -> None:
         if not isinstance(rule, Rule):
             check_choice("rule", rule, RULES)
         check_integer("period", period, low=0)
         check_integer("warmup", warmup, low=0)
         self._rule = rule if isinstance(rule, Rule) else RULES[rule]
-        self._also, self._period, self._warmup = also, period, warmup
+        check_number("momentum", momentum, below=1)
+        if momentum and not self._rule.allows_momentum:
+            raise ValueError("momentum needs a rule that trains only B, or that only averages. Leave it out.")
+        self._also, self._period, self._warmup, self._momentum = also, period, warmup, momentum
 
     def init(self, params: PyTree) -> tuple[PyTree, Message]:
         """The common start and the first message, from what `robustlr.adapt` returned."""
@@ -70,7 +82,9 @@ class Federation:
         params = replace_leaves(params, {path: self._rule.start(w) for path, w in adapters.items()}, is_structured)
         self._requested(params, 0)
         arrays = self._packed(params, adapters_in(params)) | plain_leaves(params, self._also)
-        return params, Message(arrays, jnp.zeros((), jnp.int32))
+        phases = range(len(self._rule.trains)) if self._momentum else ()
+        velocity = {path: jnp.zeros_like(x) for phase in phases for path, x in self._requested(params, phase).items()}
+        return params, Message(arrays, jnp.zeros((), jnp.int32), velocity=velocity)
 
     def exchanges(self, steps: int) -> tuple[int, ...]:
         """The gradients that a client computes in each exchange of a round: what a ledger must be charged."""
@@ -137,7 +151,14 @@ class Federation:
         client left, the model stays as it is.
         """
         rule, before = self._rule, self.model(params, message)
-        stacked, weights, _ = gathered(updates, weights, self._requested(before, message.phase))
+        sent, velocity = self._requested(before, message.phase), message.velocity
+        stacked, weights, heard = gathered(updates, weights, sent)
+        if self._momentum:
+            if not sent.keys() <= velocity.keys():
+                raise ValueError("With momentum, message must be the server's own, with its velocity.")
+            stacked = {path: x + jnp.where(heard, self._momentum * velocity[path], 0) for path, x in stacked.items()}
+            steps = {path: mean(x - sent[path], weights) for path, x in stacked.items()}
+            velocity = velocity | {path: jnp.where(heard, step, velocity[path]) for path, step in steps.items()}
         model = combine(before, {path: mean(arrays, weights) for path, arrays in stacked.items()})
         adapters, number = adapters_in(model), message.round + 1
         if rule.finish is not None and self._period:
@@ -147,9 +168,10 @@ class Federation:
                 for index, (path, w) in enumerate(adapters.items())
             }
             finish = functools.partial(self._finish, number, rule.trains[message.phase], weights)
-            adapters = _by_shape(finish, jobs)
+            averaged, adapters = adapters, _by_shape(finish, jobs)
+            velocity = velocity | _rewritten(velocity, averaged, adapters)
         arrays = self._packed(params, adapters) | plain_leaves(model, self._also)
-        return Message(arrays, number, (message.phase + 1) % len(rule.trains))
+        return Message(arrays, number, (message.phase + 1) % len(rule.trains), velocity)
 
     def _finish(self, number: jax.Array, trained: str, weights: jax.Array, job: Any) -> LoRA:
         key, adapter, Bs, As = job
@@ -178,6 +200,12 @@ class Federation:
             coordinates = _by_shape(lambda pair: pair[0] @ orthonormalize(pair[1].T), pairs)
             arrays |= {f"{path}/O": array for path, array in coordinates.items()}
         return arrays
+
+
+def _rewritten(velocity: Leaves, old: dict[str, LoRA], new: dict[str, LoRA]) -> Leaves:
+    """The steps in B that, with the new A, come closest to changing each kernel as they did with the old."""
+    jobs = {f"{path}/B": (velocity[f"{path}/B"], old[path].A, new[path].A) for path in old if f"{path}/B" in velocity}
+    return _by_shape(lambda job: job[0] @ (job[1] @ jnp.linalg.pinv(job[2])), jobs)
 
 
 def _by_shape(fn: Callable[[Any], Any], items: dict[str, PyTree]) -> dict[str, Any]:

@@ -19,17 +19,19 @@ Gradient = Callable[[jax.Array, ExampleLoss, Leaves], tuple[Leaves, Any]]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """All that the server sends, and its whole state. With the common start, it gives the model.
+    """The server's whole state, which it sends to the clients. With the common start, it gives the model.
 
     Attributes:
         arrays: By path.
         round: The rounds that are complete.
         phase: Which of the method's requests this is, such as to train B or A.
+        velocity: With momentum, each trained array's last step. Clients do not need it.
     """
 
     arrays: Leaves
     round: jax.Array
     phase: int = dataclasses.field(default=0, metadata={"static": True})
+    velocity: Leaves = dataclasses.field(default_factory=dict)
 
 
 def restricted(loss_fn: ExampleLoss, params: PyTree) -> ExampleLoss:

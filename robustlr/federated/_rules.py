@@ -62,6 +62,11 @@ class Rule:
     def sends(self) -> list[str]:
         return sorted({*"".join(self.trains), *self.changes})
 
+    @property
+    def allows_momentum(self) -> bool:
+        """A step in A has no meaning once `finish` has replaced both factors."""
+        return self.finish is None or "A" not in "".join(self.trains)
+
 
 def _with(adapter: LoRA, B: jax.Array, A: jax.Array) -> LoRA:
     return dataclasses.replace(adapter, B=B, A=A)

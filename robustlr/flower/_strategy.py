@@ -23,6 +23,7 @@ from robustlr.simulation import Meter
 
 _LARGEST_ENTRY = 1e4  # Of an update, over the largest that was sent or 1.
 _HEADER_BYTES = 200  # For each array, beside its path.
+_VELOCITY = "#velocity/"
 
 
 @dataclasses.dataclass
@@ -84,8 +85,8 @@ class PlannedStrategy(strategy.Strategy):
     def summary(self) -> None:
         config = self.plan.config
         self._say(
-            f"{config.model} with {config.method}: {config.per_round} of {len(config.sites)} sites take "
-            f"{config.local_steps} steps in each of {config.rounds} rounds."
+            f"{config.model} with {config.method}: {config.per_round} of {len(config.sites)} sites train in each "
+            f"of {config.rounds} rounds. Local steps: {config.local_steps}."
         )
 
     def _requests(self) -> list[Message]:
@@ -182,13 +183,15 @@ class Strategy(PlannedStrategy):
 
 def record_of(message: federated.Message) -> ArrayRecord:
     arrays = {**message.arrays, "#round": message.round, "#phase": message.phase}
+    arrays |= {_VELOCITY + path: x for path, x in message.velocity.items()}
     return ArrayRecord({path: Array(np.asarray(x)) for path, x in arrays.items()})
 
 
 def message_of(record: ArrayRecord) -> federated.Message:
     arrays: _wire.Arrays = {path: array.numpy() for path, array in record.items()}
     number, phase = arrays.pop("#round"), arrays.pop("#phase")
-    return federated.Message(arrays, number, int(phase))
+    velocity = {path.removeprefix(_VELOCITY): arrays.pop(path) for path in list(arrays) if path.startswith(_VELOCITY)}
+    return federated.Message(arrays, number, int(phase), velocity)
 
 
 def _checked(update: _wire.Arrays | None, wanted: _wire.Arrays) -> _wire.Arrays:

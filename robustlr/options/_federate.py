@@ -71,6 +71,9 @@ class MethodOptions(Options):
     adapter_dropout: float | None = option("the share of adapters' inputs to drop", usual=0.0, below=1)
     period: int | None = option("the rounds between refactorisations; 0 for none", usual=1, low=0)
     period_warmup: int | None = option("the first rounds, without any", usual=0, low=0)
+    server_momentum: float | None = option(
+        "the share of a round's step that is added to the next (default: 0)", below=1
+    )
     beta: float = option("the weight of fedlrt's spectral regulariser", usual=0.003)
     tolerance: float = option("the share of a core that fedlrt may drop", usual=0.05, below=1)
     correction: str = option("fedlrt's variance correction", usual="none", choices=CORRECTIONS)
@@ -82,7 +85,8 @@ class MethodOptions(Options):
 
     def unused_by_method(self) -> list[str]:
         unused = [] if self.method in RULES and RULES[self.method].finish else ["period", "period_warmup"]
-        unused += [] if self.method == "fedlrt" else ["beta", "tolerance", "correction"]
+        unused += ["server_momentum"] if self.method == "fedlrt" else ["beta", "tolerance", "correction"]
+        unused += ["server_momentum"] if self.method in RULES and not RULES[self.method].allows_momentum else []
         unused += ["alpha", "dora", "adapter_dropout"] if self.method in ("fedlrt", "dense") else []
         return unused + (["rank", "targets", "train_head"] if self.method == "dense" else [])
 
@@ -109,7 +113,11 @@ class JointOptions(LabelOptions, EncodingOptions, TextOptions, ClientOptions, Me
         "a table of text, a folder of them, or what train reads; several are one client each", ("digits",), common=True
     )
     model: str = option("for text, a pretrained model's Hugging Face id or folder; else as in train", common=True)
-    preset: str | None = option("the FedSVD paper's settings", choices=("paper",), common=True)
+    preset: str | None = option(
+        "many-rows suits private training on tens of thousands of texts; paper has the FedSVD paper's settings",
+        choices=("many-rows", "paper"),
+        common=True,
+    )
 
     @property
     def divides_by_label(self) -> bool:

@@ -55,6 +55,7 @@ class Clients:
 
     def run(self, message: Message, learning_rate: float, jobs: Sequence[Job]) -> list[tuple[Leaves, Any]]:
         """Each client's update and figures, on the host."""
+        message = Message(message.arrays, message.round, message.phase)
 
         def work(place: int, job: Job) -> Any:
             device, (rows, size, rate) = place % len(self._devices), self._clients[job.client]

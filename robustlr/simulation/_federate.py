@@ -67,7 +67,7 @@ def _finish(plan: Plan, run: OpenRun) -> None:
     units = "people" if config.unit == "person" else "rows"
     progress.say(
         f"{config.model} with {config.method}: {len(sizes):,} clients hold {min(sizes):,} to {max(sizes):,} {units}, "
-        f"and {config.per_round} take {config.local_steps} steps in each of {config.rounds} rounds."
+        f"and {config.per_round} train in each of {config.rounds} rounds. Local steps: {config.local_steps}."
     )
     if config.epsilon:
         progress.say(

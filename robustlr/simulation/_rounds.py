@@ -54,7 +54,7 @@ def run_rounds(
     history: History = []
     if stored := folder.load_checkpoint(lambda: _state(setup.first), progress.say):
         first, state, history = stored
-        message = Message(state["arrays"], state["round"], int(state["phase"]))
+        message = Message(state["arrays"], state["round"], int(state["phase"]), state.get("velocity", {}))
     if first := rounds.resume(first):
         progress.say(f"Resuming after round {first} of {config.rounds}.")
     folder.write_metrics(history)
@@ -84,7 +84,8 @@ def run_rounds(
 
 
 def _state(message: Message) -> dict[str, Any]:
-    return {"arrays": message.arrays, "round": message.round, "phase": np.int32(message.phase)}
+    state = {"arrays": message.arrays, "round": message.round, "phase": np.int32(message.phase)}
+    return state | ({"velocity": message.velocity} if message.velocity else {})
 
 
 def _spoken(row: dict[str, Any], rounds: int) -> str:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from robustlr import federated
+from robustlr._checks import checked_pattern
 from robustlr._tree import PyTree
 from robustlr.compression import factorize
 from robustlr.data import Dataset, Pool, Split
@@ -67,7 +68,7 @@ def resolved(
     pretrained = _is_pretrained(name, facts)
     if is_text(facts) and not pretrained:
         raise ValueError(f"Text needs a pretrained --model, such as {TEXT_ENCODER}; got {name!r}.")
-    if is_text(facts) and facts["classes"] and not (stored or given.preset):
+    if is_text(facts) and facts["classes"] and not (stored or given.preset == "paper"):
         given = given.filled({"head": default_head(name, facts["classes"])})
     if has_stored_defaults(given, stored):
         return given.settled()
@@ -123,16 +124,17 @@ def _default_model(public: Pool, facts: Facts) -> str:
 
 
 def _federation(config: JointOptions, learner: Learner, pretrained: bool) -> federated.Federation | federated.FeDLRT:
-    head = learner.head if config.train_head else None
+    head, momentum = learner.head if config.train_head else None, config.server_momentum or 0.0
     if config.method == "head-only" and head is None:
         raise ValueError("--method head-only needs a head to train, which this task or --no-train-head rules out.")
     if config.method == "dense":
-        return federated.Federation("head-only", also=learner.everything)
+        return federated.Federation("head-only", also=learner.everything, momentum=momentum)
     if config.method == "fedlrt":
         options = {name: getattr(config, name) for name in ("beta", "tolerance", "correction")}
         return federated.FeDLRT(also=head if pretrained else learner.everything, **options)
     rule = "ffa-lora" if config.method == "public-subspace" else config.method
-    return federated.Federation(rule, also=head, period=config.period or 0, warmup=config.period_warmup or 0)
+    period, warmup = config.period or 0, config.period_warmup or 0
+    return federated.Federation(rule, also=head, period=period, warmup=warmup, momentum=momentum)
 
 
 def _start(config: JointOptions, learner: Learner, sample: Any, pretrained: bool, *, calibrates: bool) -> PyTree:
@@ -158,10 +160,7 @@ def _targets(pattern: str | None, learner: Learner, model: Any) -> Where:
         return None
     paths = [layer.path for layer in layers(*model) if layer.kind in ("matrix", "convolution")]
     paths = [path for path in paths if not (learner.head and re.search(learner.head, path))]
-    try:
-        chosen = set(filter(re.compile(pattern).search, paths))
-    except re.error as error:
-        raise ValueError(f"--targets must be a regular expression, got {pattern!r}: {error}.") from None
+    chosen = set(filter(checked_pattern("--targets", pattern).search, paths))
     if not chosen:
         raise ValueError(f"--targets {pattern!r} matches no kernel. The last are {', '.join(paths[-7:])}.")
     return lambda layer: layer.path in chosen

@@ -71,6 +71,30 @@ def test_under_sgd_fedsvd_equals_orthonormalising_once_and_never_moves_the_row_s
         assert drift(adapted("float64")["kernel"], ours) < 1e-10 and np.abs(ours.A - once.A).max() > 1e-3
 
 
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if rule.allows_momentum])
+def test_with_momentum_the_kernel_moves_by_the_mean_step_and_a_share_of_its_last(name):
+    federation, bad = Federation(name, also="head", momentum=0.5), np.nan
+    params, message = federation.init(adapted())
+    server, last = jax.jit(federation.server_step), {}
+    for number, scale in enumerate((1, 1, bad, 1, 1)):
+        before, asked = federation.model(params, message), federation.requested(params, message)
+        step = {path: np.asarray(normal(*x.shape, seed=number)) for path, x in asked.items()}
+        updates = [{path: x + share * scale * step[path] for path, x in asked.items()} for share in (-2, 2)]
+        after = federation.model(params, message := server(KEY, params, message, updates, WEIGHTS))
+        if RULES[name].finish:  # It changes the factors, so compare what they add to the kernel.
+            A = np.asarray(before["kernel"].A)
+            step["kernel"], moved = 2 * (step.pop("kernel/B") @ A).T, {"head": after["head"] - before["head"]}
+            moved["kernel"] = merged(after["kernel"]) - merged(before["kernel"])
+            last["kernel"] = np.linalg.pinv(A) @ A @ last.get("kernel", 0 * step["kernel"])
+        else:
+            moved = {path: robustlr.trainable(after, also="head")[path] - x for path, x in asked.items()}
+        if scale is bad:
+            assert all(np.abs(x).max() < 1e-4 for x in moved.values())
+        else:
+            last |= {path: x + 0.5 * last.get(path, 0) for path, x in step.items()}
+            assert_close(moved, {path: last[path] for path in moved}, 1e-3)
+
+
 def test_alternation_moves_the_row_space():
     assert drift(adapted()["kernel"], list(adapters(Federation("alternation"), 3))[-1]) > 0.01
 
@@ -109,6 +133,9 @@ def test_mistakes_are_named():
     update = {"kernel/B": message.arrays["kernel/B"]}
     for call, text in [
         (lambda: Federation("svd"), "rule must be one of fedsvd"),
+        (lambda: Federation("flora", momentum=0.5), "momentum needs a rule"),
+        (lambda: Federation(momentum=1), "momentum must be"),
+        (lambda: Federation(momentum=0.5).server_step(KEY, params, message, [update]), "with its velocity"),
         (lambda: Rule(trains="AB"), "trains must be a tuple"),
         (lambda: federation.init(dense_params()), "no adapters"),
         (lambda: federation.server_step(KEY, params, message, [(update, ())]), "what client_step returned first"),

@@ -83,6 +83,7 @@ def test_the_manuals_app_runs_under_flowers_own_commands(tmp_path):
             process.kill()
         psutil.wait_procs(started)
     assert "north has joined" in printed and "'sites': '1'" in printed and "accuracy" in printed
+    assert 5.9 < float(printed.rpartition("'epsilon': ")[2].split(",")[0].strip("}]\n")) <= 6
     assert any("middle" in path for path in checkpoints.read(tmp_path / "model").arrays)
     assert '"steps": 5' in (tmp_path / "ledger/ledger.json").read_text()
 

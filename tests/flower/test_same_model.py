@@ -16,7 +16,10 @@ from tests.flower.parties import NAMES
 pytestmark = pytest.mark.slow
 
 CASES = {
-    "text, FedSVD with dropout": (parties.texts, {"method": "fedsvd", "adapter_dropout": 0.2, "model_dropout": True}),
+    "text, FedSVD with dropout and momentum": (
+        parties.texts,
+        {"method": "fedsvd", "adapter_dropout": 0.2, "model_dropout": True, "server_momentum": 0.5},
+    ),
     "text, FFA-LoRA, one site a round": (parties.texts, {"method": "ffa-lora", "per_round": 1}),
     "pictures, FedAvg": (parties.pictures, {"method": "fedavg", "weighting": "equal"}),
     "pictures, FeDLRT": (parties.pictures, {"method": "fedlrt", "rank": 4, "correction": "simplified"}),

@@ -9,8 +9,10 @@ import pytest
 
 from robustlr import data, models, training
 from robustlr.cli import main
+from robustlr.simulation import with_defaults
 from robustlr.simulation._clients import Clients
 from robustlr.simulation._plan import make_plan
+from robustlr.store import checkpoints
 from tests.helpers import KEY, ROOT, assert_close
 from tests.text import checkpoint, reviews, write_rows
 
@@ -56,6 +58,31 @@ def test_the_command_learns_privately_and_leaves_an_adapter(root, tmp_path, caps
         assert main(other.split()) == 2
     texts = ["a good film", "bad"]
     assert_close(training.load(tmp_path)(texts), models.load_adapter(tmp_path / "adapter")(texts))
+
+
+def test_the_preset_for_many_rows_gives_way_to_the_users_choices():
+    def resolved(text=True, **given):
+        config = training.FederateConfig(preset="many-rows", epsilon=6, **given)
+        return with_defaults(config, text=text, pretrained=True, clients=40)
+
+    assert (resolved().per_round, resolved().server_momentum, resolved(rank=4).rank) == (32, 0.8, 4)
+    assert resolved(method="flora").server_momentum is None and resolved(optimizer="adam").learning_rate == 0.01
+    with pytest.raises(ValueError, match="is for text"):
+        resolved(text=False)
+
+
+def test_a_run_with_momentum_resumes_to_the_same_model_and_sends_no_velocity(root, tmp_path):
+    config = options(root, preset="many-rows", per_round=None, clients=2, rank=2, batch_size=8, rounds=3)
+    report = training.federate(config, tmp_path / "whole", progress=False)
+    assert report["federation"]["bytes_down"] - report["federation"]["bytes_up"] == 3 * 2 * 6 * 2 * 2 * 4  # Of A.
+    shutil.copytree(tmp_path / "whole", run := tmp_path / "resumed")
+    for name in ("adapter", "checkpoints/3"):
+        shutil.rmtree(run / name)
+    (run / "report.json").unlink()
+    training.federate(config, run, progress=False)
+    whole, resumed = (checkpoints.read(folder / "checkpoints/3").arrays for folder in (tmp_path / "whole", run))
+    assert any("velocity" in path and array.any() for path, array in whole.items())
+    assert_close(resumed, whole)
 
 
 @pytest.mark.slow
@@ -144,6 +171,7 @@ def test_the_users_own_clients_are_kept(root, tmp_path):
         ("--no-privacy --clients 9999", "at most the 1,002 training rows"),
         ("--no-privacy --per-round 7", "at most the 6 clients"),
         ("--no-privacy --beta 1", "--beta has no meaning with --method fedsvd"),
+        ("--no-privacy --method flora --server-momentum 0.5", "--server-momentum has no meaning"),
         ("--no-privacy --targets q_proj", "matches no kernel"),
         ("--no-privacy --task language-model", "is an encoder"),
         ("--no-privacy --data ROOT/reviews/dev.jsonl", "named like held-out rows"),
