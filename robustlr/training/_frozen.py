@@ -4,12 +4,12 @@ Within a step they travel with the model's state, so no gradient, optimizer or c
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
+from robustlr._checks import checked_pattern
 from robustlr._tree import PyTree, named_leaves, replace_leaves
 from robustlr.options import ModelOptions, flag
 from robustlr.training._step import Forward, TrainState
@@ -66,10 +66,7 @@ def _joined(trained: PyTree, held: dict[str, Any]) -> PyTree:
 
 
 def _matching(option: str, pattern: str, paths: Sequence[str]) -> list[str]:
-    try:
-        found = list(filter(re.compile(pattern).search, paths))
-    except re.error as error:
-        raise ValueError(f"{option} takes regular expressions, got {pattern!r}: {error}.") from None
+    found = list(filter(checked_pattern(option, pattern).search, paths))
     if not found:
         raise ValueError(f"{option} {pattern!r} matches no parameter. {_listed(paths)}")
     return found

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from robustlr._checks import check_integer, is_concrete
+from robustlr._checks import check_integer, checked_pattern, is_concrete
 from robustlr._tree import PyTree
 from robustlr.weights._adapters import LoRA
 from robustlr.weights._layout import Shape
@@ -216,8 +215,5 @@ def _selector(where: Where) -> Callable[[Layer], bool] | None:
         return where
     if not isinstance(where, str):
         raise TypeError(f"where must be a regular expression or a function of a Layer, got {where!r}.")
-    try:
-        pattern = re.compile(where)
-    except re.error as error:
-        raise ValueError(f"where must be a valid regular expression, got {where!r}: {error}.") from None
+    pattern = checked_pattern("where", where)
     return lambda layer: pattern.search(layer.path) is not None

@@ -1,11 +1,10 @@
 """Separates what is trained from a frozen model, so that gradients and optimizer state cover only that."""
 
-import re
 from collections.abc import Collection, Mapping
 
 import jax
 
-from robustlr._checks import check_choice, check_trainable
+from robustlr._checks import check_choice, check_trainable, checked_pattern
 from robustlr._tree import PyTree, is_array, named_leaves, replace_leaves
 from robustlr.weights._adapters import adapters_in
 from robustlr.weights._structured import is_structured
@@ -71,10 +70,7 @@ def plain_leaves(params: PyTree, pattern: str | None) -> Leaves:
     if pattern is None:
         return {}
     leaves = {path: leaf for path, leaf in named_leaves(params, is_structured).items() if is_array(leaf)}
-    try:
-        matching = {path: leaf for path, leaf in leaves.items() if re.search(pattern, path)}
-    except (re.error, TypeError) as error:
-        raise ValueError(f"also must be a regular expression, got {pattern!r}: {error}.") from None
+    matching = {path: leaves[path] for path in filter(checked_pattern("also", pattern).search, leaves)}
     if not matching:
         raise ValueError(f"also={pattern!r} matches no plain parameter. The last are {', '.join(list(leaves)[-4:])}.")
     return matching

@@ -99,7 +99,7 @@ def test_every_kind_of_step_holds_frozen_layers_still(options, tmp_path):
         ({"epsilon": 6}, "--warm-start cannot go with --epsilon"),
         ({"warm_start": "nowhere"}, "must be a finished run of `robustlr train` or `compress`, but 'nowhere' is not"),
         ({"freeze": "haed"}, "--freeze 'haed' matches no parameter. The model's layers are first, norm, conv, head"),
-        ({"train_only": "("}, r"--train-only takes regular expressions, got '\('"),
+        ({"train_only": "("}, r"--train-only must be a valid regular expression, got '\('"),
         ({"freeze": "."}, "leaves nothing to train"),
         ({"freeze": "conv", "train_only": "head"}, "not both"),
         ({"teacher": "nowhere"}, "--teacher must be a finished run"),
