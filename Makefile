@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= 2
 
-.PHONY: demo docs federation test test-core test-slow lint speed
+.PHONY: demo docs federation test test-benchmarks test-core test-slow lint speed
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m experiments.demo
@@ -23,6 +23,9 @@ test-core: $(VENV)/.installed-test
 # Peers, pretrained weights, installation, killed processes and other long runs. Real data too, if ROBUSTLR_DATA names its folder.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-peers $(VENV)/.installed-onnx $(VENV)/.installed-flower
 	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 -m slow -rs
+
+test-benchmarks: $(VENV)/.installed-test $(VENV)/.installed-onnx
+	$(BIN)/pytest -n $(JOBS) -m benchmark
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

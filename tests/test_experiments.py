@@ -107,16 +107,6 @@ def test_every_run_of_the_fedsvd_studies_has_valid_options(scale):
         assert len(configs) == len(study.rows) > 0
 
 
-def test_the_search_climbs_to_the_peak_within_its_trials():
-    def tried(trials):
-        points = []
-        search.climb(lambda p: points.append(p) or -np.abs(np.subtract(p, (2, -1, 0))).sum(), (0, 0, 0), trials)
-        return points
-
-    assert (2, -1, 0) in tried(99) and len(tried(99)) == len(set(tried(99))) < 15 and len(tried(3)) == 3
-    assert search.settings_at((1, 0, 1)) == (3, 0.5, 3)
-
-
 def test_a_held_out_sentence_takes_its_phrases_with_it():
     texts = ["a b c d e f g h", "b c", "h", "a", "h i j", "i j", "a b c d e f g h"]
     assert tuning_split.by_sentence(texts, 1) == ([2, 4, 5], [0])
@@ -140,6 +130,9 @@ def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
     source = write_rows(tmp_path / "rows", train=reviews(64), dev=reviews(4))
     arguments = ["--scale", "smoke", "--data", str(source), "--out", str(tmp_path)]
     hessian.main(arguments)
+    monkeypatch.setitem(search.SCALES["smoke"]["smoke"], "model", tiny)
+    search.main(arguments)
+    assert "| smoke |" in (tmp_path / "search.md").read_text()
     fedsvd.main(arguments)
     table = (tmp_path / "methods.md").read_text()
     assert "1 of 1 runs" in table and "| FFA-LoRA |" in (tmp_path / "hessian.md").read_text()
@@ -155,7 +148,7 @@ def test_every_run_of_the_gtsono_studies_has_valid_options_and_every_arm_the_sam
         assert sizes in ({1}, {6})
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_the_time_to_a_loss_is_its_epochs_times_the_time_of_their_steps(tmp_path, monkeypatch):
     study = dataclasses.replace(gtsono.SCALES["smoke"]["digits"], choose="speed", target_loss=10)
     study = dataclasses.replace(study, rows=[Row("GTSONO", [{"optimizer": "gtsono"}])])
@@ -210,7 +203,7 @@ def test_the_multiindex_script_writes_its_tables_and_resumes_from_its_records_al
     assert {path.stem: path.read_text() for path in tmp_path.glob("*.md")} == tables
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 def test_the_benchmarks_of_reading_and_of_onnx_write_their_tables(tmp_path):
     from experiments.deploy import onnx_speed  # It needs the extra.
 

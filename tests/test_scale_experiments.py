@@ -30,7 +30,7 @@ def test_the_decoder_does_not_see_later_tokens():
     assert not np.allclose(first[2], second[2])
 
 
-@pytest.mark.slow
+@pytest.mark.benchmark
 @pytest.mark.cpu
 def test_the_scripts_write_their_tables(tmp_path):
     for name in ("train", "test"):
