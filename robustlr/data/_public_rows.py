@@ -69,7 +69,7 @@ def _lot(text: str) -> float:
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:6]) / 2**48
 
 
-def check_declared(held_out: Iterable[str], declared: Sequence[str] | None) -> None:
+def check_declared(held_out: Iterable[str], declared: Sequence[str] | None, flag: str = "--public-parts") -> None:
     """Refuses a held-out file or folder that only a word of its name, such as `blood_test.csv`, calls held out."""
     for name in held_out:
         steps = PurePosixPath(name).parts
@@ -78,7 +78,7 @@ def check_declared(held_out: Iterable[str], declared: Sequence[str] | None) -> N
         if not named and not any(map(_EXACT_NAME.fullmatch, steps)):
             raise ValueError(
                 f"--epsilon does not protect held-out rows, and the name of {name!r} only suggests that it holds "
-                f"such. If it may be public, name it test or dev, or pass --public-parts {name!r}. If it is private, "
+                f"such. If it may be public, name it test or dev, or pass {flag} {name!r}. If it is private, "
                 "put train in its name in place of that word."
             )
 

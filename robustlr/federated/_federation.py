@@ -69,7 +69,7 @@ class Federation:
         self._rule = rule if isinstance(rule, Rule) else RULES[rule]
         check_number("momentum", momentum, below=1)
         if momentum and not self._rule.allows_momentum:
-            raise ValueError("momentum needs a rule that trains only B, or that only averages. Leave it out.")
+            raise ValueError("momentum needs a rule that only averages, or that keeps the span of A. Leave it out.")
         self._also, self._period, self._warmup, self._momentum = also, period, warmup, momentum
 
     def init(self, params: PyTree) -> tuple[PyTree, Message]:

@@ -64,8 +64,8 @@ class Rule:
 
     @property
     def allows_momentum(self) -> bool:
-        """A step in A has no meaning once `finish` has replaced both factors."""
-        return self.finish is None or "A" not in "".join(self.trains)
+        """The last step has no meaning once `finish` has replaced a trained A, or moved the adapter into the base."""
+        return self.finish is None or ("A" not in "".join(self.trains) and "base" not in self.changes)
 
 
 def _with(adapter: LoRA, B: jax.Array, A: jax.Array) -> LoRA:

@@ -37,6 +37,11 @@ class Budget:
             self.standing = begun
             self._check_unchanged(config, wanted.unit)
             return
+        if others := {run.unit for run in self._runs.values()} - {wanted.unit}:
+            raise ValueError(
+                f"Earlier runs in {str(self._folder.path)!r} protect one {min(others)} and this would protect one "
+                f"{wanted.unit}, so their budgets do not add up. Another --ledger starts a total that leaves them out."
+            )
         spent = sum(run.ledger.epsilon for run in self._runs.values() if run.ledger)
         if spent + config.epsilon > (total := config.total_epsilon or config.epsilon) * (1 + 1e-9):
             raise ValueError(

@@ -18,6 +18,13 @@ from robustlr.options import SiteConfig
 from robustlr.reports import budget
 from robustlr.runtime import Progress
 
+_ENDINGS: dict[str | None, str] = {
+    "invitation": "The coordinator's run is not that of this invitation. Ask for the new file.",
+    "ledger": "This site began the run with another ledger or budget. Repeat that command, with that --ledger folder.",
+    "slow": f"{_wire.MOST_LATE} answers in a row came too late, and each was paid for. Ask the coordinator to resume "
+    "with a longer --timeout. The same command then rejoins.",
+}
+
 
 def site(config: SiteConfig, *, progress: bool = True) -> dict[str, Any]:
     """Takes part in a coordinator's run until it ends: `robustlr site` in Python.
@@ -46,8 +53,8 @@ def site(config: SiteConfig, *, progress: bool = True) -> dict[str, Any]:
         for asked, answered in messages(invitation.connection, app, say, config.wait):
             if own.failure:
                 raise own.failure
-            if _wire.read_reply(answered.content).refusal == "invitation":
-                raise ValueError(f"The coordinator's run is not that of {config.invitation!r}. Ask for the new file.")
+            if cause := _ENDINGS.get(_wire.read_reply(answered.content).refusal):
+                raise ValueError(cause)
             if asked.metadata.message_type == _wire.FAREWELL:
                 break
         return described(own.standing)
@@ -96,6 +103,7 @@ def _introduction(own: Site) -> str:
     promise = "They have no privacy guarantee."
     if ledger := standing.ledger:
         promise = f"Each gets epsilon {budget(ledger.epsilon)} at delta {ledger.delta:g}. Their number is public."
+        promise += " That --delta is not below 1 / their number, which is weak." * (ledger.delta * standing.size >= 1)
     columns = ", ".join(map(repr, own.columns))
     return (
         f"{standing.site} trains {config.model} with {config.method} for {config.rounds} rounds, on "

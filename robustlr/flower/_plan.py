@@ -19,11 +19,15 @@ from robustlr.store import decisive
 
 @dataclasses.dataclass(frozen=True)
 class Plan(JointPlan):
-    """The ledgers are the sites' own. The `name` tells them one run from another that has the same options."""
+    """The ledgers are the sites' own. The `name` tells them one run from another that has the same options.
+
+    `public` says in words which rows are taken as public.
+    """
 
     config: CoordinateConfig
     facts: Facts
     name: str
+    public: str
     ledger: None = None
 
     def describe(self) -> dict[str, Any]:
@@ -59,4 +63,6 @@ def make_plan(given: CoordinateConfig, stored: dict[str, Any] | None = None, *, 
     learner = make_learner(config, facts, stored["reading"] if stored else READER_VERSION)
     setup = make_setup(config, facts, learner, rows.held_out)
     name = stored["name"] if stored else name
-    return Plan(**vars(setup), facts=facts, name=name, digest=rows.digest(None, private=True), product=learner.product)
+    held, files = sum(map(len, rows.held_out.values())), dict.fromkeys(rows.test.held_files or config.data)
+    public, digest = f"the {held:,} rows of {', '.join(files)}", rows.digest(None, private=True)
+    return Plan(**vars(setup), facts=facts, name=name, public=public, digest=digest, product=learner.product)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from flwr.app import Message
@@ -14,6 +15,7 @@ from robustlr.flower._wire import Reply
 
 _GRACE = 2  # The seconds for which a round waits for a node that has just been greeted.
 _REST = 5  # Before a node that could not say who it is gets asked again.
+LATE = "it did not answer in time"
 _ERRORS = {ErrorCode.NODE_UNAVAILABLE: "it was stopped or cut off", _wire.OVERSIZED: "its reply is oversized"}
 
 
@@ -38,6 +40,8 @@ class Roster:
         self.nodes: dict[str, int] = {}
         self._greeted: dict[str, tuple[int, float]] = {}  # By message, its node and its time.
         self._failed: dict[int, float] = {}
+        self._names: dict[int, str] = {}  # Of all nodes that have joined.
+        self._late: Counter[str] = Counter()  # Answers in a row.
 
     def gather(self, grid: Grid, patience: float) -> None:
         """Waits for one site, and then for up to `patience` seconds for the others."""
@@ -56,6 +60,7 @@ class Roster:
 
     def read(self, name: str, message: Message | None, most_bytes: int) -> Reply:
         """A present site's reply. Raises `DroppedError` if there is none, or it is a refusal or makes no sense."""
+        self._late[name] = self._late[name] + 1 if message is None else 0
         if message is None or message.has_error():
             self.nodes.pop(name, None)
         reply = _parsed(message, most_bytes)
@@ -70,7 +75,7 @@ class Roster:
     def dismiss(self, grid: Grid, timeout: float) -> None:
         """Tells all nodes that the run is over. A site that does not answer counts as having spent everything."""
         registered = {node.node_id: node.name for node in grid.get_nodes()}
-        farewells = [Message(_wire.ask(self._run), node, _wire.FAREWELL) for node in registered]
+        farewells = [Message(_wire.greet(self._run), node, _wire.FAREWELL) for node in registered]
         heard = {self._identify(reply, registered) for reply in grid.send_and_receive(farewells, timeout=timeout)}
         for name, standing in self.standings.items():
             if name in self.used - heard and standing.ledger:
@@ -83,13 +88,19 @@ class Roster:
             node, _ = self._greeted.pop(reply.metadata.reply_to_message_id)
             if name := self._identify(reply, registered):
                 self._say(f"{name} has joined.")
-                self.nodes[name] = node
+                self.nodes[name], self._names[node] = node, name
             else:
                 self._failed[node] = now
         known = {*self.nodes.values(), *(node for node, _ in self._greeted.values())}
         new = [node for node in registered if node not in known and now > self._failed.get(node, -_REST) + _REST]
-        sent = grid.push_messages([Message(_wire.ask(self._run), node, _wire.HELLO) for node in new])
+        sent = grid.push_messages([self._greeting(node, self._names.get(node, registered[node])) for node in new])
         self._greeted |= {name: (node, now) for name, node in zip(sent, new, strict=False) if name}
+
+    def _greeting(self, node: int, name: str) -> Message:
+        if (late := self._late[name]) >= _wire.MOST_LATE:
+            del self._late[name]  # So that the site can rejoin.
+        known = self.standings.get(name) if name in self.used else None
+        return Message(_wire.greet(self._run, known, late), node, _wire.HELLO)
 
     def _identify(self, message: Message, registered: dict[int, str]) -> str | None:
         """The site that a node is. One that is registered under a site's name cannot pass for another."""
@@ -117,7 +128,7 @@ class Roster:
 
 def _parsed(message: Message | None, most_bytes: int) -> Reply:
     if message is None:
-        raise DroppedError("it did not answer in time")
+        raise DroppedError(LATE)
     if message.has_error():
         raise DroppedError(_ERRORS.get(message.error.code, _wire.REFUSALS["error"]))
     if _wire.size_of(message.content) > most_bytes + 2**12:

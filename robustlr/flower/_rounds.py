@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from robustlr.federated import Message
+from robustlr.flower._roster import LATE
 from robustlr.flower._standing import Standing, described
 from robustlr.flower._strategy import PlannedStrategy, message_of, record_of
 from robustlr.simulation import History
@@ -34,9 +35,13 @@ class RealRounds:
 
     def play(self, message: Message, index: int) -> tuple[Message, dict[str, Any]]:
         strategy, began = self._strategy, time.monotonic()
-        requests = strategy.configure_train(index + 1, record_of(message), ConfigRecord(), self._grid)
-        replies = self._grid.send_and_receive(requests, timeout=strategy.link.timeout)
-        arrays, _ = strategy.aggregate_train(index + 1, replies)
+        for retries in reversed(range(len(strategy.plan.exchanges) + 1)):
+            requests = strategy.configure_train(index + 1, record_of(message), ConfigRecord(), self._grid)
+            replies = self._grid.send_and_receive(requests, timeout=strategy.link.timeout)
+            arrays, _ = strategy.aggregate_train(index + 1, replies)
+            if arrays is not None or not retries or all(drop["reason"] != LATE for drop in strategy.round.dropped):
+                break
+            strategy.patience = strategy.link.timeout  # Once they are free, they repeat their answers at no cost.
         self._dismissed = False
         self._store()
         done, private = strategy.round, any(standing.ledger for standing in self._roster.standings.values())

@@ -25,6 +25,7 @@ from robustlr.simulation import Clients, Job, make_learner, make_setup
 from robustlr.weights import combine
 
 _BUSY = "Stop that site first. Only for rows of other people, choose another --ledger."
+_MOST_ROWS = 16  # Of one person in an answer, whose time would show when someone with many more is drawn.
 _CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
 
 
@@ -38,7 +39,7 @@ class Site:
     """
 
     def __init__(self, config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> None:
-        self.run, self._say, terms = invitation.run, say, invitation.terms
+        self.run, self._say, self._pace, terms = invitation.run, say, config.answer_after, invitation.terms
         own = {name: getattr(config, name) for name in ("epsilon", "person_column", "microbatch")}
         joint = JointOptions.among(terms["config"] | own | {"model": _model(config, terms)})
         if config.epsilon and not _CLIPS[0] <= joint.clip <= _CLIPS[1]:
@@ -69,7 +70,14 @@ class Site:
         return self._budget.standing if self._budget else self._standing
 
     def introduce(self, content: RecordDict) -> Reply:
-        return Reply(self.standing) if _wire.run_of(content) == self.run else Reply(None, refusal="invitation")
+        if _wire.run_of(content) != self.run:
+            return Reply(None, refusal="invitation")
+        known, late = _wire.read_greeting(content)
+        if known and not self.standing.continues(known):
+            return Reply(self.standing, refusal="ledger")
+        if late:
+            self._say("The last answer came after the coordinator's --timeout.")
+        return Reply(self.standing, refusal="slow" if self._budget and late >= _wire.MOST_LATE else None)
 
     def train(self, content: RecordDict) -> Reply:
         """A request that is repeated, as by a coordinator that resumes, gets the same answer again at no cost."""
@@ -102,7 +110,8 @@ class Site:
     def _update(self, request: Request, exchange: int) -> _wire.Arrays:
         setup, began = self.setup, time.monotonic()
         key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
-        job = Job(0, key, self._noise, request.previous)
+        people = setup.arrays["train"].get("person")
+        job = Job(0, key, self._noise, request.previous, None if people is None else _some_of_each(people))
         try:
             if self._budget:
                 self._budget.charge(setup.exchanges[exchange])
@@ -111,6 +120,7 @@ class Site:
             self.failure = error
             raise
         self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {time.monotonic() - began:.2f} s.")
+        time.sleep(max(began + self._pace - time.monotonic(), 0))
         return update
 
 
@@ -119,6 +129,13 @@ def opened(config: SiteConfig, invitation: Invitation, say: Callable[[str], None
     """No other process can use its ledger meanwhile."""
     with locked(ledger_folder(config), "--ledger", remedy=_BUSY) if config.epsilon else contextlib.nullcontext():
         yield Site(config, invitation, say)
+
+
+def _some_of_each(people: np.ndarray) -> np.ndarray:
+    """Up to `_MOST_ROWS` rows of each person, drawn afresh."""
+    order = np.lexsort((np.random.default_rng().random(len(people)), people))
+    places = np.arange(len(order)) - np.searchsorted(people[order], people[order])
+    return np.sort(order[places < _MOST_ROWS])
 
 
 def _model(config: SiteConfig, terms: dict[str, Any]) -> str:

@@ -86,7 +86,7 @@ class PlannedStrategy(strategy.Strategy):
         config = self.plan.config
         self._say(
             f"{config.model} with {config.method}: {config.per_round} of {len(config.sites)} sites train in each "
-            f"of {config.rounds} rounds. Local steps: {config.local_steps}."
+            f"of {config.rounds} rounds. Local steps: {config.local_steps}. Taken as public: {self.plan.public}."
         )
 
     def _requests(self) -> list[Message]:

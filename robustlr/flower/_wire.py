@@ -14,6 +14,7 @@ from robustlr.federated import Message
 from robustlr.flower._standing import Standing
 
 HELLO, TRAIN, FAREWELL = "query.hello", "train", "query.farewell"
+MOST_LATE = 3  # Answers in a row. A site with a budget then stops, as it pays for each.
 OVERSIZED = 413  # The code of the error that stands for a reply which the link did not take.
 
 # A site gives no other reason, as an error's own text could tell of its rows.
@@ -21,6 +22,7 @@ REFUSALS = {
     "invitation": "it holds the invitation to another run",
     "budget": "its budget is spent",
     "ledger": "its ledger has gone back, or its terms have changed",
+    "slow": "it is too slow for --timeout, and keeps the rest of its budget",
     "error": "it could not answer, and its own log says why",
 }
 
@@ -47,9 +49,17 @@ class Reply(NamedTuple):
     refusal: str | None = None
 
 
-def ask(run: str, request: Request | None = None) -> RecordDict:
-    if request is None:
-        return _packed({"run": run})
+def greet(run: str, known: Standing | None = None, late: int = 0) -> RecordDict:
+    """`known` is as in `Request`, and `late` counts the site's last answers that all came too late."""
+    return _packed({"run": run, "known": known and dataclasses.asdict(known), "late": late})
+
+
+def read_greeting(content: RecordDict) -> tuple[Standing | None, int]:
+    words = _words(content)
+    return _standing(words["known"]), int(words["late"])
+
+
+def ask(run: str, request: Request) -> RecordDict:
     index, message, previous, known = request
     words = {"run": run, "index": index, "round": int(message.round), "phase": message.phase}
     words["known"] = known and dataclasses.asdict(known)

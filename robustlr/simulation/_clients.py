@@ -23,12 +23,13 @@ _MOST_THREADS = 8
 
 
 class Job(NamedTuple):
-    """One client's part in one exchange."""
+    """One client's part in one exchange. With `rows`, it trains on only those of its own."""
 
     client: int
     key: jax.Array
     noise_multiplier: float
     previous: Leaves | None
+    rows: np.ndarray | None = None
 
 
 class Clients:
@@ -59,6 +60,7 @@ class Clients:
 
         def work(place: int, job: Job) -> Any:
             device, (rows, size, rate) = place % len(self._devices), self._clients[job.client]
+            rows = rows if job.rows is None else job.rows
             padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
             terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
             sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])

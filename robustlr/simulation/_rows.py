@@ -75,7 +75,11 @@ def read_rows(config: FederateConfig, stored: dict[str, Any] | None = None) -> R
 
 def public_rows(config: JointOptions, stored: dict[str, Any] | None) -> Rows:
     """A source's dev and test parts or, if it has neither, all of it. `train` is empty."""
-    pool = read_pool(config, None, stored["data"] if stored else None)
+    facts = stored["data"] if stored else None
+    pool = read_pool(config, None, facts)
+    if {"train"} < set(pool.columns["part"]) and config.data != ("digits",):  # Those rows may be a site's own.
+        pool = read_pool(config, PublicSplit(config.data[0], config.seed, may_split=False), facts)
+        check_declared(() if stored else pool.held_files, None, "--data")
     parts = pool.columns["part"]
     held = [pool.take(parts == name) for name in ("validation", "test") if name in parts] or [pool]
     classes: tuple[str, ...] = ()

@@ -135,6 +135,34 @@ def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch,
     )
 
 
+def test_a_round_that_all_sites_are_too_slow_for_is_repeated_at_no_cost(tmp_path):
+    options = parties.pictures(tmp_path) | {"sites": "south", "rounds": 2}
+    report = parties.coordinator(tmp_path, options, timeout=2)
+    site = parties.join(tmp_path, "south", options, epsilon=3, answer_after=3)
+    parties.until(report.done, report, site)
+    (south,) = report.result()["federation"]["sites"]
+    assert (south["rounds"], south["steps"], site.result(30)["steps"]) == (2, 4, 4)
+
+
+def test_a_greeting_tells_a_site_of_its_late_answers_and_its_last_account(link):
+    grid, connection = link
+    heard, standing = [], Standing("south", "row", 5, None)
+
+    def app(message, _):
+        heard.append(_wire.read_greeting(message.content))
+        return Message(_wire.answer(_wire.Reply(standing)), reply_to=message)
+
+    site, roster = parties.in_thread(serve, connection, app), flower._roster.Roster("a run", {"south": 5}, print)
+    for _ in range(5):
+        roster.gather(grid, 0)
+        roster.used.add("south")
+        with pytest.raises(flower._roster.DroppedError, match="in time"):
+            roster.read("south", None, 0)
+    roster.dismiss(grid, 30)
+    site.result(30)
+    assert heard[:5] == [(None, 0), *((standing, late) for late in (1, 2, 3, 1))]
+
+
 @pytest.fixture
 def link(tmp_path):
     """A grid with one registered site, and that site's connection."""
@@ -175,7 +203,7 @@ def test_metrics_and_errors_get_an_answer_that_says_nothing(link):
     parties.until(grid.get_node_ids, site)
     (node,) = grid.get_node_ids()
     for kind in ("evaluate", "query", "query.metrics", _wire.TRAIN, _wire.FAREWELL):
-        (reply,) = grid.send_and_receive([Message(_wire.ask("a run"), node, kind)], timeout=30)
+        (reply,) = grid.send_and_receive([Message(_wire.greet("a run"), node, kind)], timeout=30)
         assert list(reply.content) == ["robustlr"]
         assert json.loads(reply.content["robustlr"]["json"]) == {"standing": None, "refusal": "error"}
     site.result(30)

@@ -12,6 +12,7 @@ pytest.importorskip("flwr")
 
 import safetensors.numpy
 from flwr.app import ConfigRecord
+from PIL import Image
 
 from robustlr import flower, privacy
 from robustlr._tree import named_leaves
@@ -105,7 +106,29 @@ def test_no_request_and_no_restart_takes_a_site_past_its_budget(run):
 def test_a_site_whose_ledger_has_gone_back_spends_nothing(run):
     site = run.site()
     assert site.train(run.request(site, known=site.standing.charged(1))) == (site.standing, None, "ledger")
+    assert site.introduce(_wire.greet(site.run, site.standing.charged(1))).refusal == "ledger"
     assert not list(run.ledger.iterdir())
+
+
+def test_a_site_stops_paying_for_answers_that_come_too_late(run):
+    site = run.site()
+    assert [site.introduce(_wire.greet(site.run, site.standing, n)).refusal for n in (0, 2, 3)] == [None, None, "slow"]
+
+
+def test_the_coordinators_training_rows_decide_nothing(tmp_path):
+    def plan(name, side):
+        for part, size in (("train", side), ("test", 12)):
+            for number in range(8 if part == "train" else 2):
+                (folder := tmp_path / name / part / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+                Image.new("RGB", (size, size), (number, 0, 0)).save(folder / f"{number}.png")
+        return make_plan(flower.CoordinateConfig(sites="north", data=tmp_path / name, model="convnet"))
+
+    small, large = plan("small", 8), plan("large", 24)
+    assert small.facts == large.facts and small.digest == large.digest and "the 2 rows of test" in small.public
+    options = parties.texts(tmp_path)
+    write_rows(tmp_path / "odd", train=reviews(9), blood_test_results=reviews(9))
+    with pytest.raises(ValueError, match="only suggests.*--data 'blood_test"):
+        make_plan(parties.coordinator_config(tmp_path, options | {"data": tmp_path / "odd"}))
 
 
 def test_the_ledger_is_written_before_any_training(run, monkeypatch):
@@ -157,6 +180,9 @@ def test_another_run_needs_the_owners_word_and_a_begun_one_keeps_its_terms(run, 
         run.site({"seed": 0, "rounds": 4})
     with pytest.raises(ValueError, match="began the run with --epsilon 2"):
         run.site(epsilon=3, total_epsilon=9)
+    people = write_rows(tmp_path / "people", train=[row | {"who": f"p{n}"} for n, row in enumerate(reviews(9))])
+    with pytest.raises(ValueError, match="do not add up"):
+        run.site({"rounds": 4}, total_epsilon=4, data=people, person_column="who")
     run.site({"rounds": 4}, total_epsilon=4)._budget.charge(1)
     assert [ledger["accounts"][0]["limit"] for ledger in run.stored()] == [3, 4]
     more = write_rows(tmp_path / "more", train=reviews(46, seed=1))
@@ -220,15 +246,17 @@ def test_one_person_with_many_rows_moves_an_update_by_one_clip_and_stays_uncount
     def update(name, rows):
         (run.ledger / "ledger.json").unlink(missing_ok=True)
         site = run.site(data=write_rows(tmp_path / name, train=rows), person_column="who")
-        site._noise = 0.0
+        site._noise, work = 0.0, site._client.run
+        site._client.run = lambda message, rate, jobs: read.append(len(jobs[0].rows)) or work(message, rate, jobs)
         return site.train(run.request(site))
 
-    people = [row | {"who": f"p{n % 10}"} for n, row in enumerate(reviews(30))]
+    people, read = [row | {"who": f"p{n % 10}"} for n, row in enumerate(reviews(30))], []
     few = update("few", [*people, {"text": "good", "label": "good", "who": "q"}])
     many = update("many", people + 1000 * [{"text": "very good film", "label": "bad", "who": "q"}])
     assert few.standing == many.standing and (few.standing.unit, few.standing.size) == ("person", 11)
     clips = np.linalg.norm(flat(few.update) - flat(many.update)) * 11 / run.plan.config.learning_rate
     assert 0.5 < clips / run.plan.config.clip <= 2.0001  # One person has gone, and another has come.
+    assert read == [31, 30 + 16]
 
 
 def test_an_invitation_is_small_secret_and_checked(run, tmp_path):
