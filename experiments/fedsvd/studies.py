@@ -25,6 +25,8 @@ class Study(studies.Study):
 _MINILM: Options = {"model": "sentence-transformers/all-MiniLM-L6-v2", "epsilon": 6, "clients": 6, "per_round": 3}
 _MINILM |= {"public_labels": True}  # For a Dirichlet split.
 _MINILM |= {"precision": "bfloat16"}  # It takes 0.7 of the time, on a CPU that has the type.
+MANY_ROWS: Options = {name: _MINILM[name] for name in ("model", "epsilon", "clients", "public_labels")}
+MANY_ROWS |= {"preset": "many-rows"}
 _SHORT: Options = {"rounds": 20, "local_steps": 3, "batch_size": 96, "measure_every": 10}
 _RATES = 0.5, 1.5, 4.5
 
@@ -40,11 +42,30 @@ def _cpu() -> dict[str, Study]:
 
     methods = "fedavg", "ffa-lora", "fedsvd", "fixed-orthonormal", "alternation"
     control = "The control for the default. Its rate is chosen in short runs, as in `methods`."
+    pooled: Options = {"model": _MINILM["model"], "no_privacy": True}
+    pooled |= {"clients": 1, "method": "dense", "optimizer": "adam", "rounds": 10, "local_steps": 105, "batch_size": 64}
     return {
         "methods": Study(
             "Does moving the subspace win? 20 rounds of 3 steps.", "sst2", arms(methods, _SHORT), 3, rates=_RATES
         ),
         "default": Study("The command's defaults, but for the precision.", "sst2", [Row("the default", [_MINILM])], 3),
+        "many-rows": Study("`--preset many-rows`.", "sst2", [Row("the preset", [MANY_ROWS])], 3),
+        "ceiling": Study(
+            "All kernels train on the pooled rows, for one pass and with no privacy.",
+            "sst2",
+            [Row("no privacy", [pooled])],
+            3,
+            rates=(1e-4, 3e-4),
+            tuning={"local_steps": 20},
+        ),
+        "head-ceiling": Study(
+            "Only the head trains on the pooled rows, for one pass and with no privacy.",
+            "sst2",
+            [Row("head-only, no privacy", [pooled | {"method": "head-only"}])],
+            1,
+            rates=(0.003, 0.01, 0.03),
+            tuning={"local_steps": 20},
+        ),
         "head-only": Study(control, "sst2", arms(["head-only"], {}), 3, rates=_RATES, tuning=_SHORT),
     }
 

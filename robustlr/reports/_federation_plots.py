@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from robustlr.reports._plots import Rows
 
-_MOST_CLIENTS, _MOST_CLASSES = 50, 10
+_MOST_CLIENTS, _MOST_CLASSES, _LETTERS_ON_AN_AXIS = 50, 10, 40
 
 
 def curve(axes: Axes, history: Rows, name: str) -> None:
@@ -60,6 +60,8 @@ def clients(axes: Axes, facts: dict[str, Any]) -> None:
     else:
         axes.bar(range(len(sizes)), sizes)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(names := facts["client_names"]) * (max(map(len, names)) + 1) <= _LETTERS_ON_AN_AXIS:
+        axes.set_xticks(range(len(names)), names)
     axes.set(xlabel="client", ylabel=unit)
 
 
