@@ -14,8 +14,10 @@ federation: $(VENV)/.installed-flower
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n $(JOBS) --dist loadfile
 
+# What leans most on the internals of jax, for a second version of it.
 test-core: $(VENV)/.installed-test
-	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/compression/test_compress.py tests/optim tests/regularizers/test_spectral.py \
+	$(BIN)/pytest -n $(JOBS) --dist loadfile tests/weights tests/compression/test_compress.py tests/regularizers/test_spectral.py \
+		$(patsubst %,tests/optim/test_%.py,dlrt composition curvature second_order) \
 		tests/objectives/test_objective.py::test_batch_norm_and_dropout_are_no_curvature \
 		tests/ode/test_solve.py tests/attacks/test_gradient.py \
 		tests/attacks/test_ensemble.py::test_the_ensemble_traces_under_every_transform

@@ -54,7 +54,7 @@ def _cpu() -> dict[str, Study]:
             "All kernels train on the pooled rows, for one pass and with no privacy.",
             "sst2",
             [Row("no privacy", [pooled])],
-            3,
+            1,
             rates=(1e-4, 3e-4),
             tuning={"local_steps": 20},
         ),
