@@ -90,3 +90,9 @@ def attend(
         scores = jnp.where(allowed[:, None], scores, jnp.finfo(scores.dtype).min)
     attended = jnp.einsum("bhqk,bhkd->bhqd", drop(jax.nn.softmax(scores)), v).swapaxes(1, 2)
     return attended.reshape(*attended.shape[:2], -1)
+
+
+def learned_places(mask: jax.Array, a: Architecture) -> jax.Array:
+    """Each token's row in a table of positions. Padding past its end takes the first, as a missing row reads as NaN."""
+    places = jnp.arange(mask.shape[1])
+    return jnp.where(mask | (places < a.positions), places, 0)

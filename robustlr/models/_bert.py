@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens, attend, layer_norm
+from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens, attend, layer_norm, learned_places
 
 # From our names of modules to those of transformers. {} is a layer's number.
 NAMES = {
@@ -62,7 +62,7 @@ class Encoder(nnx.Module):
 
     def __call__(self, tokens: Tokens, drop: Dropout) -> jax.Array:
         a, ids, mask = self.architecture, tokens["ids"], tokens["mask"] > 0
-        places = jnp.arange(ids.shape[1])[None]
+        places = learned_places(mask, a)
         if a.family == "roberta":
             counted = ids != a.padding_id
             places = a.padding_id + counted * jnp.cumsum(counted, 1)

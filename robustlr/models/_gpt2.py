@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens, layer_norm
+from robustlr.models._attention import ACTIVATIONS, Architecture, Dropout, Tokens, layer_norm, learned_places
 from robustlr.models._causal import Past
 
 # transformers has these three side by side in one module, c_attn. We name each as if it were a module inside that one.
@@ -48,8 +48,9 @@ class Decoder(nnx.Module):
         self.norm = layer_norm(a, rngs)
 
     def __call__(self, tokens: Tokens, drop: Dropout, past: Past | None = None) -> jax.Array:
+        places = past.places if past else learned_places(tokens["mask"] > 0, self.architecture)
         past = past or Past.within(tokens["mask"])
-        x = drop(self.words(tokens["ids"]) + self.positions(past.places), self.architecture.embedding_dropout)
+        x = drop(self.words(tokens["ids"]) + self.positions(places), self.architecture.embedding_dropout)
         for layer in self.layers:
             x = layer(x, past, drop)
         return self.norm(x)

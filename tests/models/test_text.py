@@ -52,6 +52,13 @@ def test_an_adapter_comes_back_whole_and_padding_changes_nothing(folders, tmp_pa
     )
 
 
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2"])
+def test_padding_past_the_last_position_changes_nothing(folders, family):
+    model = models.load_text_model(KEY, folders[family])
+    padded = {name: np.pad(array, [(0, 0), (0, POSITIONS)]) for name, array in model.tokenize(TEXTS).items()}
+    assert_close(jax.jit(model.apply)(model.params, padded), model(TEXTS))
+
+
 def test_long_text_is_cut_and_a_decoder_keeps_the_continuation(folders):
     bert, roberta, llama = (models.load_text_model(KEY, folders[family]) for family in ("bert", "roberta", "llama"))
     assert bert.tokenize(TEXTS)["mask"].sum(1).tolist() == [6, 2, POSITIONS]
