@@ -110,6 +110,8 @@ def test_every_run_of_the_fedsvd_studies_has_valid_options(scale):
 def test_a_held_out_sentence_takes_its_phrases_with_it():
     texts = ["a b c d e f g h", "b c", "h", "a", "h i j", "i j", "a b c d e f g h"]
     assert tuning_split.by_sentence(texts, 1) == ([2, 4, 5], [0])
+    with pytest.raises(ValueError, match="one of 8 words or more"):
+        tuning_split.by_sentence(texts[1:-1], 1)
 
 
 def test_the_hessians_condition_number_obeys_the_papers_bound():
@@ -127,7 +129,8 @@ def test_the_fedsvd_scripts_write_their_tables(tmp_path, monkeypatch):
     tiny = str(checkpoint(tmp_path / "model"))
     monkeypatch.setitem(fedsvd.SCALES["smoke"]["methods"].rows[0].options, "model", tiny)
     monkeypatch.setitem(hessian.SCALES, "smoke", (tiny, 64, 10, 1))
-    source = write_rows(tmp_path / "rows", train=reviews(64), dev=reviews(4))
+    sentences = [row | {"text": " ".join(4 * [row["text"]])} for row in reviews(8, seed=1)]
+    source = write_rows(tmp_path / "rows", train=reviews(56) + sentences, dev=reviews(4))
     arguments = ["--scale", "smoke", "--data", str(source), "--out", str(tmp_path)]
     hessian.main(arguments)
     monkeypatch.setitem(search.SCALES["smoke"]["smoke"], "model", tiny)

@@ -27,6 +27,8 @@ def by_sentence(texts: list[str], count: int) -> tuple[list[int], list[int]]:
     inner = {phrase for row in known for phrase in _phrases(row) if phrase != row and phrase in known}
     firsts = {row: index for index, row in reversed(list(enumerate(rows))) if row not in inner}
     sentences = sorted(index for row, index in firsts.items() if len(row) >= _SHORTEST_SENTENCE)
+    if not sentences or not count:
+        raise ValueError(f"Tuning needs at least 10 training rows, and one of {_SHORTEST_SENTENCE} words or more.")
     held = sorted(np.random.default_rng(0).permutation(sentences)[:count].tolist())
     gone = {phrase for index in held for phrase in _phrases(rows[index])}
     gone -= {(word,) for row in firsts if row not in gone and len(row) > 1 for word in row}
