@@ -50,6 +50,14 @@ def _cpu() -> dict[str, Study]:
         ),
         "default": Study("The command's defaults, but for the precision.", "sst2", [Row("the default", [_MINILM])], 3),
         "many-rows": Study("`--preset many-rows`.", "sst2", [Row("the preset", [MANY_ROWS])], 3),
+        "head-many-rows": Study(
+            "The control for the preset. Its rate is chosen in runs of 20 rounds.",
+            "sst2",
+            [Row("head-only, with the preset", [MANY_ROWS | {"method": "head-only"}])],
+            3,
+            rates=(0.75, 2.25, 6.75),
+            tuning={"rounds": 20, "measure_every": 20},
+        ),
         "ceiling": Study(
             "All kernels train on the pooled rows, for one pass and with no privacy.",
             "sst2",
