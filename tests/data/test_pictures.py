@@ -15,6 +15,8 @@ from tests.pictures import CLASSES, drawn, idx, prepare_tfds, read_picture, writ
 PIXELS = drawn(0)
 COLOUR, GREY = Image.fromarray(PIXELS), Image.fromarray(PIXELS[..., 0])
 AS_GREY = PIXELS[..., :1].repeat(3, -1)
+PALETTE = Image.fromarray(np.arange(12 * 16, dtype=np.uint8).reshape(12, 16))  # An entry for each pixel.
+PALETTE.putpalette(PIXELS.tobytes())
 
 
 def turned(orientation, turn):
@@ -31,8 +33,8 @@ FORMS = {
     "float.tif": (Image.fromarray(PIXELS[..., 0] / np.float32(255)), {}, AS_GREY, 0),
     "rgba.png": (COLOUR.convert("RGBA"), {}, PIXELS, 0),
     "clear.png": (Image.new("RGBA", (16, 12), (9, 9, 9, 0)), {}, np.full_like(PIXELS, 255), 0),
-    "palette.png": (COLOUR.quantize(256), {}, PIXELS, 1),
-    "palette.gif": (COLOUR.quantize(256), {}, PIXELS, 1),
+    "palette.png": (PALETTE, {}, PIXELS, 0),
+    "palette.gif": (PALETTE, {}, PIXELS, 0),
     "cmyk.jpg": (COLOUR.convert("CMYK"), {"quality": 100}, PIXELS, 3),
     "on-its-side.png": (*turned(6, Image.Transpose.ROTATE_90), PIXELS, 0),
     "on-its-side.tif": (*turned(8, Image.Transpose.ROTATE_270), PIXELS, 0),
