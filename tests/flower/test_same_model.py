@@ -23,6 +23,10 @@ CASES = {
     "text, FFA-LoRA, one site a round": (parties.texts, {"method": "ffa-lora", "per_round": 1}),
     "pictures, FedAvg": (parties.pictures, {"method": "fedavg", "weighting": "equal"}),
     "pictures, FeDLRT": (parties.pictures, {"method": "fedlrt", "rank": 4, "correction": "simplified"}),
+    "text, FedAvg": (parties.texts, {"method": "fedavg"}),
+    "text, FeDLRT": (parties.texts, {"method": "fedlrt", "rank": 4}),
+    "pictures, FedSVD": (parties.pictures, {"method": "fedsvd", "rank": 2}),
+    "pictures, FFA-LoRA": (parties.pictures, {"method": "ffa-lora", "rank": 2}),
 }
 
 
