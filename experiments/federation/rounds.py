@@ -1,4 +1,4 @@
-"""Times a private round of FedSVD over three real sites beside the simulator's, and counts its bytes.
+"""Times a round of FedSVD over three real sites beside the simulator's, and counts its bytes.
 
     python -m experiments.federation.rounds --data SST-2/ --out runs/rounds
 
@@ -8,6 +8,7 @@ nothing else runs. --out must be new.
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -67,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = script_parser(__doc__, SCALES, "runs/rounds")
     parser.add_argument("--data", required=True, help="SST-2, or other texts with a dev part")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--no-privacy", action="store_true", help="train without noise, and not at epsilon 6")
     with parsed(parser, argv) as arguments:
         if (out := arguments.out).exists():
             raise ValueError(f"--out must be new, and {out} exists")
@@ -74,8 +76,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     (count, steps, batch), inner, simulated = SCALES[arguments.scale], free_address(), out / "simulated"
     flags = f"--rounds 60 --measure-every 60 --per-round 3 --local-steps {steps} --batch-size {batch}".split()
     flags += ["--model", arguments.model]
-    parties = Parties(out / "real", out, data, [*flags, "--listen", inner], ["--epsilon", "6", *flags[-2:]])
-    federate = ["federate", "--data", *(data[name] for name in SITES), "--epsilon", 6, "--out", simulated, *flags]
+    budget = [] if arguments.no_privacy else ["--epsilon", "6"]
+    site_flags = [*(budget or ["--no-privacy"]), *flags[-2:]]
+    parties = Parties(out / "real", out, data, [*flags, "--listen", inner], site_flags)
+    federate = ["federate", "--data", *(data[name] for name in SITES), *budget, "--out", simulated, *flags]
 
     with started(federate) as simulator, relayed(parties.address, inner) as passed:
         first = turn([simulator], lambda: stored_rounds(simulated))
@@ -105,7 +109,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         ["The arrays of a round, kB", f"{needed / 1e3:.0f}"],
         ["All bytes on the wire, over those", f"{sent.mean() / needed:.3f}"],
     ]
-    print(write_table(out / "rounds", ["Measure", f"Over {count} rounds"], rows))
+    if budget:
+        waits = [re.findall(r"waits ([\d.]+) s", parties.log(name).read_text())[1 : count + 1] for name in SITES]
+        longest = np.array(waits, float).max(0).tolist()
+        rows.append(["The longest wait of a round's answers, s", median_and_range(longest, 2)])
+    print(
+        write_table(out / ("rounds" if budget else "rounds_without_privacy"), ["Measure", f"Over {count} rounds"], rows)
+    )
 
 
 if __name__ == "__main__":

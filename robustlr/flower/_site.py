@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from flwr.app import RecordDict
 
@@ -14,6 +16,7 @@ from robustlr import privacy
 from robustlr._tree import named_leaves
 from robustlr.flower import _wire
 from robustlr.flower._budget import Budget, ledger_folder
+from robustlr.flower._delay import UPDATE_NOISE, Stopwatch, delay
 from robustlr.flower._invitation import Invitation
 from robustlr.flower._site_rows import read_site_rows
 from robustlr.flower._standing import Standing
@@ -25,7 +28,7 @@ from robustlr.simulation import Clients, Job, make_learner, make_setup
 from robustlr.weights import combine
 
 _BUSY = "Stop that site first. Only for rows of other people, choose another --ledger."
-_MOST_ROWS = 16  # Of one person in an answer, whose time would show when someone with many more is drawn.
+_MOST_ROWS = 16  # Of one person in an answer, which bounds the time that a person can add.
 _CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
 
 
@@ -39,7 +42,7 @@ class Site:
     """
 
     def __init__(self, config: SiteConfig, invitation: Invitation, say: Callable[[str], None]) -> None:
-        self.run, self._say, self._pace, terms = invitation.run, say, config.answer_after, invitation.terms
+        self.run, self._say, terms = invitation.run, say, invitation.terms
         own = {name: getattr(config, name) for name in ("epsilon", "person_column", "microbatch")}
         joint = JointOptions.among(terms["config"] | own | {"model": _model(config, terms)})
         if config.epsilon and not _CLIPS[0] <= joint.clip <= _CLIPS[1]:
@@ -60,8 +63,11 @@ class Site:
             self._budget = Budget(config, self.run, self._standing, joint.batch_size, setup.limits()[self._place])
             assert self.standing.ledger is not None
             (account,) = self.standing.ledger.accounts
-            rate, self._noise = account.sample_rate, account.noise_multiplier
-        self._client = Clients(setup, [np.arange(len(rows))], [self.standing.size], [rate], fill=not config.epsilon)
+            rate, self._noise = account.sample_rate, UPDATE_NOISE * account.noise_multiplier
+        self._people = setup.arrays["train"].get("person")
+        self._rows = np.arange(len(rows)) if self._people is None else _some_of_each(self._people)
+        self._client = Clients(setup, [self._rows], [self.standing.size], [rate], fill=not config.epsilon)
+        self._stopwatch = Stopwatch(self._client.widths)
         self._last: dict[int, tuple[Any, _wire.Arrays]] = {}  # By exchange.
         self.failure: Exception | None = None
 
@@ -108,20 +114,33 @@ class Site:
             raise ValueError("It does not hold the arrays that this method sends.")
 
     def _update(self, request: Request, exchange: int) -> _wire.Arrays:
-        setup, began = self.setup, time.monotonic()
+        setup, began, hold = self.setup, time.monotonic(), 0.0
         key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
-        people = setup.arrays["train"].get("person")
-        job = Job(0, key, self._noise, request.previous, None if people is None else _some_of_each(people))
+        job, steps = Job(0, key, self._noise, request.previous, self._rows), setup.exchanges[exchange]
         try:
             if self._budget:
-                self._budget.charge(setup.exchanges[exchange])
+                self._budget.charge(steps)
+            if ledger := self.standing.ledger:
+                hold = delay(ledger, steps, self._most_added(request) / steps)
             ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
         except Exception as error:
             self.failure = error
             raise
-        self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {time.monotonic() - began:.2f} s.")
-        time.sleep(max(began + self._pace - time.monotonic(), 0))
+        ready, held = time.monotonic(), f" The answer waits {hold:.2f} s, to hide that time." * bool(self._budget)
+        self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {ready - began:.2f} s.{held}")
+        if self._people is not None:  # During the wait, as its time grows with the number of rows.
+            self._rows = _some_of_each(self._people)
+        time.sleep(max(ready + hold - time.monotonic(), 0))
         return update
+
+    def _most_added(self, request: Request) -> float:
+        """The seconds that one row or person can add to this answer, if every step draws them."""
+        most = 1 if self._people is None else _MOST_ROWS
+        rows = self._rows[: min(most, self.standing.size)]
+        job = Job(0, privacy.secret_key(), self._noise, request.previous, rows)
+        program = jax.tree.structure((request.message, request.previous))
+        rehearse = functools.partial(self._client.rehearse, request.message, job)
+        return self._stopwatch.slowest(program, rehearse) * most / len(rows)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,6 @@ class SiteConfig(LabelOptions, TextColumnOptions, EncodingOptions):
     ledger: str | None = option("the folder that records what these rows have spent (default: one for your account)")
     accountant: str = option("how epsilon is bounded", "pld", choices=ACCOUNTANTS)
     wait: float = option("the seconds to go on trying, when the coordinator cannot be reached", 3600.0)
-    answer_after: float = option("hold each answer until this many seconds have passed, to hide its true time", 0.0)
     model: str | None = option("your own copy of the model, or a folder or function that you allow")
     microbatch: int | None = option("how many examples' own gradients are held at once; lower it to save memory")
 

@@ -135,10 +135,11 @@ def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch,
     )
 
 
-def test_a_round_that_all_sites_are_too_slow_for_is_repeated_at_no_cost(tmp_path):
+def test_a_round_that_all_sites_are_too_slow_for_is_repeated_at_no_cost(tmp_path, monkeypatch):
+    monkeypatch.setattr("robustlr.flower._site.delay", lambda *_: 3)
     options = parties.pictures(tmp_path) | {"sites": "south", "rounds": 2}
     report = parties.coordinator(tmp_path, options, timeout=2)
-    site = parties.join(tmp_path, "south", options, epsilon=3, answer_after=3)
+    site = parties.join(tmp_path, "south", options, epsilon=3)
     parties.until(report.done, report, site)
     (south,) = report.result()["federation"]["sites"]
     assert (south["rounds"], south["steps"], site.result(30)["steps"]) == (2, 4, 4)

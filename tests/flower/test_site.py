@@ -23,40 +23,11 @@ from robustlr.flower._plan import make_plan
 from robustlr.flower._site import Site, opened
 from robustlr.flower._site_rows import read_site_rows
 from tests.flower import parties
+from tests.flower.runs import invited
 from tests.helpers import ROOT
 from tests.text import checkpoint, reviews, write_rows
 
 pytestmark = pytest.mark.slow
-
-
-@dataclasses.dataclass
-class Run:
-    root: object
-    options: dict
-    plan: object
-    ledger: object = None
-
-    def config(self, **changes):
-        return parties.site_config(self.root, "south", self.options, **{"epsilon": 2, "ledger": self.ledger} | changes)
-
-    def site(self, terms=None, **changes):
-        config = self.config(**changes)
-        invitation = Invitation.read(config.invitation)
-        edited = invitation.terms | {"config": invitation.terms["config"] | (terms or {})}
-        return Site(config, dataclasses.replace(invitation, terms=edited), print)
-
-    def request(self, site, index=0, known=None):
-        return _wire.ask(site.run, _wire.Request(index, self.plan.first, None, known))
-
-    def stored(self):
-        return [run["ledger"] for run in json.loads((self.ledger / "ledger.json").read_text())["runs"].values()]
-
-
-def invited(root, options):
-    plan = make_plan(parties.coordinator_config(root, options))
-    (root / "run-invitations").mkdir()
-    plan.invite(root / "run-invitations", {})
-    return Run(root, options, plan)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +62,8 @@ def test_no_request_and_no_restart_takes_a_site_past_its_budget(run):
 
     # Every row is in both batches, so the answers differ by the noise alone.
     config = run.plan.config
-    deviation = np.sqrt(2) * config.learning_rate * config.clip * account.noise_multiplier / 45
+    deviation = np.sqrt(2) * config.learning_rate * config.clip * 1.06 * account.noise_multiplier / 45
+    assert site._noise == 1.06 * account.noise_multiplier
     assert np.std(flat(again.update) - flat(first.update)) == pytest.approx(deviation, rel=0.2)
 
     replies = [site.train(run.request(site, index)) for index in (1, 2, 10**6)]
