@@ -29,6 +29,7 @@ from robustlr.weights import combine
 
 _BUSY = "Stop that site first. Only for rows of other people, choose another --ledger."
 _MOST_ROWS = 16  # Of one person in an answer, which bounds the time that a person can add.
+_MARGIN = 1.25  # On a rehearsal's time, which varies by about 15% on an idle CPU.
 _CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
 
 
@@ -140,7 +141,7 @@ class Site:
         job = Job(0, privacy.secret_key(), self._noise, request.previous, rows)
         program = jax.tree.structure((request.message, request.previous))
         rehearse = functools.partial(self._client.rehearse, request.message, job)
-        return self._stopwatch.slowest(program, rehearse) * most / len(rows)
+        return _MARGIN * self._stopwatch.slowest(program, rehearse) * most / len(rows)
 
 
 @contextlib.contextmanager

@@ -104,4 +104,4 @@ def test_the_noise_on_the_time_is_sized_for_the_slowest_row_or_person(tmp_path, 
     added, _ = answer_times("with", short + count * [{"text": 30 * "good ", "label": "good", "who": "q"}])
     (gap,) = set(added - without)
     assert gap == 2 * 20 * (16 if unit else 2)
-    assert hidden.std() / np.sqrt(2) == pytest.approx(_delay.TIME_NOISE * multiplier * gap / 2, rel=0.15)
+    assert hidden.std() / np.sqrt(2) == pytest.approx(_delay.TIME_NOISE * multiplier * 1.25 * gap / 2, rel=0.15)
