@@ -76,9 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     (count, steps, batch), inner, simulated = SCALES[arguments.scale], free_address(), out / "simulated"
     flags = f"--rounds 60 --measure-every 60 --per-round 3 --local-steps {steps} --batch-size {batch}".split()
     flags += ["--model", arguments.model]
-    budget = [] if arguments.no_privacy else ["--epsilon", "6"]
-    site_flags = [*(budget or ["--no-privacy"]), *flags[-2:]]
-    parties = Parties(out / "real", out, data, [*flags, "--listen", inner], site_flags)
+    budget = ["--no-privacy"] if arguments.no_privacy else ["--epsilon", "6"]
+    parties = Parties(out / "real", out, data, [*flags, "--listen", inner], [*budget, *flags[-2:]])
     federate = ["federate", "--data", *(data[name] for name in SITES), *budget, "--out", simulated, *flags]
 
     with started(federate) as simulator, relayed(parties.address, inner) as passed:
@@ -109,12 +108,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         ["The arrays of a round, kB", f"{needed / 1e3:.0f}"],
         ["All bytes on the wire, over those", f"{sent.mean() / needed:.3f}"],
     ]
-    if budget:
+    if not arguments.no_privacy:
         waits = [re.findall(r"waits ([\d.]+) s", parties.log(name).read_text())[1 : count + 1] for name in SITES]
         longest = np.array(waits, float).max(0).tolist()
         rows.append(["The longest wait of a round's answers, s", median_and_range(longest, 2)])
     print(
-        write_table(out / ("rounds" if budget else "rounds_without_privacy"), ["Measure", f"Over {count} rounds"], rows)
+        write_table(
+            out / ("rounds_without_privacy" if arguments.no_privacy else "rounds"),
+            ["Measure", f"Over {count} rounds"],
+            rows,
+        )
     )
 
 
