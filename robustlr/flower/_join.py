@@ -23,6 +23,8 @@ _ENDINGS: dict[str | None, str] = {
     "ledger": "This site began the run with another ledger or budget. Repeat that command, with that --ledger folder.",
     "slow": f"{_wire.MOST_LATE} answers in a row came too late, and each was paid for. Ask the coordinator to resume "
     "with a longer --timeout. The same command then rejoins.",
+    "wait": "The wait that hides an answer's time does not fit the coordinator's --timeout, so this round was not paid "
+    "for. Ask the coordinator to resume with a longer one. The same command then rejoins.",
 }
 
 

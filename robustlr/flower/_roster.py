@@ -64,7 +64,7 @@ class Roster:
         if message is None or message.has_error():
             self.nodes.pop(name, None)
         reply = _parsed(message, most_bytes)
-        if reply.refusal in ("invitation", "ledger"):
+        if reply.refusal in ("invitation", "ledger", "wait"):
             self.nodes.pop(name, None)
         if reply.standing:
             self._note(name, reply.standing)

@@ -11,6 +11,7 @@ from robustlr.federated import Message
 from robustlr.flower._roster import LATE
 from robustlr.flower._standing import Standing, described
 from robustlr.flower._strategy import PlannedStrategy, message_of, record_of
+from robustlr.flower._wire import REFUSALS
 from robustlr.simulation import History
 from robustlr.store import RunFolder
 
@@ -39,7 +40,8 @@ class RealRounds:
             requests = strategy.configure_train(index + 1, record_of(message), ConfigRecord(), self._grid)
             replies = self._grid.send_and_receive(requests, timeout=strategy.link.timeout)
             arrays, _ = strategy.aggregate_train(index + 1, replies)
-            if arrays is not None or not retries or all(drop["reason"] != LATE for drop in strategy.round.dropped):
+            reasons = {drop["reason"] for drop in strategy.round.dropped}
+            if arrays is not None or not retries or not reasons & {LATE, REFUSALS["wait"]}:
                 break
             strategy.patience = strategy.link.timeout  # Once they are free, they repeat their answers at no cost.
         self._dismissed = False

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
+from statistics import NormalDist
 from typing import Any
 
-import jax
 import numpy as np
 from flwr.app import RecordDict
 
@@ -16,8 +15,10 @@ from robustlr import privacy
 from robustlr._tree import named_leaves
 from robustlr.flower import _wire
 from robustlr.flower._budget import Budget, ledger_folder
-from robustlr.flower._delay import UPDATE_NOISE, Stopwatch, delay
+from robustlr.flower._delay import UPDATE_NOISE, delays, secret_draw
 from robustlr.flower._invitation import Invitation
+from robustlr.flower._portions import Portions
+from robustlr.flower._rehearsal import Rehearsal
 from robustlr.flower._site_rows import read_site_rows
 from robustlr.flower._standing import Standing
 from robustlr.flower._wire import Reply, Request
@@ -28,8 +29,6 @@ from robustlr.simulation import Clients, Job, make_learner, make_setup
 from robustlr.weights import combine
 
 _BUSY = "Stop that site first. Only for rows of other people, choose another --ledger."
-_MOST_ROWS = 16  # Of one person in an answer, which bounds the time that a person can add.
-_MARGIN = 1.25  # On a rehearsal's time, which varies by about 15% on an idle CPU.
 _CLIPS = 1e-6, 1e6  # Far below, a gradient's squared norm could vanish in float32, and it would escape the clip.
 
 
@@ -65,10 +64,12 @@ class Site:
             assert self.standing.ledger is not None
             (account,) = self.standing.ledger.accounts
             rate, self._noise = account.sample_rate, UPDATE_NOISE * account.noise_multiplier
-        self._people = setup.arrays["train"].get("person")
-        self._rows = np.arange(len(rows)) if self._people is None else _some_of_each(self._people)
-        self._client = Clients(setup, [self._rows], [self.standing.size], [rate], fill=not config.epsilon)
-        self._stopwatch = Stopwatch(self._client.widths)
+        microbatch, lengths = learner.batching(train := setup.arrays["train"])
+        widths = None if lengths is None else list(microbatch)
+        self._portions = Portions(train["person"], lengths, widths) if joint.unit == "person" else None
+        used = self._portions.draw() if self._portions else np.arange(len(rows))
+        self._client = Clients(setup, [used], [self.standing.size], [rate], fill=not config.epsilon)
+        self._rehearsal = Rehearsal(setup, widths) if config.epsilon else None
         self._last: dict[int, tuple[Any, _wire.Arrays]] = {}  # By exchange.
         self.failure: Exception | None = None
 
@@ -100,7 +101,14 @@ class Site:
             if exchanges[exchange] > self.standing.left():
                 self._say(f"Round {request.index + 1} is refused: the budget is spent.")
                 return Reply(self.standing, refusal="budget")
-            self._last[exchange] = asked, self._update(request, exchange)
+            with self._failing():
+                wait = self._wait(request, exchanges[exchange])
+                if wait and (needed := wait.mean + 3 * wait.stdev) > request.timeout:
+                    self._say(
+                        f"To hide its time an answer waits up to {needed:.0f} s; --timeout is {request.timeout:g}."
+                    )
+                    return Reply(self.standing, refusal="wait")
+                self._last[exchange] = asked, self._update(request, exchange, secret_draw(wait) if wait else 0)
         return Reply(self.standing, self._last[exchange][1])
 
     def _check(self, arrays: _wire.Arrays) -> None:
@@ -114,34 +122,32 @@ class Site:
         if forms(arrays) != forms(first):
             raise ValueError("It does not hold the arrays that this method sends.")
 
-    def _update(self, request: Request, exchange: int) -> _wire.Arrays:
-        setup, began, hold = self.setup, time.monotonic(), 0.0
-        key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
-        job, steps = Job(0, key, self._noise, request.previous, self._rows), setup.exchanges[exchange]
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
         try:
-            if self._budget:
-                self._budget.charge(steps)
-            if ledger := self.standing.ledger:
-                hold = delay(ledger, steps, self._most_added(request) / steps)
-            ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
+            yield
         except Exception as error:
             self.failure = error
             raise
-        ready, held = time.monotonic(), f" The answer waits {hold:.2f} s, to hide that time." * bool(self._budget)
-        self._say(f"Round {request.index + 1}/{setup.config.rounds}: trained in {ready - began:.2f} s.{held}")
-        if self._people is not None:  # During the wait, as its time grows with the number of rows.
-            self._rows = _some_of_each(self._people)
-        time.sleep(max(ready + hold - time.monotonic(), 0))
-        return update
 
-    def _most_added(self, request: Request) -> float:
-        """The seconds that one row or person can add to this answer, if every step draws them."""
-        most = 1 if self._people is None else _MOST_ROWS
-        rows = self._rows[: min(most, self.standing.size)]
-        job = Job(0, privacy.secret_key(), self._noise, request.previous, rows)
-        program = jax.tree.structure((request.message, request.previous))
-        rehearse = functools.partial(self._client.rehearse, request.message, job)
-        return _MARGIN * self._stopwatch.slowest(program, rehearse) * most / len(rows)
+    def _wait(self, request: Request, steps: int) -> NormalDist | None:
+        if not (self._rehearsal and self.standing.ledger):
+            return None
+        return delays(self.standing.ledger, steps, self._rehearsal.most_added(request) / steps)
+
+    def _update(self, request: Request, exchange: int, wait: float) -> _wire.Arrays:
+        setup, began = self.setup, time.monotonic()
+        key = privacy.secret_key() if self._budget else setup.key("clients", request.index, exchange, self._place)
+        job = Job(0, key, self._noise, request.previous, self._portions.draw() if self._portions else None)
+        if self._budget:
+            self._budget.charge(setup.exchanges[exchange])
+        ((update, _),) = self._client.run(request.message, setup.learning_rate(request.index), [job])
+        held = f" The answer waits {wait:.2f} s, to hide that time." if self._budget else ""
+        self._say(
+            f"Round {request.index + 1}/{setup.config.rounds}: trained in {time.monotonic() - began:.2f} s.{held}"
+        )
+        time.sleep(wait)
+        return update
 
 
 @contextlib.contextmanager
@@ -149,13 +155,6 @@ def opened(config: SiteConfig, invitation: Invitation, say: Callable[[str], None
     """No other process can use its ledger meanwhile."""
     with locked(ledger_folder(config), "--ledger", remedy=_BUSY) if config.epsilon else contextlib.nullcontext():
         yield Site(config, invitation, say)
-
-
-def _some_of_each(people: np.ndarray) -> np.ndarray:
-    """Up to `_MOST_ROWS` rows of each person, drawn afresh."""
-    order = np.lexsort((np.random.default_rng().random(len(people)), people))
-    places = np.arange(len(order)) - np.searchsorted(people[order], people[order])
-    return np.sort(order[places < _MOST_ROWS])
 
 
 def _model(config: SiteConfig, terms: dict[str, Any]) -> str:

@@ -94,7 +94,7 @@ class PlannedStrategy(strategy.Strategy):
         now.asked = {self.roster.nodes[name]: name for name in now.updates}
         for node, name in now.asked.items():
             previous = now.updates[name] if self.plan.config.correction != "none" else None
-            request = _wire.Request(now.index, now.message, previous, self.roster.standings[name])
+            request = _wire.Request(now.index, now.message, previous, self.roster.standings[name], self.link.timeout)
             content = _wire.ask(self.plan.run, request)
             now.bytes_down += _wire.size_of(content)
             messages.append(Message(content, node, _wire.TRAIN, group_id=str(now.index + 1)))

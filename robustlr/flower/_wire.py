@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ REFUSALS = {
     "budget": "its budget is spent",
     "ledger": "its ledger has gone back, or its terms have changed",
     "slow": "it is too slow for --timeout, and keeps the rest of its budget",
+    "wait": "--timeout is too short for the wait that hides its time, so it has spent nothing on this round",
     "error": "it could not answer, and its own log says why",
 }
 
@@ -35,12 +37,14 @@ class Request(NamedTuple):
     Attributes:
         previous: The site's update in the exchange before.
         known: What the coordinator has last heard of the site.
+        timeout: The seconds for which the coordinator waits for the answer.
     """
 
     index: int  # type: ignore[assignment]
     message: Message
     previous: Arrays | None
     known: Standing | None = None
+    timeout: float = math.inf
 
 
 class Reply(NamedTuple):
@@ -60,9 +64,9 @@ def read_greeting(content: RecordDict) -> tuple[Standing | None, int]:
 
 
 def ask(run: str, request: Request) -> RecordDict:
-    index, message, previous, known = request
+    index, message, previous, known, timeout = request
     words = {"run": run, "index": index, "round": int(message.round), "phase": message.phase}
-    words["known"] = known and dataclasses.asdict(known)
+    words |= {"known": known and dataclasses.asdict(known), "timeout": timeout}
     return _packed(words, message=message.arrays, previous=previous)
 
 
@@ -77,7 +81,8 @@ def read_request(content: RecordDict) -> Request:
     if (arrays := _arrays(content, "message")) is None:
         raise ValueError("The request has no model.")
     message = Message(arrays, jax.numpy.int32(words["round"]), words["phase"])
-    return Request(words["index"], message, _arrays(content, "previous"), _standing(words["known"]))
+    previous, known = _arrays(content, "previous"), _standing(words["known"])
+    return Request(words["index"], message, previous, known, float(words["timeout"]))
 
 
 def identity(content: RecordDict) -> tuple[Any, ...]:

@@ -48,7 +48,6 @@ class Clients:
         self._clients, self._longest = list(zip(rows, sizes, rates, strict=True)), max(map(len, rows))
         self._devices = jax.local_devices()[: min(setup.config.per_round, len(rows))]
         microbatch, lengths = setup.learner.batching(train := setup.arrays["train"], fill=fill)
-        self.widths: list[int | None] = [None] if lengths is None else list(microbatch)
         self._held = [jax.device_put((setup.params, train, lengths), device) for device in self._devices]
         self._step = jit(functools.partial(client_step, setup, microbatch, fill=fill))
         # One client's small products keep a CPU's cores less busy than several clients do.
@@ -57,10 +56,15 @@ class Clients:
 
     def run(self, message: Message, learning_rate: float, jobs: Sequence[Job]) -> list[tuple[Leaves, Any]]:
         """Each client's update and figures, on the host."""
+        message = Message(message.arrays, message.round, message.phase)
 
         def work(place: int, job: Job) -> Any:
-            device, (_, _, rate) = place % len(self._devices), self._clients[job.client]
-            return self._train(device, self._held[device], message, job, rate, learning_rate)
+            device, (rows, size, rate) = place % len(self._devices), self._clients[job.client]
+            rows = rows if job.rows is None else job.rows
+            padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
+            terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
+            sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
+            return jax.device_get(self._step(*self._held[device], *sent))
 
         own = hosts.own_share(jobs)
         with ThreadPoolExecutor(self._threads) as pool:
@@ -69,20 +73,6 @@ class Clients:
             return results
         stacked = hosts.gathered(jax.tree.map(lambda *arrays: np.stack(arrays), *results), len(jobs))
         return [jax.tree.map(operator.itemgetter(place), stacked) for place in range(len(jobs))]
-
-    def rehearse(self, message: Message, job: Job, width: int | None) -> None:
-        """Takes as long as `run` would if every step drew all of the job's rows, and each had that one of `widths`."""
-        params, train, lengths = self._held[0]
-        lengths = None if width is None else jax.device_put(np.full_like(lengths, width), self._devices[0])
-        self._train(0, (params, train, lengths), message, job, 1.0, 0.0)
-
-    def _train(self, device: int, held: PyTree, message: Message, job: Job, rate: float, learning_rate: float) -> Any:
-        message, (rows, size, _) = Message(message.arrays, message.round, message.phase), self._clients[job.client]
-        rows = rows if job.rows is None else job.rows
-        padded = np.pad(rows.astype(np.int32), (0, self._longest - len(rows)), constant_values=-1)
-        terms = np.array([rate, size, job.noise_multiplier, learning_rate], np.float32)
-        sent = jax.device_put((job.key, message, job.previous, padded, terms), self._devices[device])
-        return jax.device_get(self._step(*held, *sent))
 
 
 def client_step(

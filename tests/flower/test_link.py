@@ -7,6 +7,7 @@ import socket
 import ssl
 import threading
 import types
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -136,13 +137,26 @@ def test_a_late_and_slow_site_holds_nobody_up_and_rejoins(tmp_path, monkeypatch,
 
 
 def test_a_round_that_all_sites_are_too_slow_for_is_repeated_at_no_cost(tmp_path, monkeypatch):
-    monkeypatch.setattr("robustlr.flower._site.delay", lambda *_: 3)
+    monkeypatch.setattr("robustlr.flower._site.delays", lambda *_: NormalDist(0, 0))
+    monkeypatch.setattr("robustlr.flower._site.secret_draw", lambda _: 3)
     options = parties.pictures(tmp_path) | {"sites": "south", "rounds": 2}
     report = parties.coordinator(tmp_path, options, timeout=2)
     site = parties.join(tmp_path, "south", options, epsilon=3)
     parties.until(report.done, report, site)
     (south,) = report.result()["federation"]["sites"]
     assert (south["rounds"], south["steps"], site.result(30)["steps"]) == (2, 4, 4)
+
+
+def test_a_site_whose_wait_cannot_fit_the_timeout_spends_nothing_and_no_round_is_lost(tmp_path, monkeypatch):
+    options, waits = parties.pictures(tmp_path) | {"sites": "south", "rounds": 2}, [NormalDist(500, 50)]
+    monkeypatch.setattr("robustlr.flower._site.delays", lambda *_: waits.pop() if waits else NormalDist(0, 0))
+    report = parties.coordinator(tmp_path, options, timeout=600)
+    with pytest.raises(ValueError, match="does not fit the coordinator's --timeout"):
+        parties.join(tmp_path, "south", options, epsilon=3).result(120)
+    assert not (tmp_path / "south-ledger/ledger.json").exists()
+    parties.until(report.done, report, parties.join(tmp_path, "south", options, epsilon=3))
+    (south,) = report.result()["federation"]["sites"]
+    assert (south["rounds"], south["steps"]) == (2, 4)
 
 
 def test_a_greeting_tells_a_site_of_its_late_answers_and_its_last_account(link):

@@ -231,6 +231,15 @@ def test_one_person_with_many_rows_moves_an_update_by_one_clip_and_stays_uncount
     assert read == [31, 30 + 16]
 
 
+def test_each_answer_draws_a_persons_rows_afresh(run, tmp_path):
+    rows, read = [row | {"who": f"p{n % 10}"} for n, row in enumerate(reviews(400))], []
+    site = run.site(data=write_rows(tmp_path / "rows", train=rows), person_column="who")
+    site._rehearsal, site._client.run = None, lambda message, rate, jobs: read.append(set(jobs[0].rows)) or [({}, None)]
+    for index in range(2):
+        site.train(run.request(site, index))
+    assert len(read[0]) == len(read[1]) == 160 < len(read[0] | read[1])
+
+
 def test_an_invitation_is_small_secret_and_checked(run, tmp_path):
     path = run.root / "run-invitations/south.invitation"
     assert os.stat(path).st_mode & 0o077 == 0
