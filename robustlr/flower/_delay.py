@@ -6,6 +6,7 @@ ledger's account covers both. An answer shows only the sum of its steps' times.
 
 An answer cannot leave before it is ready, so the noise is shifted until it is almost never negative. If it ever is
 with the chance p, delta grows by at most (1 + exp(epsilon)) p. The shares below leave the room for that.
+The wait has no upper limit: a training that ran past one would show without any noise.
 """
 
 import math

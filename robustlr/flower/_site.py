@@ -64,12 +64,12 @@ class Site:
             assert self.standing.ledger is not None
             (account,) = self.standing.ledger.accounts
             rate, self._noise = account.sample_rate, UPDATE_NOISE * account.noise_multiplier
-        microbatch, lengths = learner.batching(train := setup.arrays["train"])
+        microbatch, lengths = learner.batching(train := setup.arrays["train"], fill=False)
         widths = None if lengths is None else list(microbatch)
         self._portions = Portions(train["person"], lengths, widths) if joint.unit == "person" else None
         used = self._portions.draw() if self._portions else np.arange(len(rows))
         self._client = Clients(setup, [used], [self.standing.size], [rate], fill=not config.epsilon)
-        self._rehearsal = Rehearsal(setup, widths) if config.epsilon else None
+        self._rehearsal = Rehearsal(setup, microbatch) if config.epsilon else None
         self._last: dict[int, tuple[Any, _wire.Arrays]] = {}  # By exchange.
         self.failure: Exception | None = None
 

@@ -104,17 +104,21 @@ def test_a_rehearsal_is_the_same_for_any_people_at_any_rate(tmp_path, by_tokens)
     x, y = np.load(tmp_path / "south/train.npz").values()
     for people in (1, 130):
         np.savez(tmp_path / "people.npz", x=x, y=y, who=np.arange(130) % people)
-        site = run.site(data=tmp_path / "people.npz", person_column="who", microbatch=2, ledger=tmp_path / "ledger")
-        assert site._rehearsal.most_added(_wire.Request(0, run.plan.first, None)) == 1.25 * 2 * 16
+        site = run.site(data=tmp_path / "people.npz", person_column="who", microbatch=3, ledger=tmp_path / "ledger")
+        assert site._rehearsal.most_added(_wire.Request(0, run.plan.first, None)) == 1.25 * 2 * 18
 
 
 def test_a_rehearsal_follows_the_load_but_not_a_compilation_or_a_pause(tmp_path, clock):
     run = invited(tmp_path, parties.texts(tmp_path) | {"max_tokens": 32})
     rehearsal, pauses = run.site(ledger=tmp_path / "ledger")._rehearsal, [60, 60]
 
-    def seconds(phase, load):
+    def seconds(phase, load, fixed=0):
         def train(message, rate, jobs):
-            clock.sleep(load * [1, 2, 1.5][jobs[0].rows[0]] + (pauses.pop() if pauses else 0))
+            work = sum(
+                np.isin(case, jobs[0].rows).mean() * 8 * slow
+                for case, slow in zip(rehearsal._cases, (1, 2), strict=True)
+            )
+            clock.sleep(load * work + fixed + (pauses.pop() if pauses else 0))
 
         rehearsal._client.run = train
         return rehearsal.most_added(_wire.Request(0, Message({}, 0, phase), None)) / 1.25
@@ -124,6 +128,7 @@ def test_a_rehearsal_follows_the_load_but_not_a_compilation_or_a_pause(tmp_path,
     assert [seconds(0, load) for load in (1, 1, 1, 3, 3)] == [2, 2, 2, 2, 6]
     pauses.append(60)
     assert seconds(1, 5) == 10
+    assert seconds(2, 1, fixed=16) == 2 + 16 / 8
 
 
 @pytest.mark.parametrize("seed", range(5))
