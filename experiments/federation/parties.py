@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -118,6 +119,10 @@ class Parties:
             return None
         (run,) = json.loads(path.read_text())["runs"].values()
         return dict(run["ledger"]["accounts"][0])
+
+    def waits(self, name: str) -> list[float]:
+        """The seconds for which a private site has held each answer."""
+        return list(map(float, re.findall(r"waits ([\d.]+) s", self.log(name).read_text())))
 
     def invitation(self, name: str) -> Path:
         return self.folder / "invitations" / f"{name}.invitation"

@@ -8,7 +8,6 @@ nothing else runs. --out must be new.
 
 import contextlib
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -109,16 +108,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         ["All bytes on the wire, over those", f"{sent.mean() / needed:.3f}"],
     ]
     if not arguments.no_privacy:
-        waits = [re.findall(r"waits ([\d.]+) s", parties.log(name).read_text())[1 : count + 1] for name in SITES]
-        longest = np.array(waits, float).max(0).tolist()
+        longest = np.max([parties.waits(name)[1 : count + 1] for name in SITES], 0).tolist()
         rows.append(["The longest wait of a round's answers, s", median_and_range(longest, 2)])
-    print(
-        write_table(
-            out / ("rounds_without_privacy" if arguments.no_privacy else "rounds"),
-            ["Measure", f"Over {count} rounds"],
-            rows,
-        )
-    )
+    stem = out / ("rounds_without_privacy" if arguments.no_privacy else "rounds")
+    print(write_table(stem, ["Measure", f"Over {count} rounds"], rows))
 
 
 if __name__ == "__main__":
